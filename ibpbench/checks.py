@@ -1,0 +1,54 @@
+"""Checks on the numbers and arrays that users pass in."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ibpbench.errors import InputError
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
+    """`value` as an int of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def non_negative(name: str, value: object) -> float:
+    """`value` as a finite float that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number that is not negative, not {value!r}")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    """`value` as a finite float above zero."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a finite, positive number, not {value!r}")
+    return float(value)
+
+
+def real_array(name: str, value: ArrayLike) -> NDArray[Any]:
+    """`value` as a float array: float32 and float64 are not copied, and the rest become float64."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} must be a rectangular array of numbers") from error
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+
+
+def finite_array(name: str, value: ArrayLike) -> NDArray[Any]:
+    """`real_array`, with NaN and infinity refused."""
+    array = real_array(name, value)
+    # The extremes carry any NaN or infinity, and need no temporary as large as the array.
+    if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+        index = np.unravel_index(np.argmin(np.isfinite(array)), array.shape)
+        raise InputError(
+            f"{name} must be finite, but holds NaN or infinity, first at {list(map(int, index))}"
+        )
+    return array

@@ -1,0 +1,1 @@
+"""What is done with a backend and data: training, theory, certification, sweeps and reports."""

@@ -1,0 +1,1 @@
+"""asv benchmarks: thin classes over the functions that the command line calls."""

@@ -1,0 +1,55 @@
+"""Choose a command, run it, and turn a user's mistake into one line and exit status 2."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from ibpbench import __version__
+from ibpbench.errors import InputError
+
+COMMANDS = {
+    "sweep": "train a grid of networks, save each run and print the convergence table",
+    "report": "print saved runs as a table, Markdown, LaTeX, CSV, JSON or a web page",
+    "check": "compare every backend with the float64 reference",
+    "flow": "integrate the gradient flow of the two-layer network",
+    "theory": "test the convergence theorem's assumptions and limits on a data set",
+    "speed": "time the backends against plain autodiff, other tools and the hardware's floor",
+    "certify": "prove or refute a model's robustness, example by example",
+    "export": "write a model as ONNX, with VNN-LIB properties for a complete verifier",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = _parser(words[0] if words else None).parse_args(words)
+    try:
+        return args.run(args)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        print(f"ibpbench {args.command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"ibpbench {args.command}: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ibpbench",
+        description="Certified robust training with interval bound propagation (IBP).",
+    )
+    parser.add_argument("--version", action="version", version=f"ibpbench {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:  # importing only this one keeps --help quick
+            module = importlib.import_module(f"ibpbench.suite.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

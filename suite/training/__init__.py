@@ -1,0 +1,1 @@
+"""Training by steps and by gradient flow, on any backend."""
