@@ -1,0 +1,166 @@
+"""Labelled examples, as every other part of the suite takes them."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ibpbench.checks import finite_array
+from ibpbench.datasets.labels import SIGNS, choose_classes, class_indices, label_names, listed
+from ibpbench.errors import InputError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where examples came from, and what was done to them."""
+
+    name: str = "data"
+    notes: tuple[str, ...] = ()  # such as the split, or the column that held the labels
+    divisor: float = 1.0
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Dataset:
+    """An immutable set of labelled examples.
+
+    `Dataset(x, y)` takes labels ±1, and `Dataset.from_labels` any others. Both copy `x`, which is
+    (n, d), (n, H, W) or (n, C, H, W), and neither scales it.
+
+    Attributes:
+        x: (n, d) float64. Images are flattened with their channels first.
+        shape: the shape of one example, (d,) or (C, H, W).
+        labels: (n,) int64, indices into `classes`.
+        classes: the classes' names.
+    """
+
+    x: NDArray[np.float64]
+    shape: tuple[int, ...]
+    labels: NDArray[np.int64]
+    classes: tuple[str, ...]
+    _origin: Origin
+
+    def __init__(self, x: ArrayLike, y: ArrayLike) -> None:
+        names = label_names(y)
+        examples = checked_examples(x, len(names))
+        labels = class_indices(names, SIGNS)
+        if labels.min() < 0:
+            raise InputError(
+                f"y must be +1 or -1, but holds {str(names[labels.argmin()])!r}: "
+                "for any other labels use Dataset.from_labels"
+            )
+        self._adopt(np.array(examples, dtype=np.float64, order="C"), labels, SIGNS, Origin())
+
+    @classmethod
+    def from_labels(
+        cls, x: ArrayLike, labels: ArrayLike, classes: Iterable[object] | None = None
+    ) -> Self:
+        """Examples labelled with whole numbers or words.
+
+        `classes` lists the labels to keep, in order. By default all are kept, and sorted, except
+        that 1 comes before -1.
+        """
+        names = label_names(labels)
+        examples = checked_examples(x, len(names))
+        chosen = choose_classes(names, classes)
+        indices = class_indices(names, chosen)
+        kept = indices >= 0
+        return cls._of(examples[kept], indices[kept], chosen, Origin())
+
+    @cached_property
+    def y(self) -> NDArray[np.float64]:
+        """(n,): +1 for the first of two classes, and -1 for the second."""
+        if len(self.classes) != 2:
+            raise InputError(
+                f"labels ±1 need two classes, but {self.name} has {len(self.classes)} "
+                f"({listed(self.classes)}): choose two with --classes A B"
+            )
+        return _read_only(1.0 - 2.0 * self.labels)
+
+    @property
+    def name(self) -> str:
+        """The shipped data set's name, or the file's."""
+        return self._origin.name
+
+    @property
+    def description(self) -> str:
+        """One sentence on what was loaded, which class is +1 and how the values were scaled."""
+        notes, divisor = self._origin.notes, self._origin.divisor
+        source = f"{self.name} ({', '.join(notes)})" if notes else self.name
+        examples = f"{len(self):,} example{'s' * (len(self) != 1)}"
+        size = "x".join(map(str, self.shape))
+        classes = f"{len(self.classes)} classes ({listed(self.classes)})"
+        if len(self.classes) == 2:
+            classes = f"class {self.classes[0]!r} is +1 and class {self.classes[1]!r} is -1"
+        scaling = "not scaled" if divisor == 1 else f"divided by {divisor:.15g}"
+        return (
+            f"{source}: {examples} of {size} values, {scaling}, "
+            f"in [{self.x.min():.4g}, {self.x.max():.4g}]; {classes}."
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of `x`, `shape` and `labels`, in hexadecimal."""
+        digest = hashlib.sha256(repr((len(self), *self.shape)).encode())
+        digest.update(self.x.astype("<f8", copy=False).data)
+        digest.update(self.labels.astype("<i8", copy=False).data)
+        return digest.hexdigest()
+
+    def take(self, rows: slice | ArrayLike) -> Self:
+        """The examples that a slice, a list of indices or a mask picks, with the same classes."""
+        try:
+            picked = np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)]
+        except IndexError as error:
+            reason = error if np.size(np.asarray(rows)) else "the list of indices is empty"
+            raise InputError(f"cannot take from {len(self):,} examples: {reason}") from error
+        if picked.ndim != 1 or not picked.size:
+            raise InputError("take needs a slice or a list that picks at least one example")
+        x = self.x[picked].reshape(-1, *self.shape)
+        return self._of(x, self.labels[picked], self.classes, self._origin)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.description}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickled arrays are writeable, so they go through the constructor again.
+        return self._of, (self.x.reshape(-1, *self.shape), self.labels, self.classes, self._origin)
+
+    @classmethod
+    def _of(
+        cls, x: NDArray[Any], labels: NDArray[np.int64], classes: tuple[str, ...], origin: Origin
+    ) -> Self:
+        """Wrap checked arrays that nobody else holds, without a copy. For this package's use."""
+        data = cls.__new__(cls)
+        data._adopt(np.ascontiguousarray(x, dtype=np.float64), labels, classes, origin)
+        return data
+
+    def _adopt(
+        self, x: NDArray[Any], labels: NDArray[np.int64], classes: tuple[str, ...], origin: Origin
+    ) -> None:
+        shape = (1, *x.shape[1:]) if x.ndim == 3 else x.shape[1:]
+        values = _read_only(x).reshape(len(x), -1), shape, _read_only(labels), classes, origin
+        for field, value in zip(fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
+
+
+def checked_examples(x: ArrayLike, count: int) -> NDArray[Any]:
+    """`x` as an array of `count` finite examples. Bytes stay bytes, and nothing is copied."""
+    array = x if type(x) is np.ndarray and x.dtype == np.uint8 else finite_array("x", x)
+    if not array.size:
+        raise InputError(f"x is empty: its shape is {array.shape}")
+    if array.ndim not in (2, 3, 4):
+        raise InputError(f"x must have shape (n, d), (n, H, W) or (n, C, H, W), not {array.shape}")
+    if len(array) != count:
+        raise InputError(f"x holds {len(array):,} examples, but there are {count:,} labels")
+    return array
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    array.flags.writeable = False
+    return array

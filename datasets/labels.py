@@ -1,0 +1,75 @@
+"""Turn labels as users write them (0/1, ±1, digits or words) into named classes and indices."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ibpbench.errors import InputError
+
+SIGNS = ("1", "-1")
+
+
+def label_names(labels: ArrayLike) -> NDArray[np.str_]:
+    """Each label's class name, (n,). The labels 1, 1.0 and "+1" all name the class "1"."""
+    # An object array keeps a NaN among words from becoming the word "nan".
+    array = np.asarray(labels, dtype=object)
+    if array.ndim != 1:
+        raise InputError(
+            f"labels must have shape (n,), one per example and not one-hot, but have {array.shape}"
+        )
+    return np.array([class_name(label) for label in array], dtype=np.str_)
+
+
+def class_name(label: object) -> str:
+    """The name of the class that `label` stands for."""
+    if isinstance(label, bytes):
+        label = label.decode(errors="backslashreplace")
+    text = "" if label is None else str(label).strip()
+    if not text:
+        raise InputError("a label is missing: every example needs one")
+    try:
+        # Python alone reads 1_2 as twelve.
+        number = float(text.replace("_", " "))
+    except ValueError:
+        return text
+    if not math.isfinite(number) or not number.is_integer():
+        raise InputError(f"labels must be whole numbers or words, not {text}")
+    return str(int(text) if text.isdecimal() else int(number))
+
+
+def choose_classes(names: NDArray[np.str_], classes: Iterable[object] | None) -> tuple[str, ...]:
+    """The classes in order: those asked for, or else all that occur, sorted, with 1 before -1."""
+    present = sorted(np.unique(names).tolist(), key=_numbers_first)
+    if classes is None:
+        if len(present) < 2:
+            raise InputError(
+                f"every label is {listed(present)}: check the labels, or name all the classes"
+            )
+        return SIGNS if set(present) == set(SIGNS) else tuple(present)
+    if isinstance(classes, str) or not isinstance(classes, Iterable):
+        raise InputError(f"classes must be a list of two or more labels, not {classes!r}")
+    chosen = tuple(class_name(label) for label in classes)
+    if len(chosen) < 2 or len(set(chosen)) < len(chosen):
+        raise InputError(f"classes must be two or more different labels, not [{listed(chosen)}]")
+    # A small sample may lack a class. But a list that also leaves labels out is a misspelling.
+    absent = [name for name in chosen if name not in present]
+    if absent and not set(present) <= set(chosen):
+        raise InputError(f"no example has the label {absent[0]!r}: choose from {listed(present)}")
+    return chosen
+
+
+def class_indices(names: NDArray[np.str_], classes: Sequence[str]) -> NDArray[np.int64]:
+    """Each name's position in `classes`, or -1 where it has none."""
+    position = {name: index for index, name in enumerate(classes)}
+    return np.array([position.get(name, -1) for name in names.tolist()], dtype=np.int64)
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """The first few names, quoted so that any text stays on one line."""
+    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
+
+
+def _numbers_first(name: str) -> tuple[float, str]:
+    return (float(name) if name.removeprefix("-").isdecimal() else math.inf, name)

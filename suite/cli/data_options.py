@@ -1,0 +1,52 @@
+"""The flags with which every command chooses its data."""
+
+import argparse
+
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.datasets.load import load_splits
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags. Each defaults to None, so that an experiment file can supply it."""
+    group = parser.add_argument_group("data")
+    group.add_argument(
+        "--data",
+        metavar="SOURCE",
+        help="mnist-2v5, synthetic, mnist, a folder of IDX files, an .npz file or a CSV file",
+    )
+    group.add_argument(
+        "--classes",
+        nargs="+",
+        metavar="LABEL",
+        help="keep these classes, in this order; of two, the first is +1 (default: all, sorted)",
+    )
+    group.add_argument(
+        "--label-column",
+        metavar="COLUMN",
+        help="the CSV column with the labels: its name, its number from 1, 'first' or 'last'",
+    )
+    group.add_argument(
+        "--limit",
+        type=int,
+        metavar="N",
+        help="keep the first N examples of each split, after choosing the classes",
+    )
+    group.add_argument(
+        "--scale",
+        type=float,
+        metavar="S",
+        help="divide the values by S; 1 keeps them as they are (default: 255 for pixels)",
+    )
+
+
+def load_from_options(
+    args: argparse.Namespace, *, default: str = "mnist-2v5", default_limit: int | None = None
+) -> tuple[Dataset, Dataset | None]:
+    """The training split that the flags ask for, and the test split if there is one."""
+    return load_splits(
+        default if args.data is None else args.data,
+        classes=args.classes,
+        label_column=args.label_column,
+        limit=default_limit if args.limit is None else args.limit,
+        scale=args.scale,
+    )
