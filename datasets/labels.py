@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from ibpbench.errors import InputError
 
 SIGNS = ("1", "-1")
+MAX_LABEL = 200
 
 
 def label_names(labels: ArrayLike) -> NDArray[np.str_]:
@@ -29,6 +30,8 @@ def class_name(label: object) -> str:
     text = "" if label is None else str(label).strip()
     if not text:
         raise InputError("a label is missing: every example needs one")
+    if len(text) > MAX_LABEL:
+        raise InputError(f"a label is past the limit of {MAX_LABEL} characters")
     try:
         # Python alone reads 1_2 as twelve.
         number = float(text.replace("_", " "))

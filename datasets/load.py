@@ -1,28 +1,33 @@
 """Load a data set by name or path: read it, choose its classes and scale its values."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from importlib.resources import files
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from ibpbench.checks import positive, whole_number
+from ibpbench.checks import finite_array, positive, whole_number
+from ibpbench.datasets.csv_reader import read_csv
 from ibpbench.datasets.dataset import Dataset, Origin, checked_examples
+from ibpbench.datasets.idx import read_idx_folder
 from ibpbench.datasets.labels import choose_classes, class_indices, label_names, listed
+from ibpbench.datasets.mnist import read_mnist, read_mnist_2v5
+from ibpbench.datasets.npz import read_npz
 from ibpbench.datasets.split import Split, Splits
 from ibpbench.datasets.synthetic import read_synthetic
 from ibpbench.errors import InputError, require_known
 
 Source = str | os.PathLike[str]
-SPLITS = ("train", "test")
 
-
-def _shipped() -> Splits:
-    with (files("ibpbench.datasets") / "mnist-2v5.npz").open("rb") as f, np.load(f) as z:
-        return {s: Split(z[f"x_{s}"], z[f"y_{s}"]) for s in SPLITS}
-
-
-NAMED: dict[str, Callable[[], Splits]] = {"mnist-2v5": _shipped, "synthetic": read_synthetic}
+NAMED: dict[str, Callable[[], Splits]] = {
+    "mnist-2v5": read_mnist_2v5,
+    "synthetic": read_synthetic,
+    "mnist": read_mnist,
+}
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
+_CHANNELS = (1, 3, 4)
 
 
 def load_dataset(
@@ -34,9 +39,20 @@ def load_dataset(
     limit: int | None = None,
     scale: float | None = None,
 ) -> Dataset:
-    """Load one split of a data set. Its `description` says what was done."""
-    require_known("split", split, SPLITS)
-    return _load(source, [split], classes, limit, scale)[0]
+    """Load one split of a data set. The result's `description` says what was done.
+
+    Args:
+        source: "mnist-2v5", "synthetic", "mnist", or the path of a folder of IDX files, an .npz
+            file or a CSV file.
+        split: "train" or "test". A file with no splits is a training split.
+        classes: the labels to keep, in order; of two, the first is +1. By default all, sorted.
+        label_column: for a CSV file, the column's name, its number from 1, "first" or "last".
+        limit: keep the first so many examples, after choosing the classes.
+        scale: divide the values by this. By default bytes, and whole numbers from 0 up to exactly
+            255, are divided by 255, values in [0, 1] are kept, and any others are refused.
+    """
+    require_known("split", split, ("train", "test"))
+    return _open(source, classes, label_column, limit, scale).dataset(split)
 
 
 def load_splits(
@@ -48,27 +64,114 @@ def load_splits(
     scale: float | None = None,
 ) -> tuple[Dataset, Dataset | None]:
     """The training split, and the test split if there is one, with the same classes and scale."""
-    train, test = _load(source, SPLITS, classes, limit, scale)
-    return train, test
+    opened = _open(source, classes, label_column, limit, scale)
+    return opened.dataset("train"), opened.dataset("test") if "test" in opened.splits else None
 
 
-def _load(
+@dataclass(frozen=True)
+class _Opened:
+    """A source's splits, and the choices that they share."""
+
+    name: str
+    splits: Splits
+    classes: tuple[str, ...]
+    divisor: float
+    limit: int | None
+
+    def dataset(self, split: str) -> Dataset:
+        if split not in self.splits:
+            raise InputError(f"{self.name} has no {split} split, only a {min(self.splits)} split")
+        x, names, notes = self.splits[split]
+        labels = class_indices(names, self.classes)
+        rows = np.flatnonzero(labels >= 0)[: self.limit]
+        if not rows.size:
+            raise InputError(f"the {split} split of {self.name} has none of {listed(self.classes)}")
+        scaled = np.ascontiguousarray(x[rows], dtype=np.float64)
+        with np.errstate(over="ignore"):
+            scaled /= self.divisor
+        finite_array(f"x divided by the scale {self.divisor}", scaled)
+        if "test" in self.splits:
+            notes = (f"{split} split", *notes)
+        origin = Origin(self.name, notes, self.divisor)
+        return Dataset._of(scaled, labels[rows], self.classes, origin)
+
+
+def _open(
     source: Source,
-    wanted: Sequence[str],
     classes: Iterable[object] | None,
+    label_column: str | int | None,
     limit: int | None,
     scale: float | None,
-) -> list[Dataset]:
-    require_known("data set", source, NAMED)
+) -> _Opened:
     limit = None if limit is None else whole_number("limit", limit)
-    splits = NAMED[str(source)]()
-    names = {key: label_names(split.labels) for key, split in splits.items()}
-    chosen = choose_classes(np.concatenate(list(names.values())), classes)
-    divisor = positive("scale", scale) if scale is not None else 255.0 if source != "synthetic" else 1.0
-    loaded = []
-    for key in wanted:
-        labels = class_indices(names[key], chosen)
-        rows = np.flatnonzero(labels >= 0)[:limit]
-        origin = Origin(str(source), (f"{key} split",), divisor)
-        loaded.append(Dataset._of(splits[key].x[rows] / divisor, labels[rows], chosen, origin))
-    return loaded
+    scale = None if scale is None else positive("scale", scale)
+    name, read = _reader(source, label_column)
+    with _naming(source):
+        splits = {key: _tidy(split) for key, split in read().items()}
+        if len(shapes := {split.x.shape[1:] for split in splits.values()}) > 1:
+            raise InputError(f"the splits' examples differ in shape: {sorted(shapes)}")
+        # Both choices look at the whole source, so neither changes with the split or the limit.
+        chosen = choose_classes(np.concatenate([s.labels for s in splits.values()]), classes)
+        return _Opened(name, splits, chosen, scale or _default_scale(splits), limit)
+
+
+def _reader(source: Source, label_column: str | int | None) -> tuple[str, Callable[[], Splits]]:
+    """The source's short name, and the function that reads it."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise InputError(f"the data must be a name or a path, not {source!r}")
+    path = Path(source).expanduser()
+    if isinstance(source, str) and source in NAMED:
+        name, read = source, NAMED[source]
+    elif path.is_dir():
+        name, read = path.resolve().name, lambda: read_idx_folder(path)
+    elif not path.is_file():
+        if isinstance(source, str) and source == path.stem:
+            require_known("data set or folder", source, NAMED)
+        raise InputError(f"{source} is not a file or folder: check the path")
+    elif path.suffix.lower() == ".npz":
+        name, read = path.name, lambda: read_npz(path)
+    elif path.suffix.lower() in _TABLE_SUFFIXES and "-ubyte" not in path.name:
+        return path.name, lambda: read_csv(path, label_column)
+    else:
+        raise InputError(
+            f"cannot read {source}: give an uncompressed .csv file, an .npz file, "
+            "or the folder that holds IDX files"
+        )
+    if label_column is not None:
+        raise InputError(f"--label-column is for CSV files, and {source} is not one: leave it out")
+    return name, read
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    """Begin each error's message with the source."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{source}: {error}") from error
+
+
+def _tidy(split: Split) -> Split:
+    """The split checked, with its channels first and its labels as class names."""
+    x, labels, notes = split
+    names = label_names(labels[:, 0] if labels.shape[1:] == (1,) else labels)
+    x = checked_examples(x, len(names))
+    if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[3] < x.shape[1]:
+        return Split(np.moveaxis(x, 3, 1), names, (*notes, "channels moved from last to first"))
+    return Split(x, names, notes)
+
+
+def _default_scale(splits: Splits) -> float:
+    arrays = [split.x for split in splits.values()]
+    if all(x.dtype == np.uint8 for x in arrays):
+        return 255.0
+    low, high = min(x.min() for x in arrays), max(x.max() for x in arrays)
+    if low >= 0 and high <= 1:
+        return 1.0
+    if low >= 0 and high == 255 and all(np.array_equal(x, x.astype(np.uint8)) for x in arrays):
+        return 255.0
+    ranges = " and ".join(f"[{x.min():.9g}, {x.max():.9g}]" for x in arrays)
+    raise InputError(
+        f"the values span {ranges}, outside [0, 1], and eps means nothing without their scale: "
+        "give --scale S to divide them by S, or --scale 1 to keep them as they are"
+    )

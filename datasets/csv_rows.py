@@ -1,0 +1,98 @@
+"""The rows of a text table, as cells of text."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from statistics import mode
+from typing import NamedTuple
+
+from ibpbench.datasets.split import MAX_BYTES
+from ibpbench.errors import InputError
+
+MAX_LINE = 2**24
+# A separator comes before those that its cells may hold, such as a decimal comma.
+_SEPARATORS = ["\t", ";", "|", ",", " "]
+_NOT_TEXT = "the file is not text in a known encoding: save it as CSV in UTF-8"
+
+
+class Row(NamedTuple):
+    """A row that is not empty, without its trailing empty cells."""
+
+    number: int  # the line on which it starts, from 1
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        """The text in a column, counted from 0."""
+        return self.cells[column].strip() if column < len(self.cells) else ""
+
+
+class TextTable:
+    """A file's rows, read afresh on each iteration so that the text is never all in memory."""
+
+    def __init__(self, path: Path) -> None:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise InputError(f"the file has {size:,} bytes, past the limit of {MAX_BYTES:,}")
+        self._path = path
+        self.encoding = _encoding(path)
+        self.separator = _separator(list(islice(filter(str.strip, self._lines()), 100)))
+
+    def count_rows(self) -> int:
+        """How many lines hold anything, found without parsing them."""
+        return sum(1 for line in self._lines() if line.strip(f'{self.separator}" \r\n'))
+
+    def __iter__(self) -> Iterator[Row]:
+        reader = csv.reader(
+            self._lines(), delimiter=self.separator, skipinitialspace=True, strict=True
+        )
+        number = 1
+        try:
+            for cells in reader:
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                if cells:
+                    yield Row(number, cells)
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"row {number}: {error}: check its quotation marks") from error
+
+    def _lines(self) -> Iterator[str]:
+        with self._path.open(encoding=self.encoding) as file:
+            try:
+                while line := file.readline(MAX_LINE + 1):
+                    if len(line) > MAX_LINE:
+                        raise InputError(f"a row is past the limit of {MAX_LINE:,} characters")
+                    if "\0" in line:
+                        raise InputError(_NOT_TEXT)
+                    yield line
+            except UnicodeError as error:
+                raise InputError(_NOT_TEXT) from error
+
+
+def _encoding(path: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    with path.open("rb") as file:
+        start = file.read(2**20).rstrip(bytes(range(128, 256)))  # end on a whole character
+    # A table looks little like prose, so nothing is ruled out for looking odd.
+    match = from_bytes(start, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    if match is None:
+        raise InputError(_NOT_TEXT)
+    return match.encoding.replace("utf_8", "utf_8_sig")
+
+
+def _separator(lines: list[str]) -> str:
+    """What separates most of the last few lines, which are the least likely to be titles."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = _SEPARATORS
+    votes = []
+    for line in reversed(lines[-9:]):
+        unquoted = re.sub(r'"[^"]*"', "x", line.strip()[:10_000]).replace("'", "")
+        with suppress(csv.Error):
+            votes.append(sniffer.sniff(unquoted, "".join(_SEPARATORS)).delimiter)
+    # Titles have spaces too, and in a short file they could outvote the table.
+    return mode(
+        votes[:1] + [vote for vote in votes[1:] if vote != " " or vote == votes[0]] or [","]
+    )

@@ -1,0 +1,43 @@
+"""Loading a CSV file of MNIST's size. The targets are 15 s and 2 GB."""
+
+from pathlib import Path
+
+ROWS = 60_000
+
+
+class LoadCsv:
+    """A header and 60,000 rows of a label and 784 pixels: the shipped digits, repeated."""
+
+    version = "1"
+    timeout = 180
+    number = 1
+    repeat = 1
+    rounds = 1
+    warmup_time = 0
+
+    def setup_cache(self) -> str:
+        from itertools import cycle, islice
+
+        from ibpbench.datasets.mnist import read_mnist_2v5
+
+        images, labels, _ = read_mnist_2v5()["train"]
+        lines = [
+            ",".join(map(str, [label, *image.ravel().tolist()])) + "\n"
+            for image, label in zip(images, labels, strict=True)
+        ]
+        path = Path("digits.csv").resolve()  # asv runs this in a folder that it later removes
+        with path.open("w", encoding="utf-8") as file:
+            file.write(",".join(["label", *(f"pixel{i}" for i in range(784))]) + "\n")
+            file.writelines(islice(cycle(lines), ROWS))
+        return str(path)
+
+    def setup(self, path: str) -> None:
+        from ibpbench.datasets.load import load_dataset
+
+        self.load = load_dataset
+
+    def time_load(self, path: str) -> None:
+        self.load(path)
+
+    def peakmem_load(self, path: str) -> None:
+        self.load(path)
