@@ -1,0 +1,1 @@
+"""Networks, and the interchangeable backends that bound and train them."""

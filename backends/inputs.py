@@ -1,0 +1,78 @@
+"""Checks on the examples, labels and boxes that are given to a network."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ibpbench.backends.layers import Array
+from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.checks import finite_array
+from ibpbench.errors import InputError
+
+Clip: TypeAlias = tuple[float, float] | None
+
+
+def check_examples(net: Net, x: ArrayLike, name: str = "x") -> NDArray[Any]:
+    """`x` as (n, d), from flat examples or from examples of the network's input shape."""
+    if not isinstance(net, TwoLayerNet | Network):
+        raise InputError(f"net must be a TwoLayerNet or a Network, not {type(net).__name__}")
+    x = finite_array(name, x)
+    dim = math.prod(net.input_shape)
+    flattens = len(net.input_shape) == 1 and x.ndim > 1 and math.prod(x.shape[1:]) == dim
+    if not (flattens or x.shape[1:] in ((dim,), net.input_shape)):
+        expected = ", ".join(map(str, net.input_shape))
+        raise InputError(f"{name} has shape {x.shape}, but the network takes (n, {expected})")
+    if len(x) == 0:
+        raise InputError(f"{name} has shape {x.shape}: there are no examples")
+    return x.reshape(len(x), dim)
+
+
+def check_labels(net: Net, y: ArrayLike, count: int) -> NDArray[np.int64]:
+    """`y` as class indices (count,). For one output it is ±1, and +1 is class 0."""
+    y = finite_array("y", y)
+    if y.shape != (count,):
+        raise InputError(f"the labels y must have shape ({count},), one each, not {y.shape}")
+    if net.outputs == 1:
+        wrong, wanted = np.abs(y) != 1, "one output takes labels +1 and -1"
+    else:
+        wrong = (y < 0) | (y >= net.outputs) | (y != np.floor(y))
+        wanted = f"{net.outputs} outputs takes labels 0 to {net.outputs - 1}"
+    if wrong.any():
+        index = wrong.argmax()
+        raise InputError(f"a network with {wanted}, but y[{index}] is {y[index]:g}")
+    return (y < 0 if net.outputs == 1 else y).astype(np.int64)
+
+
+def check_box(net: Net, lower: ArrayLike, upper: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The corners of n boxes as (n, d). A side may have no width."""
+    lower, upper = check_examples(net, lower, "lower"), check_examples(net, upper, "upper")
+    if lower.shape != upper.shape:
+        raise InputError(f"lower has shape {lower.shape}, but upper has shape {upper.shape}")
+    if (lower > upper).any():
+        example, feature = np.argwhere(lower > upper)[0]
+        raise InputError(f"lower exceeds upper in example {example}, feature {feature}")
+    return lower, upper
+
+
+def check_clip(clip: Any, x: NDArray[Any] | None = None) -> Clip:
+    """`clip` as None or a (low, high) pair, which must contain the examples `x`."""
+    if clip is None:
+        return None
+    ends = finite_array("clip", clip)
+    if ends.shape != (2,) or ends[0] >= ends[1]:
+        raise InputError(f"clip must be a pair (low, high) with low < high, not {clip!r}")
+    low, high = map(float, ends)
+    if x is not None and (x.min() < low or x.max() > high):
+        raise InputError(
+            f"the data run from {x.min():g} to {x.max():g}, outside the clip range "
+            f"[{low:g}, {high:g}]: rescale the data or change clip"
+        )
+    return low, high
+
+
+def box_around(x: Array, eps: Any, clip: Clip) -> tuple[Array, Array]:
+    """The corners of the ε-box around `x`, for any backend's arrays."""
+    lower, upper = x - eps, x + eps
+    return (lower, upper) if clip is None else (lower.clip(*clip), upper.clip(*clip))

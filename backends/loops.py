@@ -1,0 +1,30 @@
+"""The plain way to repeat a training step: one call after another from Python."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.optimizers import State
+from ibpbench.backends.seam import Examples, Settings, Step
+
+
+@dataclass
+class PythonLoop:
+    """A `Loop` for the CPU, where a call costs little beside the step. `take` gathers a batch."""
+
+    step: Step
+    fixed: Any
+    examples: Examples
+    take: Callable[[Examples, NDArray[np.int64]], Examples]
+    warm_up_steps: int | None = 1
+
+    def __call__(
+        self, state: State, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
+    ) -> State:
+        for index, scalars in enumerate(settings.tolist()):
+            batch = self.examples if rows is None else self.take(self.examples, rows[index])
+            state = self.step(state, self.fixed, batch, Settings(*scalars))
+        return state

@@ -1,0 +1,30 @@
+"""Cutting work into blocks, and refusing work that cannot fit."""
+
+import psutil
+
+from ibpbench.errors import UnavailableError
+
+
+def blocks(total: int, size: int) -> list[slice]:
+    """Consecutive slices of at most `size` that cover range(total)."""
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+
+
+def free_host_bytes() -> int:
+    """The main memory that can be taken without swapping."""
+    return psutil.virtual_memory().available
+
+
+def require_memory(needed: float, task: str, remedy: str, *, free: int | None = None) -> None:
+    """Refuse `task` if it needs more bytes than are `free` (by default, in main memory)."""
+    free = free_host_bytes() if free is None else free
+    if needed > free:
+        raise UnavailableError(
+            f"{task} needs {format_bytes(needed)} of memory, and {format_bytes(free)} is free: "
+            f"{remedy}"
+        )
+
+
+def format_bytes(count: float) -> str:
+    """A size in decimal megabytes or gigabytes."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -1,0 +1,140 @@
+"""The two families of networks: the paper's two-layer network, and general stacks of layers.
+
+Both hold NumPy arrays, which nothing in this package changes, and answer the same questions.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.layers import (
+    Dense,
+    Layer,
+    ReLU,
+    Shape,
+    trained_arrays,
+    with_trained_arrays,
+)
+from ibpbench.backends.memory import require_memory
+from ibpbench.checks import finite_array, whole_number
+from ibpbench.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A stack of `layers` that maps an example of `input_shape` to a vector of outputs.
+
+    `input_shape` is (features,) or (channels, height, width). `shapes[k]` is the shape that
+    layer k is given, and `shapes[-1]` that of the output.
+    """
+
+    input_shape: Shape
+    layers: Sequence[Layer]
+    shapes: tuple[Shape, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        shape = tuple(whole_number("input_shape", side) for side in np.ravel(self.input_shape))
+        if len(shape) not in (1, 3):
+            raise InputError(
+                f"input_shape must be (features,) or (channels, height, width), not {shape}"
+            )
+        layers, shapes = [], [shape]
+        for index, given in enumerate(self.layers):
+            if not isinstance(given, Layer):
+                raise InputError(f"layer {index} is {given!r}, which is not a layer")
+            try:
+                layer, shape = given.fitted(shape)
+            except InputError as error:
+                raise InputError(f"layer {index} ({type(given).__name__}): {error}") from None
+            layers.append(layer)
+            shapes.append(shape)
+        if not layers or len(shape) != 1:
+            raise InputError("a network must end in a vector: add a Flatten or a Dense layer")
+        object.__setattr__(self, "input_shape", shapes[0])
+        object.__setattr__(self, "layers", tuple(layers))
+        object.__setattr__(self, "shapes", tuple(shapes))
+
+    @property
+    def outputs(self) -> int:
+        """The number of outputs."""
+        return self.shapes[-1][0]
+
+    @property
+    def parameters(self) -> tuple[NDArray[Any], ...]:
+        """The trained arrays: the weight, then the bias, of each layer that is not frozen."""
+        return tuple(trained_arrays(self.layers))
+
+    def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> "Network":
+        """The same network with other trained arrays."""
+        return Network(self.input_shape, with_trained_arrays(self.layers, parameters))
+
+    def as_network(self) -> "Network":
+        """Itself, so that code need not ask which family it has."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class TwoLayerNet:
+    """f(x) = m^-1/2 Σ_r a_r relu(w_r·x), for `w` (m, d) and `a` (m,) of ±1. Only `w` is trained."""
+
+    w: NDArray[Any]
+    a: NDArray[Any]
+
+    def __post_init__(self) -> None:
+        w, a = finite_array("w", self.w), finite_array("a", self.a)
+        if w.ndim != 2 or w.size == 0:
+            raise InputError(f"w must have shape (width, dim), neither zero, not {w.shape}")
+        if a.shape != w.shape[:1]:
+            raise InputError(f"a must have shape {w.shape[:1]}, one per row of w, not {a.shape}")
+        if (np.abs(a) != 1).any():
+            raise InputError("a must hold only +1 and -1")
+        object.__setattr__(self, "w", w)
+        object.__setattr__(self, "a", a)
+
+    @classmethod
+    def random(cls, width: int, dim: int, seed: int = 0) -> "TwoLayerNet":
+        """The paper's start, drawn in float32: w ~ N(0, 1), and a uniform on ±1."""
+        shape = whole_number("width", width), whole_number("dim", dim)
+        require_memory(
+            4 * math.prod(shape), f"a network of width {width:,}", "choose a narrower one"
+        )
+        rng = np.random.default_rng(whole_number("seed", seed, minimum=0))
+        w = rng.standard_normal(shape, dtype=np.float32)
+        return cls(w, rng.choice(np.array([-1, 1], np.float32), width))
+
+    @property
+    def width(self) -> int:
+        """m, the number of hidden neurons."""
+        return len(self.w)
+
+    @property
+    def input_shape(self) -> Shape:
+        """(d,)."""
+        return self.w.shape[1:]
+
+    @property
+    def outputs(self) -> int:
+        """The number of outputs: one."""
+        return 1
+
+    @property
+    def parameters(self) -> tuple[NDArray[Any], ...]:
+        """The trained arrays: (w,)."""
+        return (self.w,)
+
+    def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> "TwoLayerNet":
+        """The same network with other trained arrays."""
+        (w,) = parameters
+        return TwoLayerNet(w, self.a)
+
+    def as_network(self) -> Network:
+        """The same function as a stack of layers, with a / √m rounded to float64."""
+        readout = self.a.astype(np.float64)[None] / math.sqrt(self.width)
+        return Network(self.input_shape, [Dense(self.w), ReLU(), Dense(readout, frozen=True)])
+
+
+Net: TypeAlias = TwoLayerNet | Network

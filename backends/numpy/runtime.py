@@ -1,0 +1,59 @@
+"""NumPy on the CPU."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.loops import PythonLoop
+from ibpbench.backends.memory import free_host_bytes
+from ibpbench.backends.seam import Examples, Loop, Step, Tiling
+
+NO_GPU_REMEDY = "the reference runs on the CPU only"
+
+
+def gpu_count() -> int:
+    """NumPy sees none."""
+    return 0
+
+
+class Runtime:
+    """See `seam.Runtime`."""
+
+    def __init__(self, gpu: None, dtype: np.dtype[Any]) -> None:
+        self.device, self.dtype = "cpu", dtype
+
+    def scope(self, *, tf32: bool = False) -> AbstractContextManager[Any]:
+        # A run that overflows is reported as diverged, as on the other backends.
+        return np.errstate(over="ignore", invalid="ignore")
+
+    def put(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.array(array, self.dtype if array.dtype.kind == "f" else np.int64)
+
+    def get(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def wait(self, arrays: Sequence[NDArray[Any]]) -> None:
+        """NumPy computes at once."""
+
+    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
+        return PythonLoop(step, fixed, examples, _take, warm_up_steps=0)
+
+    def tiling(self, dim: int) -> Tiling:
+        return Tiling(neurons=0, examples=256, gram_neurons=0, gram_examples=0, workspace=2**28)
+
+    def hardware(self) -> str:
+        return processor_name()
+
+    def free_bytes(self) -> int:
+        return free_host_bytes()
+
+    def peak_bytes(self) -> None:
+        return None
+
+
+def _take(examples: Examples, rows: NDArray[np.int64]) -> Examples:
+    return Examples(examples.x[rows], examples.y[rows])

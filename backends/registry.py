@@ -1,0 +1,61 @@
+"""Finding a backend by name. A framework is imported only when it is asked for."""
+
+import importlib
+import re
+from typing import Any
+
+import numpy as np
+
+from ibpbench.backends.interface import Backend
+from ibpbench.errors import InputError, UnavailableError, require_known
+
+# Each backend's folder, and its dtypes with the default first.
+BACKENDS = {
+    "numpy": ("float64",),
+    "torch": ("float32", "float64"),
+    "jax": ("float32", "float64"),
+}
+REFERENCE = "numpy"
+
+
+def get_backend(name: str = "torch", device: str = "cpu", dtype: str | None = None) -> Backend:
+    """The backend `name` on `device`: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+
+    `dtype` is "float32" or "float64", and defaults to float32 except on the NumPy reference.
+    What is missing is an error: there is no fall-back to another framework or device.
+    """
+    require_known("backend", name, BACKENDS)
+    dtype = BACKENDS[name][0] if dtype is None else dtype
+    require_known(f"dtype for the {name} backend", dtype, BACKENDS[name])
+    check_device_name(device)
+    try:
+        runtime_module: Any = importlib.import_module(f"ibpbench.backends.{name}.runtime")
+    except ImportError as error:
+        raise UnavailableError(
+            f"the {name} backend cannot be imported ({error}): install {name}, or choose another"
+        ) from error
+    return Backend(
+        name, runtime_module.Runtime(_gpu(name, device, runtime_module), np.dtype(dtype))
+    )
+
+
+def check_device_name(device: object) -> None:
+    """Refuse what cannot name a device on any machine."""
+    if not (isinstance(device, str) and re.fullmatch(r"cpu|auto|cuda(:[0-9]+)?", device)):
+        raise InputError(f"unknown device {device!r}: choose from cpu, cuda, cuda:N, auto")
+
+
+def _gpu(name: str, device: str, runtime_module: Any) -> int | None:
+    """The index of the GPU that `device` means, or None for the CPU."""
+    if device == "cpu":
+        return None
+    count = runtime_module.gpu_count()
+    if device == "auto":
+        return 0 if count else None
+    index = int(device.partition(":")[2] or 0)
+    if index >= count:
+        remedy = f"the last is cuda:{count - 1}" if count else runtime_module.NO_GPU_REMEDY
+        raise UnavailableError(
+            f"device {device!r} is not available: {name} sees {count} CUDA devices; {remedy}"
+        )
+    return index

@@ -1,0 +1,134 @@
+"""What a backend's folder provides. The rest of the package is written against these types.
+
+A folder has three modules: `runtime` (a `Runtime` class), and `two_layer` and `layered`, each with
+a function `load(runtime, net, clip, x) -> Model`.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.layers import Array
+from ibpbench.backends.optimizers import Optimizer, State
+
+
+class Examples(NamedTuple):
+    """Examples and their labels on a device, in the layout that one `Model` asked for."""
+
+    x: Array
+    y: Array
+
+    def block(self, rows: slice) -> "Examples":
+        return Examples(self.x[rows], self.y[rows])
+
+
+class Settings(NamedTuple):
+    """The scalars of one step. The loss is κ (clean loss) + (1 - κ) (IBP loss at radius ε)."""
+
+    eps: Any
+    lr: Any
+    kappa: Any
+
+
+@dataclass(frozen=True)
+class StepKind:
+    """What is fixed when a step is compiled: its rule, and which of the two losses it needs."""
+
+    optimizer: Optimizer
+    robust: bool  # ε > 0
+    mixed: bool  # ε > 0 and κ > 0
+
+
+# (state, the model's `fixed`, a batch, settings) → the next state, which may reuse the old's memory.
+Step: TypeAlias = Callable[[State, Any, Examples, Settings], State]
+
+
+class Loop(Protocol):
+    """Takes many steps of one kind and batch size, without waiting for the device."""
+
+    warm_up_steps: int | None  # how many it must take to be compiled; None for a whole call
+
+    def __call__(
+        self, state: State, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
+    ) -> State:
+        """Step on the examples `rows` (steps, batch), or on all, with `settings` (steps, 3)."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a device likes its work cut up. Results do not depend on it, beyond rounding."""
+
+    neurons: int  # of the two-layer network in one tile
+    examples: int  # in one block
+    gram_neurons: int
+    gram_examples: int
+    workspace: int  # bytes that the temporaries of one operation may take
+
+
+class Runtime(Protocol):
+    """One framework on one device in one dtype."""
+
+    device: str  # "cpu" or "cuda:N"
+    dtype: np.dtype[Any]
+
+    def scope(self, *, tf32: bool = False) -> AbstractContextManager[Any]:
+        """Hold the framework at this dtype and full precision, and put its settings back after."""
+
+    def put(self, array: NDArray[Any]) -> Array:
+        """A copy on the device: floats in `dtype`, and integers as indices."""
+
+    def get(self, array: Array) -> NDArray[Any]:
+        """A NumPy array that may share memory with `array`, and so must not be kept."""
+
+    def wait(self, arrays: Sequence[Array]) -> None:
+        """Return once the device has computed `arrays`."""
+
+    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
+        """The quickest way to repeat `step` on this device."""
+
+    def tiling(self, dim: int) -> Tiling:
+        """Block sizes for this device, and examples of `dim` features."""
+
+    def hardware(self) -> str:
+        """The name of the processor or card."""
+
+    def free_bytes(self) -> int:
+        """The device memory that can still be taken."""
+
+    def peak_bytes(self) -> int | None:
+        """The most memory that this process has held on the GPU; None on the CPU."""
+
+
+class Model(Protocol):
+    """A network on a device. Examples come as NumPy arrays, (n, d), with class indices (n,)."""
+
+    params: list[Array]  # the trained arrays, in the model's own layout
+    fixed: Any  # its other arrays
+
+    def to_device(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        """Arrays shaped like the network's `parameters`, in the layout of `params`."""
+
+    def to_host(self, arrays: Sequence[Array]) -> tuple[NDArray[Any], ...]:
+        """The inverse of `to_device`, as fresh copies."""
+
+    def examples(self, x: NDArray[Any], labels: NDArray[np.int64]) -> Examples:
+        """Put examples on the device."""
+
+    def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
+        """(2, n, outputs): the lower and upper IBP bounds of the outputs over n boxes."""
+
+    def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
+        """(radii, n, rivals): lower bounds on logit[label] - logit[k] for each other class k."""
+
+    def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
+        """The summed IBP loss, and its gradient in the layout of `params`."""
+
+    def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
+        """(n, n): inner products of the gradients of each example's smallest margin."""
+
+    def step(self, kind: StepKind) -> Step:
+        """One training step on a batch's mean loss."""

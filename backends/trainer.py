@@ -1,0 +1,152 @@
+"""A network, its data and its optimiser, kept on a device while they are trained."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.optimizers import Optimizer, State
+from ibpbench.backends.seam import Loop, StepKind
+from ibpbench.errors import InputError
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Consecutive steps, each on a batch's mean loss. `eps`, `lr` and `kappa` have one entry each.
+
+    The batches cut `order` into runs of `batch_size`, and the last may be short. Without an
+    `order`, every step takes all the examples.
+    """
+
+    eps: NDArray[np.float64]
+    lr: NDArray[np.float64]
+    kappa: NDArray[np.float64]
+    order: NDArray[np.int64] | None = None
+    batch_size: int = 0
+
+    def groups(self) -> Iterator[tuple[NDArray[np.int64] | None, NDArray[np.float64]]]:
+        """The rows (steps, batch) and settings (steps, 3) of each run of equal batches."""
+        settings = np.stack([self.eps, self.lr, self.kappa], axis=1)
+        if self.order is None:
+            yield None, settings
+            return
+        whole = len(self.order) // self.batch_size
+        full, short = np.split(self.order, [whole * self.batch_size])
+        if len(full):
+            yield full.reshape(whole, self.batch_size), settings[:whole]
+        if len(short):
+            yield short[None], settings[whole:]
+
+
+class Trainer:
+    """Advances many steps a call. It keeps no reference to the weights that it was given."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        net: Net,
+        x: ArrayLike,
+        y: ArrayLike,
+        optimizer: Optimizer,
+        *,
+        clip: Clip = None,
+        tf32: bool = False,
+    ) -> None:
+        x = check_examples(net, x)
+        labels, clip = check_labels(net, y, len(x)), check_clip(clip, x)
+        if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
+            raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
+        if optimizer.name == "proximal" and not (isinstance(net, TwoLayerNet) and clip is None):
+            raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
+        backend.require_room_to_train(net, x, optimizer)
+        self._runtime, self._optimizer, self._tf32 = backend.runtime, optimizer, tf32
+        self._rebuild = _rebuilder(net)
+        self._loops: dict[tuple[StepKind, tuple[int, ...]], Loop] = {}
+        with self._runtime.scope():
+            self._model = backend.load(net, clip, x, needs="training")
+            self._examples = self._model.examples(x, labels)
+            self._moments = [
+                [0 * array for array in self._model.params] for _ in range(optimizer.moment_count)
+            ]
+            self._steps_taken = self._runtime.put(np.zeros(()))
+
+    def compile(self, steps: Steps) -> None:
+        """Do any compilation that `steps` need, so that `advance` can be timed alone."""
+        for rows, settings in steps.groups():
+            key = self._loop_key(steps, rows, settings)
+            if key in self._loops:
+                continue
+            saved = self.optimizer_state()
+            with self._runtime.scope(tf32=self._tf32):
+                step = self._model.step(key[0])
+                loop = self._runtime.loop(step, self._model.fixed, self._examples)
+                # Real steps compile all that later ones use, and at rate 0 move no weight.
+                first = slice(loop.warm_up_steps)
+                idle = settings[first] * [1, 0, 1]
+                self._run(loop, None if rows is None else rows[first], idle)
+                self._runtime.wait(self._model.params)
+            self.restore_optimizer(saved)
+            self._loops[key] = loop
+
+    def advance(self, steps: Steps) -> None:
+        """Take `steps`, and wait for the device once, at the end."""
+        self.compile(steps)
+        with self._runtime.scope(tf32=self._tf32):
+            for rows, settings in steps.groups():
+                self._run(self._loops[self._loop_key(steps, rows, settings)], rows, settings)
+            self._runtime.wait(self._model.params)
+
+    def margins(self, radii: Sequence[float]) -> NDArray[Any]:
+        """(radii, n, rivals): the training examples' margins, always at full precision."""
+        with self._runtime.scope():
+            return self._model.margins(self._examples, radii)
+
+    def network(self) -> Net | None:
+        """A copy of the network as it stands, or None if a weight is no longer finite."""
+        with self._runtime.scope():
+            parameters = self._model.to_host(self._model.params)
+        try:
+            return self._rebuild(parameters)
+        except InputError:
+            return None
+
+    def optimizer_state(self) -> dict[str, NDArray[Any]]:
+        """Copies of the optimiser's arrays, laid out alike on every backend."""
+        with self._runtime.scope():
+            state = {"steps_taken": np.array(self._runtime.get(self._steps_taken))}
+            for order, moment in enumerate(self._moments):
+                for index, array in enumerate(self._model.to_host(moment)):
+                    state[f"moment{order}.{index}"] = array
+        return state
+
+    def restore_optimizer(self, state: Mapping[str, NDArray[Any]]) -> None:
+        """Go back to what `optimizer_state` returned."""
+        with self._runtime.scope():
+            self._steps_taken = self._runtime.put(state["steps_taken"])
+            for order in range(len(self._moments)):
+                count = sum(name.startswith(f"moment{order}.") for name in state)
+                arrays = [state[f"moment{order}.{index}"] for index in range(count)]
+                self._moments[order] = self._model.to_device(arrays)
+
+    def _run(self, loop: Loop, rows: NDArray[np.int64] | None, settings: NDArray[Any]) -> None:
+        state = State(self._model.params, self._moments, self._steps_taken)
+        self._model.params, self._moments, self._steps_taken = loop(state, rows, settings)
+
+    def _loop_key(
+        self, steps: Steps, rows: NDArray[np.int64] | None, settings: NDArray[Any]
+    ) -> tuple[StepKind, tuple[int, ...]]:
+        robust = bool(steps.eps.any())
+        kind = StepKind(self._optimizer, robust, mixed=robust and bool(steps.kappa.any()))
+        return kind, (len(settings),) if rows is None else rows.shape
+
+
+def _rebuilder(net: Net) -> Any:
+    """`net.with_parameters`, but without keeping a wide network's weights alive."""
+    if isinstance(net, TwoLayerNet):
+        return TwoLayerNet(net.a[:, None], net.a).with_parameters
+    return net.with_parameters

@@ -1,0 +1,1 @@
+"""Saved runs: their record, and the folder that holds them."""

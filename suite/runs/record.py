@@ -1,0 +1,59 @@
+"""Everything that is kept of one run of a sweep, apart from its weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """The data that a run saw. `name`, `description` and `classes` are users' text."""
+
+    name: str
+    description: str
+    digest: str  # of the training and test sets together
+    classes: list[str]
+    train_size: int
+    test_size: int
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Where a run was computed. Timings compare only within one `hardware`."""
+
+    device: str
+    hardware: str
+    precision: str  # of the training products, as probed: "float64", "float32" or "tf32"
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Score:
+    """The final network on one split at one radius. Errors are fractions, and `loss` the mean."""
+
+    split: str  # "train", "validation" or "test"
+    eps: float
+    clean_error: float
+    certified_error: float
+    loss: float
+    attack_error: float | None = None
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """One run.
+
+    `settings` is flat, and holds `backend`, `dtype`, the fields of the `Architecture`, `seed`,
+    `eps`, `method` ("steps" or "flow"), the other fields of that method's recipe, `eval_eps`,
+    `attack` and `diagnostics`. `status` is a training status, or "failed" with a `reason` and
+    perhaps no `history` or `scores`. `history` is that of `Run`, with an `epoch` column for steps
+    and a `time` column for the flow. `scores` covers each split at `eps` and at each `eval_eps`.
+    """
+
+    key: str
+    settings: dict[str, Any]
+    data: DataSummary
+    environment: Environment
+    status: str
+    reason: str | None = None
+    history: dict[str, list[float]] = field(default_factory=dict)
+    scores: list[Score] = field(default_factory=list)

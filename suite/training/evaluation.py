@@ -1,0 +1,39 @@
+"""From margins to the figures that are reported, in float64 whatever computed the margins."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.networks import Net
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+
+
+def labels_for(net: Net, data: Dataset) -> NDArray[Any]:
+    """The labels of `data` as `net` takes them: ±1 for one output, class indices for several."""
+    if not isinstance(data, Dataset):
+        raise InputError(f"data must be a Dataset, not {type(data).__name__}: use Dataset(x, y)")
+    if net.outputs == 1:
+        return data.y
+    if len(data.classes) > net.outputs:
+        raise InputError(
+            f"{data.name} has {len(data.classes)} classes, but the network {net.outputs} outputs"
+        )
+    return data.labels
+
+
+def is_certified(margins: NDArray[Any]) -> NDArray[np.bool_]:
+    """(n,): whether all of an example's `margins` (n, rivals) are finite and above 0."""
+    return (np.isfinite(margins) & (margins > 0)).all(axis=1)
+
+
+def error_rate(margins: NDArray[Any]) -> float:
+    """The share of examples that `margins` (n, rivals) do not certify: the clean error at ε = 0."""
+    return float(np.mean(~is_certified(margins)))
+
+
+def mean_loss(margins: NDArray[Any]) -> float:
+    """The mean over examples of log(1 + Σ_k exp(-margin_k)), for `margins` (n, rivals)."""
+    with np.errstate(invalid="ignore"):
+        return float(np.logaddexp.reduce(-margins.astype(np.float64), axis=1, initial=0).mean())

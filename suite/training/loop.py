@@ -1,0 +1,122 @@
+"""The one training loop. Progress bars and checkpoints watch it by iterating over its epochs."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net
+from ibpbench.backends.trainer import Trainer
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.training.evaluation import labels_for, mean_loss
+from ibpbench.suite.training.history import History
+from ibpbench.suite.training.recipe import Recipe, optimizer_of
+from ibpbench.suite.training.run import Checkpoint, Run
+from ibpbench.suite.training.schedule import epoch_steps
+from ibpbench.suite.training.status import LATE, LossTrend, judge
+
+# Measures the network at each evaluation. Its figures join that row of the history.
+Probe: TypeAlias = Callable[[Net], Mapping[str, float]]
+
+
+def train(net: Net, data: Dataset, recipe: Recipe, *, backend: Backend) -> Run:
+    """Train a copy of `net` on `data`, and leave `net` as it is."""
+    training = Training(net, data, recipe, backend=backend)
+    for _ in training.epochs():
+        pass
+    return training.result()
+
+
+class Training:
+    """A run in progress, from a network or from a `Checkpoint` of the same recipe and data.
+
+    It keeps no reference to `start`, so a caller that drops its own frees those weights.
+    """
+
+    def __init__(
+        self,
+        start: Net | Checkpoint,
+        data: Dataset,
+        recipe: Recipe,
+        *,
+        backend: Backend,
+        probe: Probe | None = None,
+    ) -> None:
+        net = start.net if isinstance(start, Checkpoint) else start
+        y, optimizer = labels_for(net, data), optimizer_of(recipe)
+        self._trainer = Trainer(
+            backend, net, data.x, y, optimizer, clip=recipe.clip, tf32=recipe.tf32
+        )
+        self._labels, self._recipe, self._probe = data.labels, recipe, probe
+        self.epoch, self.history, self._late_loss = 0, History(), math.nan
+        self._margins: NDArray[Any] | None = None  # at the target ε, for the present weights
+        if isinstance(start, Checkpoint):
+            self._trainer.restore_optimizer(start.optimizer_state)
+            progress = copy.deepcopy(start.progress)
+            self.epoch, self._late_loss = progress["epoch"], progress["late_loss"]
+            self.history = History(**progress["history"])
+
+    def epochs(self) -> Iterator[int]:
+        """Train to the end, yielding the number of epochs done after each."""
+        if not self.history.rows:
+            self._observe(train_eps=0.0)
+        while not self._is_over():
+            steps = epoch_steps(self._recipe, self.epoch, len(self._labels))
+            with self.history.timing("compile_seconds"):
+                self._trainer.compile(steps)
+            with self.history.timing("seconds"):
+                self._trainer.advance(steps)
+            self.epoch, self._margins = self.epoch + 1, None
+            self._observe(train_eps=float(steps.eps[-1]))
+            yield self.epoch
+
+    def checkpoint(self) -> Checkpoint | None:
+        """A copy of the whole state, or None if a weight is no longer finite."""
+        net = self._trainer.network()
+        if net is None:
+            return None
+        history = asdict(self.history)
+        progress = {"epoch": self.epoch, "late_loss": self._late_loss, "history": history}
+        return Checkpoint(net, self._trainer.optimizer_state(), progress)
+
+    def result(self) -> Run:
+        """The run, once `epochs` has ended."""
+        recipe, net = self._recipe, self._trainer.network()
+        trend = LossTrend(self.history.rows[0]["loss"], self._late_loss)
+        at_target = recipe.eps == 0 or recipe.warmup + recipe.ramp <= self.epoch
+        status = judge(self._target_margins(), self._labels, trend, at_target=at_target)
+        return Run(net, "diverged" if net is None else status, self.history.arrays())
+
+    def _is_over(self) -> bool:
+        latest = self.history.rows[-1]
+        certified = self._recipe.stop_early and latest["certified_error"] == 0
+        return self.epoch >= self._recipe.epochs or certified or not np.isfinite(latest["loss"])
+
+    def _observe(self, train_eps: float) -> None:
+        recipe = self._recipe
+        if self.epoch % recipe.eval_every == 0 or self.epoch == recipe.epochs:
+            self._evaluate(train_eps)
+        # Taken whether or not this epoch is recorded, so that eval_every cannot sway the status.
+        if self.epoch == int(LATE * recipe.epochs):
+            with self.history.timing("eval_seconds"):
+                self._late_loss = mean_loss(self._target_margins())
+
+    def _evaluate(self, train_eps: float) -> None:
+        with self.history.timing("eval_seconds"):
+            margins = self._trainer.margins(sorted({0.0, self._recipe.eps}))
+            measured: Mapping[str, float] = {}
+            if self._probe and (net := self._trainer.network()):
+                measured = self._probe(net)
+        self._margins = margins[-1]
+        position = {"epoch": self.epoch, "train_eps": train_eps}
+        self.history.record(position, margins[-1], margins[0]).update(measured)
+
+    def _target_margins(self) -> NDArray[Any]:
+        if self._margins is None:
+            self._margins = self._trainer.margins([self._recipe.eps])[0]
+        return self._margins

@@ -1,0 +1,37 @@
+"""What training returns, and what it needs in order to go on after an interruption."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.networks import Net
+from ibpbench.suite.training.status import Status
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A finished run.
+
+    Attributes:
+        net: the trained network; None if it diverged so far that a weight is not finite.
+        status: "converged", "unfinished", "collapsed" or "diverged".
+        history: arrays of one length, with an entry for the start and for each evaluation.
+            `loss` (the mean), `certified_error` (both at the target ε) and `clean_error` are on the
+            training set. `seconds`, `compile_seconds` and `eval_seconds` are running totals that do
+            not overlap: `seconds` is the training steps alone.
+    """
+
+    net: Net | None
+    status: Status
+    history: dict[str, NDArray[np.float64]]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A run between two epochs. `progress` is plain lists, dictionaries and numbers."""
+
+    net: Net
+    optimizer_state: dict[str, NDArray[Any]]
+    progress: dict[str, Any]

@@ -1,0 +1,44 @@
+"""The batches and scalars of each epoch. They come from NumPy, so every backend sees the same."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.trainer import Steps
+from ibpbench.suite.training.recipe import Recipe
+
+_STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is divided by 10
+
+
+def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
+    """The steps of `epoch`, counted from 0. They depend on no earlier epoch, so a run can resume."""
+    size = min(recipe.batch_size or examples, examples)
+    count = math.ceil(examples / size)
+    elapsed = epoch + np.arange(count) / count  # in epochs, at the start of each step
+    progress = ramp_progress(recipe, elapsed)
+    radius = recipe.eps if recipe.train_eps is None else recipe.train_eps
+    shuffle = np.random.default_rng([recipe.seed, epoch, 1]).permutation
+    return Steps(
+        eps=radius * progress,
+        lr=recipe.lr * _decay(recipe.lr_decay, elapsed / recipe.epochs),
+        kappa=recipe.kappa + (recipe.kappa_end - recipe.kappa) * progress,
+        order=shuffle(examples) if count > 1 else None,
+        batch_size=size,
+    )
+
+
+def ramp_progress(recipe: Recipe, elapsed: NDArray[np.float64]) -> NDArray[np.float64]:
+    """0 until the warm-up ends, and 1 once the ramp has: t between, or 3t² - 2t³ if smooth."""
+    if recipe.ramp == 0:
+        return (elapsed >= recipe.warmup).astype(np.float64)
+    t = np.clip((elapsed - recipe.warmup) / recipe.ramp, 0, 1)
+    return t * t * (3 - 2 * t) if recipe.ramp_shape == "smooth" else t
+
+
+def _decay(kind: str, share: NDArray[np.float64]) -> NDArray[np.float64]:
+    if kind == "cosine":
+        return (1 + np.cos(np.pi * share)) / 2
+    if kind == "step":
+        return 0.1 ** np.searchsorted(_STEP_DECAY_AT, share, side="right")
+    return np.ones_like(share)

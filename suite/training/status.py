@@ -1,0 +1,49 @@
+"""The verdict on a finished run."""
+
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.suite.training.evaluation import is_certified, mean_loss
+
+Status: TypeAlias = Literal["converged", "unfinished", "collapsed", "diverged"]
+
+LATE = 0.75  # the share of a run after which its loss is watched for further progress
+_NEARLY_ALL = 0.98
+_BLOWN_UP = 100  # times the initial loss
+_SLOW = 0.02  # a late fall of less than this share of the loss ...
+_STALLED = 0.025  # ... and of the whole fall, of which a steady descent makes a quarter
+
+
+class LossTrend(NamedTuple):
+    """The mean loss at the target ε: at the start, and once `LATE` of the run had passed."""
+
+    initial: float
+    late: float
+
+
+def judge(
+    margins: NDArray[Any], labels: NDArray[np.int64], trend: LossTrend, *, at_target: bool = True
+) -> Status:
+    """The status of a run that ends with `margins` (n, rivals) at its target ε.
+
+    - converged: every example is certified.
+    - diverged: the loss is not finite, or is 100 times what it was at the start.
+    - collapsed: 98% of some class is uncertified, and the loss has stopped falling. A run that was
+      not yet training `at_target` has not had the chance to collapse there.
+    - unfinished: anything else.
+    """
+    certified, loss = is_certified(margins), mean_loss(margins)
+    if certified.all():
+        return "converged"
+    if not np.isfinite(margins).all() or loss > _BLOWN_UP * max(trend.initial, math.log(2)):
+        return "diverged"
+    lost_class = any(
+        np.mean(~certified[labels == label]) >= _NEARLY_ALL for label in np.unique(labels)
+    )
+    late_fall, whole_fall = trend.late - loss, abs(trend.initial - loss)
+    dead = not margins.any()  # no neuron is active, so there is no gradient
+    stopped = dead or late_fall <= min(_SLOW * loss, _STALLED * whole_fall)
+    return "collapsed" if lost_class and stopped and at_target else "unfinished"
