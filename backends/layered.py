@@ -83,7 +83,7 @@ class LayeredModel:
             for layer in layers
         ]
         self.params = trained_arrays(on_device)
-        self.fixed = with_trained_arrays(on_device, [None] * len(self.params))
+        self.fixed = with_trained_arrays(on_device, [()] * len(self.params))  # () holds a place
         tiling = runtime.tiling(math.prod(net.input_shape))
         self._workspace = tiling.workspace // runtime.dtype.itemsize
         # Two bounds, a centre, a radius and their gradients, for every unit.
