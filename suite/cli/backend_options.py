@@ -1,0 +1,28 @@
+"""The flags that choose one backend."""
+
+import argparse
+
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.registry import BACKENDS, get_backend
+
+
+def add_backend_options(parser: argparse.ArgumentParser, default: str = "torch") -> None:
+    """Add --backend, --device and --dtype."""
+    group = parser.add_argument_group("backend")
+    group.add_argument(
+        "--backend", default=default, help=f"{', '.join(BACKENDS)} (default: %(default)s)"
+    )
+    add_device_option(group)
+    group.add_argument("--dtype", help="float32 (the default, except on numpy) or float64")
+
+
+def add_device_option(parser: argparse._ActionsContainer) -> None:
+    """Add --device alone."""
+    parser.add_argument(
+        "--device", default="cpu", help="cpu (the default), cuda, cuda:N, or auto for a GPU if any"
+    )
+
+
+def backend_from_options(args: argparse.Namespace) -> Backend:
+    """The backend that the flags name."""
+    return get_backend(args.backend, args.device, args.dtype)
