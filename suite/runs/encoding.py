@@ -1,0 +1,80 @@
+"""A record as compact, strict JSON, with a format version and a checksum."""
+
+import json
+import math
+import zlib
+from dataclasses import asdict, fields
+from typing import Any, TypeVar
+
+from ibpbench.errors import InputError
+from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
+
+FORMAT = 1
+
+_Part = TypeVar("_Part")
+
+
+class DamagedError(Exception):
+    """A saved file is not as it was written."""
+
+
+def encode(record: RunRecord) -> str:
+    """One line of JSON. NaN and the infinities, which JSON lacks, become strings."""
+    run = asdict(record)
+    run["history"] = {
+        name: [_number(value, clock=name.endswith("seconds")) for value in column]
+        for name, column in record.history.items()
+    }
+    for score in run["scores"]:
+        score["loss"] = _number(score["loss"])
+    return _dumps({"format": FORMAT, "crc32": _checksum(run), "run": run}) + "\n"
+
+
+def decode(text: bytes) -> RunRecord:
+    """The inverse of `encode`. Fields that a later release added to this format are left out."""
+    try:
+        document = json.loads(text)
+        require_readable(document["format"])
+        run = document["run"]
+        if document["crc32"] != _checksum(run):
+            raise DamagedError("its checksum does not match")
+        parts = {
+            "data": _known(DataSummary, run["data"]),
+            "environment": _known(Environment, run["environment"]),
+            "history": {name: list(map(float, column)) for name, column in run["history"].items()},
+            "scores": [_known(Score, s | {"loss": float(s["loss"])}) for s in run["scores"]],
+        }
+        return _known(RunRecord, run | parts)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise DamagedError("it is cut short, or is not a saved run") from error
+
+
+def require_readable(version: int) -> None:
+    """Refuse a format that is newer than this release's."""
+    if version > FORMAT:
+        raise InputError(
+            f"it has format {version}, and this release reads up to {FORMAT}: upgrade ibpbench"
+        )
+
+
+def _number(value: float, *, clock: bool = False) -> float | str:
+    if not math.isfinite(value):
+        return json.dumps(value)
+    value = float(f"{value:.6g}" if clock else value)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+def _known(kind: type[_Part], values: dict[str, Any]) -> _Part:
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in names})
+
+
+def _checksum(run: dict[str, Any]) -> int:
+    """Taken over the values, so that new line endings or indentation are not damage."""
+    return zlib.crc32(_dumps(run, sort_keys=True).encode())
+
+
+def _dumps(value: dict[str, Any], *, sort_keys: bool = False) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, sort_keys=sort_keys)

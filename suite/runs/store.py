@@ -1,0 +1,47 @@
+"""The results in a folder of runs: one small file each, which is all that a report needs."""
+
+import sys
+from pathlib import Path
+
+from ibpbench.errors import InputError
+from ibpbench.suite.runs.encoding import DamagedError, decode, encode
+from ibpbench.suite.runs.record import RunRecord
+
+SUFFIX = ".run.json"
+
+
+def write_record(record: RunRecord, folder: Path) -> Path:
+    """Save `record` as KEY.run.json."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{record.key}{SUFFIX}"
+    path.write_text(encode(record), encoding="utf-8")
+    return path
+
+
+def read_record(path: Path) -> RunRecord:
+    """The record in one file. Raises DamagedError, or InputError if its format is too new."""
+    try:
+        return decode(path.read_bytes())
+    except InputError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def read_records(folder: str | Path) -> list[RunRecord]:
+    """Every run in `folder`, in the order of their keys. A damaged one is named and left out."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder: give one that `ibpbench sweep` wrote")
+    records = []
+    # Names that begin with a dot are half-written files, or an archiver's leavings.
+    for path in sorted(folder.glob(f"[!.]*{SUFFIX}")):
+        try:
+            records.append(read_record(path))
+        except DamagedError as error:
+            print(
+                f"warning: {path} is damaged ({error}), and is left out: "
+                "repeat the sweep to compute it again",
+                file=sys.stderr,
+            )
+    if not records:
+        raise InputError(f"{folder} holds no saved runs: give a folder that `ibpbench sweep` wrote")
+    return records
