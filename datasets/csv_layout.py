@@ -42,12 +42,18 @@ class Layout:
         name = self.names[column] if column < len(self.names) else ""
         return f"column {column + 1}" + (f" {name[:40]!r}" if name else "")
 
+    def quote(self, row: Row, column: int) -> str:
+        """A cell as messages name it."""
+        text = row.cell(column)
+        return f"row {row.number}, {self.describe(column)}" + (f" ({text[:40]!r})" if text else "")
+
 
 def find_layout(rows: Sequence[Row], label_column: str | int | None) -> Layout:
     """The layout of a table that begins with `rows`."""
     if not rows:
         raise InputError("the file is empty")
-    header, body = _split_off_header(rows, LABEL_NAMES | {"y", str(label_column).casefold()})
+    chosen = {label_column.casefold()} if isinstance(label_column, str) else set()
+    header, body = _split_off_header(rows, LABEL_NAMES | chosen | {"y"})
     names = _names(header, body) if header else []
     width = len(names) or mode(len(row.cells) for row in body)
     unnamed = [column for column in range(width) if not (names and names[column])]
@@ -76,39 +82,39 @@ def _split_off_header(
     last = rows[-9:][::-1]
     width = mode(len(row.cells) for row in last)
     usual = mode(len(_numbers(row)) for row in last)
+    nearly_full = max(2, width - 1)
     start = len(rows)
     for position, row in enumerate(rows):
         numbers, below = len(_numbers(row)), rows[position + 1 :]
-        wide = len(row.cells) >= max(2, width - 1)
-        if wide and below and _is_plainly_header(row, below, label_names):
+        if len(row.cells) >= nearly_full and below and _is_plainly_header(row, below, label_names):
             return row, below
         if numbers > usual / 2 or (numbers and len(row.cells) >= width) or _is_gap(row, below):
             start = position
             break
     if start == len(rows):
         raise InputError("the table has no rows of numbers")
-    if start and not _numbers(header := rows[start - 1]):
-        body = rows[start:]
-        if len(header.cells) >= width or _lacks_index_name(header, body):
-            return header, body
+    if start and not _numbers(header := rows[start - 1]) and len(header.cells) >= nearly_full:
+        return header, rows[start:]
     # With no header to end the titles, a number may be what is left of a row of data.
     return None, rows[next((i for i in range(start) if _numbers(rows[i])), start) :]
 
 
 def _is_plainly_header(row: Row, below: Sequence[Row], label_names: set[str]) -> bool:
     """Whether `row` names the labels or numbers the columns, as pandas does by default."""
-    words = {column: row.cell(column) for column in range(len(row.cells))}
-    words = {column: word for column, word in words.items() if word and not is_number(word)}
-    if any(other.cell(column) == word for other in below[:20] for column, word in words.items()):
-        # A header that comes again is still a header. A label that comes again is data.
-        return len(words) > 2 and any(word.casefold() in label_names for word in words.values())
-    if any(word.casefold() in label_names and len(word) > 1 for word in words.values()):
-        return True
+    cells = enumerate(cell.strip() for cell in row.cells)
+    words = {column: cell for column, cell in cells if cell and not is_number(cell)}
+    if any(other.cell(column) == word for column, word in words.items() for other in below):
+        return False  # a word that comes again is a label
+    named = [column for column, word in words.items() if word.casefold() in label_names]
     numbers = _numbers(row)
     if len(numbers) < 2 or not _counts(numbers):
-        return False
-    named = any(word.casefold() in label_names for word in words.values())
-    if named or (row.cell(0) == "" != below[0].cell(0)) or (numbers[0] == "0" and len(numbers) > 3):
+        # Beside numbers and above words, "target" is as likely to be a rare class.
+        return any(
+            not numbers or words[column].casefold() == "label" or not _holds_words(column, below)
+            for column in named
+        )
+    above_index = not row.cell(0) and below[0].cell(0)
+    if named or above_index or (numbers[0] == "0" and len(numbers) > 3):
         return True
     raise InputError(
         f"row {row.number} counts {numbers[0]}, {numbers[1]}, ... from column 1, so it may be "
@@ -136,12 +142,10 @@ def _names(header: Row, body: Sequence[Row]) -> list[str]:
 
 def _lacks_index_name(header: Row, body: Sequence[Row]) -> bool:
     """Whether the header is one cell short because it skips the rows' names, as R's does."""
+    if len(header.cells) != mode(len(row.cells) for row in body) - 1:
+        return False
     first = [row.cell(0) for row in body]
-    return (
-        1 < len(header.cells) == mode(len(row.cells) for row in body) - 1
-        and len(set(first)) == len(first)
-        and all(cell.isdecimal() or not is_number(cell) for cell in first)
-    )
+    return _counts(first) or (len(set(first)) == len(first) and not any(map(is_number, first)))
 
 
 def _index_columns(names: list[str], body: Sequence[Row], used: list[int]) -> list[int]:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from ibpbench.datasets.split import MAX_BYTES
 from ibpbench.errors import InputError
 
-MAX_LINE = 2**24
+MAX_LINE = 2**22
 # A separator comes before those that its cells may hold, such as a decimal comma.
 _SEPARATORS = ["\t", ";", "|", ",", " "]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes are valid cp1252, so it comes last
 _NOT_TEXT = "the file is not text in a known encoding: save it as CSV in UTF-8"
 
 
@@ -77,10 +78,11 @@ def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(2**20).rstrip(bytes(range(128, 256)))  # end on a whole character
     # A table looks little like prose, so nothing is ruled out for looking odd.
-    match = from_bytes(start, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
-    if match is None:
+    matches = from_bytes(start, cp_isolation=_ENCODINGS, threshold=10)
+    if not matches:
         raise InputError(_NOT_TEXT)
-    return match.encoding.replace("utf_8", "utf_8_sig")
+    encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
+    return "utf_8_sig" if encoding == "utf_8" else encoding
 
 
 def _separator(lines: list[str]) -> str:
@@ -92,7 +94,7 @@ def _separator(lines: list[str]) -> str:
         unquoted = re.sub(r'"[^"]*"', "x", line.strip()[:10_000]).replace("'", "")
         with suppress(csv.Error):
             votes.append(sniffer.sniff(unquoted, "".join(_SEPARATORS)).delimiter)
+    if not votes or votes[0] == " ":
+        return mode(votes or [","])
     # Titles have spaces too, and in a short file they could outvote the table.
-    return mode(
-        votes[:1] + [vote for vote in votes[1:] if vote != " " or vote == votes[0]] or [","]
-    )
+    return mode(vote for vote in votes if vote != " ")

@@ -1,6 +1,7 @@
 """Turn labels as users write them (0/1, ±1, digits or words) into named classes and indices."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -27,7 +28,7 @@ def class_name(label: object) -> str:
     """The name of the class that `label` stands for."""
     if isinstance(label, bytes):
         label = label.decode(errors="backslashreplace")
-    text = "" if label is None else str(label).strip()
+    text = "" if label is None else unicodedata.normalize("NFC", str(label).strip())
     if not text:
         raise InputError("a label is missing: every example needs one")
     if len(text) > MAX_LABEL:

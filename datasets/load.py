@@ -119,7 +119,7 @@ def _reader(source: Source, label_column: str | int | None) -> tuple[str, Callab
     """The source's short name, and the function that reads it."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise InputError(f"the data must be a name or a path, not {source!r}")
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises on "~draft.csv")
     if isinstance(source, str) and source in NAMED:
         name, read = source, NAMED[source]
     elif path.is_dir():

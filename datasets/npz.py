@@ -16,7 +16,7 @@ from ibpbench.errors import InputError
 
 _PAIRS = [("x", "y"), ("x", "labels"), ("images", "labels"), ("data", "labels"), ("data", "target")]
 _PATTERNS = {"train": ["{}_train", "train_{}", "{}"], "test": ["{}_test", "test_{}"]}
-_DAMAGE = (BadZipFile, EOFError, RuntimeError, TokenError, ValueError, zlib.error)
+_DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, TokenError, ValueError, zlib.error)
 
 
 def read_npz(path: Path) -> Splits:
@@ -27,7 +27,7 @@ def read_npz(path: Path) -> Splits:
                 split: Split(_read_array(archive, x), _read_array(archive, labels))
                 for split, (x, labels) in _members(archive).items()
             }
-    except InputError:
+    except (InputError, PermissionError):
         raise
     except _DAMAGE as error:
         raise InputError("the file is truncated, damaged or not .npz: save it again") from error

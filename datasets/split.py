@@ -26,7 +26,7 @@ Splits = dict[str, Split]  # under "train", "test" or both
 
 def require_within_limits(what: str, shape: Sequence[int], item_size: int) -> None:
     """Refuse an array that is too large, given only its shape and the bytes in one value."""
-    values = math.prod(shape)
+    values = math.prod(max(length, 1) for length in shape)  # an empty axis excuses no other
     for size, limit, unit in (
         (values, MAX_VALUES, "values"),
         (values * item_size, MAX_BYTES, "bytes"),

@@ -1,0 +1,201 @@
+import csv
+import io
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ibpbench.datasets import csv_rows, split
+from ibpbench.datasets.load import load_dataset
+from ibpbench.errors import InputError
+
+X = np.random.default_rng(0).random((6, 3))
+WORDS = ["chat", "bête, noire", "bête, noire", "chat", "chat", "bête, noire"]
+SIGNS = [-1, 1, 1, -1, -1, 1]
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("csv") / "data.csv"
+
+    def load(content, **options):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_dataset(path, **options)
+
+    return load
+
+
+def assert_same(data, x=X):
+    np.testing.assert_array_equal(data.x, x)
+    assert data.y.tolist() == SIGNS
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.data())
+def test_any_way_of_saving_gives_the_same_arrays(load, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    mark = pick(".", ",")
+    labels = pick(WORDS, SIGNS, [int(y < 0) for y in SIGNS], [f"{y:+}{mark}0" for y in SIGNS])
+    header = pick(None, ["a", "Größe, cm", "c", "Label"], ["a", "b", "c", "kind"], [0, 1, 2, "y"])
+    rows = [[*(str(v).replace(".", mark) for v in x), y] for x, y in zip(X, labels, strict=True)]
+    rows = [header, *rows] if header else rows
+    if pick(False, True):  # labels first
+        rows = [[row[-1], *row[:-1]] for row in rows]
+    if start := pick(None, [0], [1]):  # an index
+        index = [pick("", "Unnamed: 0", "id")] * bool(header) + list(range(*start, 6 + start[0]))
+        rows = [[number, *row] for number, row in zip(index, rows, strict=True)]
+    title = pick([], [["Results"]], [["Run 7, of 2024; final"], [], ["Made by", "me"]])
+    rows = [*title, *rows[:3], *pick([], [[]], [[""] * 4]), *rows[3:], *pick([], [[], []])]
+    margin, padding = pick([], [""]), pick(0, 7)
+    text = io.StringIO()
+    csv.writer(
+        text,
+        delimiter=pick(",", ";", "\t", "|"),
+        lineterminator=pick("\n", "\r\n", "\r"),
+        quoting=pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL),
+    ).writerows([*margin, *row, *[""] * (padding - len(row))] for row in rows)
+    loaded = load(text.getvalue().encode(pick("utf-8", "utf-8-sig", "utf-16", "cp1252")))
+    assert_same(loaded)
+    assert labels is not WORDS or loaded.classes == ("bête, noire", "chat")
+
+
+@pytest.mark.parametrize(("separator", "header"), list(product(" ,", ["", "a b c label"])))
+def test_what_numpy_saves(load, separator, header):
+    file = io.BytesIO()
+    np.savetxt(file, np.c_[X, SIGNS], delimiter=separator, header=header.replace(" ", separator))
+    assert_same(load(file.getvalue()))
+
+
+@pytest.mark.parametrize(("index", "header"), [*product([True, False], repeat=2)])
+@pytest.mark.parametrize("label", [3, "label"])
+def test_what_pandas_saves(load, index, header, label):
+    frame = pytest.importorskip("pandas").DataFrame(X)
+    frame[label] = SIGNS
+    assert_same(load(frame.to_csv(index=index, header=header)))
+
+
+def test_what_r_saves(load):
+    rows = [f'"{i + 1}" {a} {b} {c} {y}' for i, (a, b, c, y) in enumerate(np.c_[X, SIGNS])]
+    data = load("\n".join(['"V1" "V2" "V3" "V4"', *rows]))
+    assert_same(data)
+    assert "labels from column 5 'V4', column 1 dropped as an index" in data.description
+
+
+@pytest.mark.parametrize("header", ["", "label," + ",".join(f"1x{i}" for i in range(784))])
+def test_mnist_as_a_table(load, header):
+    digits = load_dataset("mnist-2v5", limit=120)
+    file = io.BytesIO()
+    table = np.c_[np.where(digits.y > 0, 2, 5), np.rint(digits.x * 255)]
+    np.savetxt(file, table, "%d", ",", header=header, comments="")
+    data = load(file.getvalue())
+    np.testing.assert_array_equal(data.x, digits.x)
+    np.testing.assert_array_equal(data.y, digits.y)
+
+
+@pytest.mark.parametrize(
+    ("text", "label_column", "x", "classes"),
+    [
+        ("a,b,c\n1,0,7\n0,1,8", "B", [[1, 7], [0, 8]], "0 1"),
+        ("a,b,c\n1,0,7\n0,1,8", 2, [[1, 7], [0, 8]], "0 1"),
+        ("a,b,c\n1,0,7\n0,1,8", "3", [[1, 0], [0, 1]], "7 8"),
+        ("1,0,7\n0,1,8", "last", [[1, 0], [0, 1]], "7 8"),
+        ("1,0,7\n0,1,8", "first", [[0, 7], [1, 8]], "0 1"),
+        ("x,y,kind\n1,0,p\n0,1,q", None, [[1, 0], [0, 1]], "p q"),
+        ("a,b,y\n1,0,7\n0,1,8", None, [[1, 0], [0, 1]], "7 8"),
+        ("400,410,label\n1,0,p\n0,1,q", None, [[1, 0], [0, 1]], "p q"),
+        ("0,1,p\n1,0,q\n1,1,p", None, [[0, 1], [1, 0], [1, 1]], "p q"),
+        ("5,3,target\n1,0,other", None, [[5, 3], [1, 0]], "other target"),
+        ("5,3,None\n1,0,Some", None, [[5, 3], [1, 0]], "None Some"),
+        (",a,label\n9,5,a\n4,6,A", None, [[5], [6]], "A a"),
+        (",a,label\n0.5,5,p\n4,6,q", None, [[0.5, 5], [4, 6]], "p q"),
+        ("sep=;\na;label\n1,234;p\n2,5;q", None, [[1.234], [2.5]], "p q"),
+        ("a\tlabel\n1,234\tp\n0,125\tq", None, [[1.234], [0.125]], "p q"),
+        ("a, b, label\n 1, 2, p \n 3, 4, q", None, [[1, 2], [3, 4]], "p q"),
+        ("1,−\n2,+", None, [[1], [2]], "+ −"),
+    ],
+)
+def test_labels_and_values_are_told_apart(load, text, label_column, x, classes):
+    data = load(text, label_column=label_column, scale=1)
+    assert (data.x.tolist(), data.classes) == (x, tuple(classes.split()))
+
+
+@pytest.mark.parametrize("bad", ["", "NA", "nan", "inf", "1e999", "#DIV/0!", "1_0", "5%", "1.2.3"])
+@pytest.mark.parametrize("header", [[], ["Title", "", "a,b,label"], ["a,b,kind"]])
+def test_a_bad_cell_is_named_wherever_it_is(load, bad, header):
+    for row, column in product([0, 2, 5], [0, 1]):
+        cells = [["0.5", "0.25", label] for label in "pqpqpq"]
+        cells[row][column] = bad
+        with pytest.raises(InputError, match=f"row {len(header) + row + 1}, column {column + 1}"):
+            load("\n".join([*header, *map(",".join, cells)]))
+
+
+BODY = "0.5,0.25,p\n0.75,0.5,q\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "file is empty"),
+        ("a,b,label\n", "no rows of numbers"),
+        ("1\n2\n3\n", "one column"),
+        ("id,label\n1,p\n2,q", "no column of values"),
+        (f"a,b,label\n{BODY}0.5", "row 6, column 2 'b' is empty"),
+        (f"a,b,label\n{BODY}0.5,0.5,", "row 6, column 3 'label' has no label"),
+        (f"a,b,label\n{BODY}0.5,0.5,NA", "row 6, column 3 .* has no label"),
+        (f"a,b,label\n{BODY}0,5,0.5,p", "row 6, column 4 .* outside the table"),
+        (f'a,b,label\n{BODY}0.5,0.5,"p', "row 6: .*quotation marks"),
+        (f"a,b,label\n{BODY}a,b,label\n{BODY}", "row 6, column 1 .* not a number"),
+        (f"a,b,label\n{BODY}2.5,1.5,Total", "row 6, column 3 .* unlike the other labels"),
+        (f"a,b,kind\nNA,NA,p\n{BODY}", "row 2, column 1"),
+        (f"NA,NA,p\n{BODY}", "row 1, column 1"),
+        (f"0.5\n{BODY}", "row 1, column 2 is empty"),
+        (f"400,410,kind\n{BODY * 5}", "row 1, column 3 .* unlike the other labels"),
+        (f"0,1,2\n{BODY}", "row 1 counts 0, 1"),
+        (f"{BODY * 30}0.5,x,p", "row 121, column 2"),
+        ("a,b,\n12,7,p\n30,2,q", "row 2, column 3 .* name missing from the header"),
+        ("a,label\n0,5,p\n0,7,q", "row 2, column 3 .* stray separator"),
+        ("a,label\n1,0\n1,1\n0,l\n0,1", "row 4, column 2 .* unlike the other labels"),
+        ("a,label\n1,cat\n1,dog\n0,Cat", "row 4, column 2 .* the class 'cat'"),
+        ("a,label\n1,0\n1,0.5", "row 3, column 2 .* whole numbers or words"),
+        ("a\tlabel\n1,234\tp\n17\tq", "row 2, column 1 .* thousands separator"),
+        ("a;label\n1.234;p\n17;q", "row 2, column 1 .* thousands separator"),
+        ("a;label\n1.234;p\n0,5;q", "row 3, column 1 .* comma, but row 2, column 1 .* point"),
+        ("1,0.5,0\n0,0.5,1", "column 1 or column 3 could hold the labels.*--label-column"),
+        ("x,y,z\n0.5,1,0\n0.5,0,1", "column 2 'y' or column 3 'z' could hold the labels"),
+        ("u,0.5,p\nv,0.5,q", "column 1 or column 3 could hold the labels"),
+        ("0.5,0.25\n0.75,0.5", "no column is plainly the labels"),
+        (b"PK\x03\x04\x00\x00\x81\x8d\x00", "not text"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_what_is_ambiguous_or_wrong_is_refused_by_cause(load, content, cause):
+    with pytest.raises(InputError, match=f"data.csv: .*{cause}"):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("label_column", "cause"),
+    [("lable", "no column 'lable'.*'label'"), (0, "number from 1"), ("1", "column 1 or column 2")],
+)
+def test_a_label_column_must_name_one_column(load, label_column, cause):
+    with pytest.raises(InputError, match=cause):
+        load(f"0,1,label\n{BODY}", label_column=label_column)
+
+
+def test_a_file_past_the_size_limit_is_not_read(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(split.MAX_BYTES + 1)
+    with pytest.raises(InputError, match="bytes, past the limit"):
+        load_dataset(tmp_path / "huge.csv")
+
+
+def test_too_many_values_or_too_long_a_row_is_refused_before_parsing(load, monkeypatch):
+    with pytest.raises(InputError, match="characters"):
+        load("0," * csv_rows.MAX_LINE)
+    monkeypatch.setattr(split, "MAX_VALUES", 11)
+    with pytest.raises(InputError, match="12 values, past the limit"):
+        load(BODY.replace("0.25", "0.2.5"))

@@ -1,0 +1,29 @@
+import argparse
+
+from ibpbench.suite.cli.data_options import add_data_options, load_from_options
+
+
+def parse(*words):
+    parser = argparse.ArgumentParser()
+    add_data_options(parser)
+    return parser.parse_args(words)
+
+
+def test_every_flag_defaults_to_none():
+    assert vars(parse()) == dict.fromkeys(["data", "classes", "label_column", "limit", "scale"])
+
+
+def test_a_commands_defaults_apply_until_a_flag_overrides_them():
+    train, test = load_from_options(parse(), default_limit=5)
+    assert (train.name, len(train), len(test)) == ("mnist-2v5", 5, 5)
+    train, _ = load_from_options(parse("--limit", "7"), default="synthetic", default_limit=5)
+    assert (train.name, len(train)) == ("synthetic", 7)
+
+
+def test_every_flag_reaches_the_reader(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text("a,b,c\n2,-1,4\n6,0,8\n1,1,3\n5,1,7\n")
+    flags = ["--classes", "-1", "+1", "--label-column", "b", "--limit", "2", "--scale", "8"]
+    train, test = load_from_options(parse("--data", str(path), *flags))
+    assert (train.x * 8).tolist() == [[2, 4], [1, 3]]
+    assert (train.classes, train.labels.tolist(), test) == (("-1", "1"), [0, 1], None)
