@@ -1,0 +1,1 @@
+"""Saved runs as something to read: tables, figures and a web page."""
