@@ -1,0 +1,1 @@
+"""Proving robustness with rounding accounted for, and refuting it by attack."""

@@ -1,0 +1,1 @@
+"""Files that hold models and properties: the native format, ONNX and VNN-LIB."""

@@ -1,0 +1,56 @@
+"""Loading and saving a network, in the format that the file's extension names."""
+
+import importlib
+import os
+from pathlib import Path
+from types import ModuleType
+
+from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.errors import InputError, UnavailableError
+from ibpbench.suite.formats.native import read_native, write_native
+
+NATIVE_SUFFIX = ".safetensors"
+ONNX_SUFFIX = ".onnx"
+
+
+def load_model(path: str | os.PathLike[str]) -> Net:
+    """The network in a .safetensors file that ibpbench wrote, or in an .onnx file.
+
+    What the layers of a `Network` cannot express exactly is refused by name.
+    """
+    file = Path(path)
+    if not file.is_file():
+        problem = "is a folder: name a model file" if file.is_dir() else "does not exist"
+        raise InputError(f"{file} {problem}")
+    return _onnx_module("reader").read_onnx(file) if _is_onnx(file) else read_native(file)
+
+
+def save_model(net: Net, path: str | os.PathLike[str]) -> None:
+    """Write `net` to a .safetensors file, which keeps everything, or to an .onnx file.
+
+    A file that is already there is replaced only once the new one is complete.
+    """
+    if not isinstance(net, TwoLayerNet | Network):
+        raise InputError(f"net must be a TwoLayerNet or a Network, not {type(net).__name__}")
+    file = Path(path)
+    write = _onnx_module("writer").write_onnx if _is_onnx(file) else write_native
+    write(net, file)
+
+
+def _is_onnx(file: Path) -> bool:
+    if file.suffix.lower() not in (NATIVE_SUFFIX, ONNX_SUFFIX):
+        raise InputError(
+            f"{file}: a model's file name must end in {NATIVE_SUFFIX} or {ONNX_SUFFIX} "
+            "(export other tools' models to ONNX)"
+        )
+    return file.suffix.lower() == ONNX_SUFFIX
+
+
+def _onnx_module(name: str) -> ModuleType:
+    try:
+        importlib.import_module("onnx")
+    except ImportError as error:
+        raise UnavailableError(
+            "ONNX files need the onnx extra: pip install 'ibpbench[onnx]'"
+        ) from error
+    return importlib.import_module(f"ibpbench.suite.formats.onnx_{name}")

@@ -1,0 +1,138 @@
+"""The native model format: a safetensors file, with the network described in its metadata.
+
+A network's tensors are named "network.*" and its one metadata key is "ibpbench.network", so a file
+can carry other things beside it.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ibpbench.backends.layers import Layer, layer_arrays
+from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.errors import InputError, require_known
+from ibpbench.suite.files import replacing
+
+Tensors: TypeAlias = dict[str, NDArray[Any]]
+
+VERSION = 1
+_KEY = "ibpbench.network"
+_PREFIX = "network."
+_LAYERS = {kind.__name__.lower(): kind for kind in get_args(Layer)}
+
+
+def pack(net: Net) -> tuple[Tensors, dict[str, str]]:
+    """The tensors and metadata that hold `net`. Contiguous arrays are not copied."""
+    description: dict[str, Any]
+    if isinstance(net, TwoLayerNet):
+        description, arrays = {"family": "two-layer"}, {"w": net.w, "a": net.a}
+    else:
+        layers = [_settings(layer) for layer in net.layers]
+        description = {"family": "layered", "input_shape": net.input_shape, "layers": layers}
+        arrays = {
+            f"{index}.{name}": array
+            for index, layer in enumerate(net.layers)
+            for name, array in layer_arrays(layer).items()
+        }
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    header = {"version": VERSION, **description, "crc32": _checksum(description, arrays)}
+    return {_PREFIX + name: array for name, array in arrays.items()}, {_KEY: json.dumps(header)}
+
+
+def unpack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> Net:
+    """The network that `pack` stored. Other tensors and metadata are ignored."""
+    if _KEY not in metadata:
+        raise InputError("it holds no ibpbench network: export other tools' models to ONNX")
+    arrays = {
+        name.removeprefix(_PREFIX): array
+        for name, array in tensors.items()
+        if name.startswith(_PREFIX)
+    }
+    try:
+        description = json.loads(metadata[_KEY])
+        version, checksum = description.pop("version"), description.pop("crc32", None)
+        if version > VERSION:
+            raise InputError(
+                f"it has format version {version}, and this ibpbench reads up to {VERSION}: "
+                "upgrade ibpbench"
+            )
+        if checksum != _checksum(description, arrays):
+            raise InputError("it is damaged: the network does not match its checksum")
+        return _build(description, arrays)
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"it is damaged: the network's description has {error!r}") from error
+
+
+def write_tensors(
+    path: str | os.PathLike[str], tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]
+) -> None:
+    """Write a safetensors file atomically, straight from the arrays' memory."""
+    # safetensors reads from an array's first byte onwards, whatever its strides.
+    contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    with replacing(path) as temporary:
+        try:
+            save_file(contiguous, temporary, dict(metadata))
+        except SafetensorError as error:  # a full disk, for one
+            raise OSError(f"cannot write {path}: {error}") from error
+
+
+def read_tensors(path: str | os.PathLike[str]) -> tuple[Tensors, dict[str, str]]:
+    """All the tensors and metadata of a safetensors file."""
+    try:
+        with safe_open(path, framework="numpy", backend="pread") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except (SafetensorError, TypeError) as error:  # NumPy lacks some of the format's dtypes
+        raise InputError(f"{path} is damaged, or is not an ibpbench file ({error})") from error
+
+
+def write_native(net: Net, path: Path) -> None:
+    """Write `net` to a file of its own."""
+    write_tensors(path, *pack(net))
+
+
+def read_native(path: Path) -> Net:
+    """The network in a model file, or in any other file that carries one."""
+    contents = read_tensors(path)
+    try:
+        return unpack(*contents)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _settings(layer: Layer) -> dict[str, Any]:
+    names = [field.name for field in fields(layer) if field.name not in layer.array_names]
+    settings = {name: getattr(layer, name) for name in names}
+    if "frozen" in settings:
+        settings["frozen"] = bool(settings["frozen"])
+    return {"type": type(layer).__name__.lower(), **settings}
+
+
+def _build(description: dict[str, Any], arrays: Tensors) -> Net:
+    require_known("family of network", description["family"], ("two-layer", "layered"))
+    if description["family"] == "two-layer":
+        return TwoLayerNet(arrays["w"], arrays["a"])
+    layers = []
+    for index, settings in enumerate(description["layers"]):
+        require_known("type of layer", settings["type"], _LAYERS)
+        kind = _LAYERS[settings.pop("type")]
+        held = {name: arrays.get(f"{index}.{name}") for name in kind.array_names}
+        layers.append(kind(**held, **settings))
+    return Network(description["input_shape"], layers)
+
+
+def _checksum(description: dict[str, Any], arrays: Tensors) -> int:
+    layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    checksum = zlib.crc32(json.dumps([description, layout], sort_keys=True).encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
+    return checksum
