@@ -34,7 +34,8 @@ def decode(text: bytes) -> RunRecord:
     """The inverse of `encode`. Fields that a later release added to this format are left out."""
     try:
         document = json.loads(text)
-        require_readable(document["format"])
+        if document["format"] > FORMAT:
+            raise InputError(too_new(document["format"]))
         run = document["run"]
         if document["crc32"] != _checksum(run):
             raise DamagedError("its checksum does not match")
@@ -51,12 +52,9 @@ def decode(text: bytes) -> RunRecord:
         raise DamagedError("it is cut short, or is not a saved run") from error
 
 
-def require_readable(version: int) -> None:
-    """Refuse a format that is newer than this release's."""
-    if version > FORMAT:
-        raise InputError(
-            f"it has format {version}, and this release reads up to {FORMAT}: upgrade ibpbench"
-        )
+def too_new(version: int) -> str:
+    """Why a file of a later format is refused."""
+    return f"it has format {version}, and this release reads up to {FORMAT}: upgrade ibpbench"
 
 
 def _number(value: float, *, clock: bool = False) -> float | str:

@@ -14,6 +14,7 @@ class DataSummary:
     classes: list[str]
     train_size: int
     test_size: int
+    validation_size: int = 0  # held out of the training set; the test set is then not scored
 
 
 @dataclass(frozen=True)

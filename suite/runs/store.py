@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from ibpbench.errors import InputError
+from ibpbench.suite.files import replacing
 from ibpbench.suite.runs.encoding import DamagedError, decode, encode
 from ibpbench.suite.runs.record import RunRecord
 
@@ -11,10 +12,11 @@ SUFFIX = ".run.json"
 
 
 def write_record(record: RunRecord, folder: Path) -> Path:
-    """Save `record` as KEY.run.json."""
+    """Save `record` as KEY.run.json. An interruption leaves the old file or the new one."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{record.key}{SUFFIX}"
-    path.write_text(encode(record), encoding="utf-8")
+    with replacing(path) as temporary:
+        temporary.write_text(encode(record), encoding="utf-8")
     return path
 
 
@@ -24,6 +26,8 @@ def read_record(path: Path) -> RunRecord:
         return decode(path.read_bytes())
     except InputError as error:
         raise InputError(f"cannot read {path}: {error}") from None
+    except DamagedError as error:
+        raise DamagedError(f"{path} is damaged ({error})") from None
 
 
 def read_records(folder: str | Path) -> list[RunRecord]:
@@ -37,11 +41,7 @@ def read_records(folder: str | Path) -> list[RunRecord]:
         try:
             records.append(read_record(path))
         except DamagedError as error:
-            print(
-                f"warning: {path} is damaged ({error}), and is left out: "
-                "repeat the sweep to compute it again",
-                file=sys.stderr,
-            )
+            print(f"warning: {error}: left out; repeat the sweep to replace it", file=sys.stderr)
     if not records:
         raise InputError(f"{folder} holds no saved runs: give a folder that `ibpbench sweep` wrote")
     return records

@@ -1,0 +1,46 @@
+"""A folder of runs, as a sweep writes it. Any number of sweeps may share one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.runs.store import SUFFIX, read_record, write_record
+from ibpbench.suite.runs.weights import WeightFiles
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """KEY.run.json is a run's result, and weights/KEY holds its large files."""
+
+    path: Path
+
+    def weights(self, key: str) -> WeightFiles:
+        """The large files of a run."""
+        return WeightFiles(self.path / "weights" / key)
+
+    def record(self, key: str) -> RunRecord | None:
+        """The saved result of a run, if there is one. Raises DamagedError."""
+        path = self.path / f"{key}{SUFFIX}"
+        return read_record(path) if path.exists() else None
+
+    def save(self, record: RunRecord) -> None:
+        """Save a result, and only then drop the checkpoint that it makes needless."""
+        write_record(record, self.path)
+        files = self.weights(record.key)
+        if record.status != "failed":
+            files.checkpoint.unlink(missing_ok=True)
+        files.tidy()
+
+    def claim(self, key: str) -> FileLock | None:
+        """The lock of a run, held, or None if another sweep has it.
+
+        The system releases it when its process dies, so no kill leaves a run locked.
+        """
+        lock = FileLock(self.path / ".locks" / key)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return None
+        return lock
