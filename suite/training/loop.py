@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.diagnostics.probe import Probe, probe_for
+from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.training.evaluation import labels_for, mean_loss
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, optimizer_of
@@ -20,13 +22,18 @@ from ibpbench.suite.training.run import Checkpoint, Run
 from ibpbench.suite.training.schedule import epoch_steps
 from ibpbench.suite.training.status import LATE, LossTrend, judge
 
-# Measures the network at each evaluation. Its figures join that row of the history.
-Probe: TypeAlias = Callable[[Net], Mapping[str, float]]
 
-
-def train(net: Net, data: Dataset, recipe: Recipe, *, backend: Backend) -> Run:
+def train(
+    net: Net,
+    data: Dataset,
+    recipe: Recipe,
+    *,
+    backend: Backend,
+    diagnostics: Diagnostics | None = None,
+) -> Run:
     """Train a copy of `net` on `data`, and leave `net` as it is."""
-    training = Training(net, data, recipe, backend=backend)
+    probe = probe_for(diagnostics, net, data, recipe, backend)
+    training = Training(net, data, recipe, backend=backend, probe=probe)
     for _ in training.epochs():
         pass
     return training.result()

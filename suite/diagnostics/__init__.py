@@ -1,0 +1,1 @@
+"""Instruments that measure a network along a run: its Gram matrix, neurons and layers."""

@@ -1,0 +1,45 @@
+"""How fast the flow lowers the summed loss: as measured, as H predicts, and as λ_min bounds it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net
+from ibpbench.backends.registry import get_backend
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.training.evaluation import mean_loss
+from ibpbench.suite.training.proximal import flow_steps, flow_trainer, stable_step
+
+_WINDOW = 32  # steps: enough to average out the scheme's chatter across kinks
+_SHARE_OF_STABLE = 2**-10  # so short a step that the rate hardly changes within the window
+
+
+def descent_rates(
+    net: Net,
+    data: Dataset,
+    eps: float,
+    spectrum: tuple[NDArray[Any], float],
+    backend: Backend,
+    step: float | None = None,
+) -> dict[str, float]:
+    """-dL/dt of the flow on `data` at `net`, beside pᵀHp and λ |p|² for `spectrum` (H, λ_min).
+
+    The rate is measured by following that flow for a short window, and in float64, because float32
+    would round such steps away. A flow that is under way must pass its own `step`: another would
+    change the size of its chatter, and the loss with it.
+    """
+    if step is None:
+        step = _SHARE_OF_STABLE * min(stable_step(data.x, eps), 1.0)
+    trainer = flow_trainer(net, data, get_backend(backend.name, backend.device, "float64"))
+    before = trainer.margins([eps])[0]
+    trainer.advance(flow_steps(_WINDOW, step, eps, len(data)))
+    fall = len(data) * (mean_loss(before) - mean_loss(trainer.margins([eps])[0]))
+    gram, lambda_min = spectrum
+    p = np.exp(-np.logaddexp(0, before[:, 0]))
+    return {
+        "descent_measured": fall / (_WINDOW * step),
+        "descent_gram": float(p @ gram @ p),
+        "descent_bound": float(lambda_min * (p @ p)),
+    }

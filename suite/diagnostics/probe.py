@@ -1,0 +1,121 @@
+"""From a request for diagnostics to a function that measures a network."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from ibpbench.backends.footprint import Footprint, gram_bytes
+from ibpbench.backends.inputs import Clip, box_around
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.diagnostics.descent import descent_rates
+from ibpbench.suite.diagnostics.layers import layer_figures
+from ibpbench.suite.diagnostics.movement import movement_figures
+from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.diagnostics.spectrum import spectral_distance, spectrum_figures
+from ibpbench.suite.theory.kernel import infinite_gram
+from ibpbench.suite.training.evaluation import labels_for
+
+if TYPE_CHECKING:
+    from ibpbench.suite.training.flow import FlowRecipe
+    from ibpbench.suite.training.recipe import Recipe
+
+# Measures the network at each evaluation. Its figures join that row of the history.
+Probe: TypeAlias = Callable[[Net], Mapping[str, float]]
+
+_SUBSET = "take a subset with --diagnostic-examples N, or Diagnostics(examples=N)"
+
+
+def probe_for(
+    diagnostics: Diagnostics | None,
+    initial: Net,
+    data: Dataset,
+    recipe: "Recipe | FlowRecipe",
+    backend: Backend,
+) -> "Instruments | None":
+    """The `Probe` of a run that began at `initial`, even if it now resumes from a checkpoint."""
+    if diagnostics is None:
+        return None
+    if not isinstance(diagnostics, Diagnostics):
+        raise InputError(f"diagnostics must be a Diagnostics or None, not {diagnostics!r}")
+    clip = getattr(recipe, "clip", None)
+    return Instruments(diagnostics, initial, data, backend, eps=recipe.eps, clip=clip)
+
+
+class Instruments:
+    """A `Probe` whose figures depend only on the initial network and the one that it is shown."""
+
+    def __init__(
+        self,
+        diagnostics: Diagnostics,
+        initial: Net,
+        data: Dataset,
+        backend: Backend,
+        *,
+        eps: float,
+        clip: Clip = None,
+    ) -> None:
+        self._y = labels_for(initial, data)[: diagnostics.examples]
+        self._data = data.take(slice(diagnostics.examples))
+        self._groups = _applicable(diagnostics.record, initial, clip)
+        self._backend, self._eps, self._clip = backend, eps, clip
+        self._constants = {"diagnostic_examples": float(len(self._y))}
+        self._initial = initial if "movement" in self._groups else None
+        if self._groups & {"eigenvalues", "drift", "descent"}:
+            require_room_for_spectrum(backend, len(self._y))
+        if "drift" in self._groups:
+            self._initial_gram = self._gram(initial)
+            if isinstance(initial, TwoLayerNet):
+                limit = infinite_gram(self._data.x, self._y)
+                distance = spectral_distance(self._initial_gram, limit)
+                self._constants["gram_drift_infinite"] = distance
+
+    def __call__(self, net: Net, step: float | None = None) -> dict[str, float]:
+        """The figures of `net`. A flow passes its `step`, at which the descent is then measured."""
+        figures = self._constants | self._gram_figures(net, step)
+        box = box_around(self._data.x, self._eps, self._clip)
+        if isinstance(self._initial, TwoLayerNet):
+            figures |= movement_figures(self._initial, *net.parameters, box=box, y=self._y)
+        if "layers" in self._groups:
+            figures |= layer_figures(net, box, self._backend)
+        return figures
+
+    def _gram_figures(self, net: Net, step: float | None) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        if not self._groups & {"eigenvalues", "drift", "descent"}:
+            return figures
+        gram = self._gram(net)
+        if self._groups & {"eigenvalues", "descent"}:
+            figures |= spectrum_figures(gram)
+        if "drift" in self._groups:
+            figures["gram_drift"] = spectral_distance(gram, self._initial_gram)
+        if "descent" in self._groups:
+            spectrum = gram, figures["lambda_min"]
+            figures |= descent_rates(net, self._data, self._eps, spectrum, self._backend, step)
+        return figures
+
+    def _gram(self, net: Net) -> NDArray[Any]:
+        return self._backend.gram(net, self._data.x, self._y, eps=self._eps, clip=self._clip)
+
+
+def require_room_for_spectrum(backend: Backend, count: int, remedy: str = _SUBSET) -> None:
+    """Refuse unless H(0) and H(t) fit, with two float64 matrices for their eigenvalues."""
+    size = gram_bytes(count, backend.dtype)
+    footprint = Footprint(host=2 * size + 2 * gram_bytes(count, "float64"), device=size)
+    backend.require_room(footprint, f"analysing the Gram matrix of {count:,} examples", remedy)
+
+
+def _applicable(record: Sequence[str] | None, net: Net, clip: Clip) -> set[str]:
+    """The groups to record. One that was asked for by name is refused if `net` lacks it."""
+    needs = {}
+    if not isinstance(net, TwoLayerNet):
+        needs = dict.fromkeys(["movement", "descent"], "the two-layer network")
+    elif clip is not None:
+        needs = {"descent": "boxes that are not clipped"}
+    for name in record or ():
+        if name in needs:
+            raise InputError(f"the diagnostic {name!r} needs {needs[name]}: leave it out")
+    return set(record or GROUPS) - set(needs)

@@ -1,0 +1,26 @@
+"""What the theory's functions take: examples, and a way to show progress."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from tqdm import tqdm
+
+from ibpbench.checks import finite_array
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+
+Floats: TypeAlias = NDArray[np.float64]
+
+
+def flat_examples(x: ArrayLike | Dataset) -> Floats:
+    """The examples as (n, d) in float64. Images are flattened."""
+    array = x.x if isinstance(x, Dataset) else finite_array("x", x)
+    if array.ndim < 2 or not array.size:
+        raise InputError(f"x must have shape (n, d), with neither zero, not {array.shape}")
+    return array.reshape(len(array), -1).astype(np.float64, copy=False)
+
+
+def progress_bar(task: str, total: int | None, unit: str, *, shown: bool) -> "tqdm[Any]":
+    """A bar on standard error that appears only if the task turns out to be slow."""
+    return tqdm(desc=task, total=total, unit=unit, disable=not shown, leave=False, delay=1)

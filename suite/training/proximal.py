@@ -1,0 +1,35 @@
+"""The gradient flow's scheme: W ← soft_threshold(W + h b, h μ), with a fixed step h."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net
+from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.training.evaluation import labels_for
+
+
+def stable_step(x: NDArray[np.float64], eps: float) -> float:
+    """A step at which the scheme is stable on the examples `x` (n, d), whatever the weights.
+
+    Between kinks the loss has curvature at most λ_max(H) / 4, and an explicit step is stable up to
+    2 / curvature. Each neuron's gradients are rows of ±X, shifted by ε sign(w) or zeroed, so
+    λ_max(H) ≤ (‖X‖₂ + ε √(nd))².
+    """
+    products = x.T @ x if x.shape[1] < len(x) else x @ x.T
+    bound = (math.sqrt(np.linalg.eigvalsh(products)[-1]) + eps * math.sqrt(x.size)) ** 2
+    return 8 / bound if bound else math.inf
+
+
+def flow_trainer(net: Net, data: Dataset, backend: Backend) -> Trainer:
+    """A copy of `net` on the device, ready for `flow_steps`."""
+    return Trainer(backend, net, data.x, labels_for(net, data), Optimizer("proximal"))
+
+
+def flow_steps(count: int, step: float, eps: float, examples: int) -> Steps:
+    """`count` steps of flow time `step` each. A trainer's rate is on the mean loss, not the sum."""
+    return Steps(np.full(count, eps), np.full(count, step * examples), np.zeros(count))
