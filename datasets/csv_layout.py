@@ -7,6 +7,7 @@ reading it fails with a message that names the cell.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import mode
 
 from ibpbench.datasets.csv_rows import Row
@@ -31,7 +32,7 @@ class Layout:
     index: list[int]  # columns that only number or name the rows
     label: int | None  # None where only the values can tell
 
-    @property
+    @cached_property
     def numeric(self) -> list[int]:
         """The columns to read as numbers."""
         others = {*self.blank, *self.index, self.label}

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ibpbench.datasets import csv_rows, split
+from ibpbench.datasets import csv_reader, csv_rows, split
 from ibpbench.datasets.load import load_dataset
 from ibpbench.errors import InputError
 
@@ -131,6 +131,23 @@ def test_a_bad_cell_is_named_wherever_it_is(load, bad, header):
         cells[row][column] = bad
         with pytest.raises(InputError, match=f"row {len(header) + row + 1}, column {column + 1}"):
             load("\n".join([*header, *map(",".join, cells)]))
+
+
+@pytest.mark.parametrize("bad", ["1e", "1e+", "1d2", "1 2", "1\n2", "0x1", "--1", ".", "True"])
+def test_nothing_that_only_resembles_a_number_is_read_as_one(load, bad, monkeypatch):
+    monkeypatch.setattr(csv_reader, "_BATCH_CELLS", 1)
+    with pytest.raises(InputError, match=r"row 5, column 1 .* not a number"):
+        load(f'a,label\n0,p\n1,q\n0.5,p\n"{bad}",q')
+
+
+def test_values_are_rounded_correctly_in_every_batch(load, monkeypatch):
+    monkeypatch.setattr(csv_reader, "_BATCH_CELLS", 100)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(101, 9)) * 10.0 ** rng.integers(-20, 20, (101, 9))
+    lines = [",".join([*map(repr, row), "pq"[i % 2]]) for i, row in enumerate(x.tolist())]
+    data = load("\n".join(lines), scale=1)
+    np.testing.assert_array_equal(data.x, x)
+    np.testing.assert_array_equal(data.labels, np.arange(101) % 2)
 
 
 BODY = "0.5,0.25,p\n0.75,0.5,q\n" * 2
