@@ -1,0 +1,80 @@
+"""Attacking a classifier's examples, which bounds its robust error from below."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ibpbench.backends.inputs import Clip, check_clip, check_examples
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.layered import LayeredModel
+from ibpbench.backends.networks import Net
+from ibpbench.checks import non_negative
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.certification.claims import Claim, Indices, true_classes
+from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
+from ibpbench.suite.certification.prover import Mask, Prover
+from ibpbench.suite.certification.rounding import Floats, inner_box
+
+
+class Problem:
+    """A classifier and its checked examples `x` (n, d), with the tools that judge them."""
+
+    def __init__(self, net: Net, data: Dataset, clip: Clip, backend: Backend) -> None:
+        if not isinstance(data, Dataset):
+            raise InputError(f"data must be a Dataset, not {type(data).__name__}")
+        self.x = check_examples(net, data.x, data.name)
+        self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
+        self.classes = true_classes(net, data)
+        self.claim = Claim.of_classifier(net.outputs)
+
+    @cached_property
+    def prover(self) -> Prover:
+        """The judge, in float64."""
+        return Prover(self.net, self.claim)
+
+    @cached_property
+    def model(self) -> LayeredModel:
+        """The network on the backend's device, for searches."""
+        return self.backend.layered(self.net)
+
+    def misclassified(self, suspects: Mask) -> Mask:
+        """(n,): those of `suspects` (n,) whose class provably does not beat every other."""
+        wrong = suspects.copy()
+        if suspects.any():
+            wrong[suspects] = self.prover.refutes(self.x[suspects], self.classes[suspects])
+        return wrong
+
+    def counterexamples(
+        self, eps: float, unproved: Mask, effort: Effort, *, progress: bool = False
+    ) -> dict[int, Floats]:
+        """Confirmed points of the ε-boxes, by example, against the rivals `unproved` (n, rivals)."""
+        rows = np.flatnonzero(unproved.any(axis=1))
+        if eps == 0 or not rows.size:
+            return {}
+        classes = self.classes[rows]
+
+        def confirm(boxes: Indices, points: Floats) -> Mask:
+            return self.prover.refutes(points, classes[boxes]) if boxes.size else boxes > 0
+
+        targets = Targets(inner_box(self.x[rows], eps, self.clip), classes, unproved[rows])
+        pgd = Pgd(self.model, self.net.outputs, self.claim, effort)
+        found = pgd.search(targets, confirm, progress=progress)
+        return {int(rows[box]): point for box, point in found.items()}
+
+
+def attack_error(
+    net: Net, data: Dataset, *, eps: float, clip: Clip = None, backend: Backend, seed: int = 0
+) -> float:
+    """The share of examples that are misclassified, or have a confirmed counterexample within `eps`.
+
+    Quicker than `certify`: the backend's own margins say which examples are worth attacking, and
+    only what it finds is checked in float64. Its rounding can lower the result, never raise it.
+    """
+    eps, effort = non_negative("eps", eps), Effort(seed=seed)
+    problem = Problem(net, data, clip, backend)
+    labels = data.y if net.outputs == 1 else problem.classes
+    clean, robust = backend.rival_margins(net, problem.x, labels, radii=[0, eps], clip=clip)
+    wrong = problem.misclassified(~(clean > 0).all(axis=1))
+    found = problem.counterexamples(eps, ~(robust > 0) & ~wrong[:, None], effort)
+    return (int(wrong.sum()) + len(found)) / len(data)

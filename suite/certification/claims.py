@@ -1,0 +1,60 @@
+"""What is to be proved of a network's outputs, for a classifier and for a VNN-LIB property alike."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.inputs import check_labels
+from ibpbench.backends.networks import Net
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.training.evaluation import labels_for
+
+Indices: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """In case c, y[ahead[c, k]] - y[behind[c, k]] > gaps[k] for every comparison k.
+
+    y is the network's outputs followed by a constant 0. `ahead` and `behind` are
+    (cases, comparisons). Where `ties_hold[k]`, the > is ≥.
+    """
+
+    ahead: Indices
+    behind: Indices
+    gaps: tuple[Decimal, ...]
+    ties_hold: tuple[bool, ...]
+
+    @classmethod
+    def of_classifier(cls, outputs: int) -> Self:
+        """Case c: class c beats each other class. One output stands for the logits (f, 0)."""
+        classes = max(2, outputs)
+        own, places = np.indices((classes, classes - 1))
+        rivals = places + (places >= own)
+        return cls(own, rivals, (Decimal(0),) * (classes - 1), (False,) * (classes - 1))
+
+    def differences(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
+        """(n, comparisons): the left sides, from `outputs` (n, outputs)."""
+        y, rows = np.hstack([outputs, np.zeros_like(outputs[:, :1])]), np.arange(len(cases))
+        return y[rows[:, None], self.ahead[cases]] - y[rows[:, None], self.behind[cases]]
+
+
+def true_classes(net: Net, data: Dataset) -> Indices:
+    """(n,): the class that `net` should give each example, as a case of `Claim.of_classifier`."""
+    labels = check_labels(net, labels_for(net, data), len(data))
+    return np.array(class_outputs(net, data))[labels]
+
+
+def class_outputs(net: Net, data: Dataset) -> list[int]:
+    """The output that stands for each class of `data`: its position, as in training.
+
+    The exception is data with only some of the network's classes, named by their outputs' numbers,
+    such as the digits 2 and 5 for a network that knows all ten.
+    """
+    numbers = {str(output): output for output in range(net.outputs)}
+    if len(data.classes) < net.outputs and all(name in numbers for name in data.classes):
+        return [numbers[name] for name in data.classes]
+    return list(range(len(data.classes)))

@@ -1,0 +1,126 @@
+"""Projected gradient descent with restarts, on any backend. It proposes and never decides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from tqdm import tqdm
+
+from ibpbench.backends.layered import LayeredModel
+from ibpbench.checks import whole_number
+from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.prover import Mask
+from ibpbench.suite.certification.rounding import Box, Floats
+
+# (the boxes' numbers, a point in each) → whether each point is a counterexample
+Confirm: TypeAlias = Callable[[Indices, Floats], Mask]
+
+_BATCH = 512
+_LAST_STEP = 0.01  # as a share of the box's width; the first step is half of it
+_MOMENTUM = 0.5
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to search: up to `restarts` descents of `steps` steps in each box."""
+
+    restarts: int = 10
+    steps: int = 30
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number("restarts", self.restarts)
+        whole_number("steps", self.steps)
+        whole_number("seed", self.seed, minimum=0)
+
+    def __str__(self) -> str:
+        return f"PGD, {self.restarts} restarts of {self.steps} steps"
+
+
+@dataclass(frozen=True)
+class Targets:
+    """n boxes (n, d), the case (n,) of each, and its comparisons (n, k) that are not proved."""
+
+    box: Box
+    cases: Indices
+    unproved: Mask
+
+
+class Pgd:
+    """Searches boxes for points at which `claim` fails. Each descent aims at one comparison."""
+
+    def __init__(self, model: LayeredModel, outputs: int, claim: Claim, effort: Effort) -> None:
+        self._model, self._outputs, self._claim, self._effort = model, outputs, claim, effort
+        self._gaps = np.array(claim.gaps, np.float64)
+        self._rng = np.random.default_rng(effort.seed)
+
+    def search(
+        self, targets: Targets, confirm: Confirm, *, progress: bool = False
+    ) -> dict[int, Floats]:
+        """A confirmed counterexample (d,) for each box in which one was found, by its number."""
+        (lower, upper), cases, count = targets.box, targets.cases, len(targets.cases)
+        centres = (lower / 2 + upper / 2).clip(lower, upper)
+        aims = self._aims(centres, targets)
+        found: dict[int, Floats] = {}
+        # Every box's first descent, then every box's second, and so on, until it is broken.
+        queue = np.arange(aims.size)
+        with tqdm(total=aims.size, desc="PGD", leave=False, disable=not progress or None) as bar:
+            while queue.size:
+                # Powers of two spare JAX a compilation for each size. Repeats start elsewhere.
+                size = min(_BATCH, 1 << (len(queue) - 1).bit_length())
+                restarts, rows = np.divmod(np.resize(queue, size), count)
+                box = lower[rows], upper[rows]
+                starts = np.where(restarts[:, None] == 0, centres[rows], self._scattered(box))
+                points, margins = self._descend(starts, box, cases[rows], aims[rows, restarts])
+                best = _lowest_of_each(rows, margins)
+                best = best[margins[best] <= 0]
+                best = best[confirm(rows[best], points[best])]
+                found.update(zip(rows[best].tolist(), points[best], strict=True))
+                queue = queue[size:][~np.isin(queue[size:] % count, rows[best])]
+                bar.update(aims.size - len(queue) - bar.n)
+        return found
+
+    def _aims(self, centres: Floats, targets: Targets) -> Indices:
+        """(n, restarts): the unproved comparisons in turn, the closest at the centre first."""
+        no_weights = np.zeros((len(centres), self._outputs))
+        margins, _ = self._evaluate(centres, targets.cases, no_weights)
+        ranked = np.lexsort((margins, ~targets.unproved))
+        turns = np.arange(self._effort.restarts) % targets.unproved.sum(axis=1, keepdims=True)
+        return np.take_along_axis(ranked, turns, axis=1)
+
+    def _scattered(self, box: Box) -> Floats:
+        """A random point of each box, with half of its coordinates on a face."""
+        lower, upper = box
+        share = self._rng.uniform(-0.5, 1.5, lower.shape).clip(0, 1)
+        return (lower * (1 - share) + upper * share).clip(lower, upper)
+
+    def _descend(self, x: Floats, box: Box, cases: Indices, aims: Indices) -> tuple[Floats, Floats]:
+        """The point of each descent at which the least margin was lowest, and that margin."""
+        weights, rows = np.zeros((len(x), self._outputs + 1)), np.arange(len(x))
+        weights[rows, self._claim.ahead[cases, aims]] += 1
+        weights[rows, self._claim.behind[cases, aims]] -= 1
+        best, lowest = x.copy(), np.full(len(x), np.inf)
+        half_width, heading = box[1] / 2 - box[0] / 2, np.zeros(x.shape, np.float32)
+        # The last pass only scores the last point.
+        for step in [*np.geomspace(1, 2 * _LAST_STEP, self._effort.steps), 0]:
+            margins, gradient = self._evaluate(x, cases, weights[:, :-1])
+            least = margins.min(axis=1)
+            better = least < lowest
+            best[better], lowest[better] = x[better], least[better]
+            heading *= _MOMENTUM
+            heading += (gradient > 0).view(np.int8) - (gradient < 0).view(np.int8)  # NaN gives 0
+            with np.errstate(over="ignore"):
+                x = (x - step * half_width * heading).clip(*box)
+        return best, lowest
+
+    def _evaluate(self, x: Floats, cases: Indices, weights: Floats) -> tuple[Floats, Floats]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            outputs, gradient = self._model.input_gradient(x, weights)
+            return self._claim.differences(outputs, cases) - self._gaps, gradient
+
+
+def _lowest_of_each(rows: Indices, margins: Floats) -> Indices:
+    """For each distinct value in `rows`, the place where its margin is lowest."""
+    order = np.argsort(margins, kind="stable")
+    return order[np.unique(rows[order], return_index=True)[1]]

@@ -1,0 +1,58 @@
+"""Directed rounding: the float64 numbers on either side of a real one, and boxes made of them."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.inputs import Clip
+from ibpbench.errors import UnavailableError
+
+Floats: TypeAlias = NDArray[np.float64]
+Box: TypeAlias = tuple[Floats, Floats]
+
+
+def outer_box(x: Floats, eps: Any, clip: Clip) -> Box:
+    """The least box of floats that contains the exact ε-box around `x`: a proof's box."""
+    return _clipped(-_sum_rounded_up(-x, eps), _sum_rounded_up(x, eps), clip)
+
+
+def inner_box(x: Floats, eps: Any, clip: Clip) -> Box:
+    """The greatest box of floats inside the exact ε-box around `x`: an attack's box."""
+    return _clipped(_sum_rounded_up(x, -eps), -_sum_rounded_up(-x, -eps), clip)
+
+
+def floats_around(numbers: Iterable[Decimal]) -> Box:
+    """The nearest floats at or below, and at or above, each of `numbers`."""
+    exact = np.array(list(numbers), object)
+    nearest = exact.astype(np.float64)
+    held = np.array([Decimal.from_float(value) for value in nearest.tolist()], object)
+    with np.errstate(over="ignore", under="ignore"):
+        below = np.where(held > exact, np.nextafter(nearest, -np.inf), nearest)
+        return below, np.where(held < exact, np.nextafter(nearest, np.inf), nearest)
+
+
+def require_ieee_arithmetic() -> None:
+    """Refuse to go on if a library has changed how this thread rounds."""
+    one, half_spacing, least_normal = np.array([1, 2.0**-53, 2.0**-1022])
+    with np.errstate(under="ignore"):
+        gradual = least_normal / 2 * 2 == least_normal
+    if not (gradual and one + half_spacing == one and one + 1.5 * half_spacing > one):
+        raise UnavailableError(
+            "certificates need IEEE arithmetic, but this process flushes tiny numbers to zero or "
+            "does not round to nearest: undo torch.set_flush_denormal, or whatever changed it"
+        )
+
+
+def _sum_rounded_up(a: Floats, b: Any) -> Floats:
+    with np.errstate(all="ignore"):
+        total = a + b
+        b_taken = total - a
+        error = (a - (total - b_taken)) + (b - b_taken)  # Knuth's two-sum: exact, or NaN
+        return np.nextafter(total, np.inf, out=total, where=~(error <= 0))
+
+
+def _clipped(lower: Floats, upper: Floats, clip: Clip) -> Box:
+    return (lower, upper) if clip is None else (lower.clip(*clip), upper.clip(*clip))
