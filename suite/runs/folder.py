@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.runs.store import SUFFIX, read_record, write_record
@@ -20,9 +20,13 @@ class RunFolder:
         """The large files of a run."""
         return WeightFiles(self.path / "weights" / key)
 
+    def result(self, key: str) -> Path:
+        """The file of a run's record."""
+        return self.path / f"{key}{SUFFIX}"
+
     def record(self, key: str) -> RunRecord | None:
         """The saved result of a run, if there is one. Raises DamagedError."""
-        path = self.path / f"{key}{SUFFIX}"
+        path = self.result(key)
         return read_record(path) if path.exists() else None
 
     def save(self, record: RunRecord) -> None:
@@ -33,7 +37,7 @@ class RunFolder:
             files.checkpoint.unlink(missing_ok=True)
         files.tidy()
 
-    def claim(self, key: str) -> FileLock | None:
+    def claim(self, key: str) -> BaseFileLock | None:
         """The lock of a run, held, or None if another sweep has it.
 
         The system releases it when its process dies, so no kill leaves a run locked.

@@ -71,10 +71,9 @@ class WeightFiles:
             raise DamagedError(f"{self.checkpoint} is damaged") from error
         raise InputError(f"cannot read {self.checkpoint}: {too_new(version)}")
 
-    def contents(self) -> dict[str, bytes]:
-        """The files by name, for a machine that does not share this disk."""
-        paths = self.final, self.checkpoint
-        return {path.name: path.read_bytes() for path in paths if path.exists()}
+    def contents(self, path: Path) -> dict[str, bytes]:
+        """One of the two files by name, if it exists, for a machine that lacks this disk."""
+        return {path.name: path.read_bytes()} if path.exists() else {}
 
     def receive(self, contents: Mapping[str, bytes]) -> None:
         """Write the `contents` of the same run's folder on another machine."""

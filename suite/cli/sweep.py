@@ -1,0 +1,156 @@
+"""`ibpbench sweep`: train a grid of networks, save each run and print the convergence table."""
+
+import argparse
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from ibpbench.checks import whole_number
+from ibpbench.errors import InputError
+from ibpbench.suite.cli.data_options import add_data_options
+from ibpbench.suite.runs.folder import RunFolder
+from ibpbench.suite.sweep.cluster import ClusterPool
+from ibpbench.suite.sweep.data import SweepData
+from ibpbench.suite.sweep.driver import Outcome, run_sweep
+from ibpbench.suite.sweep.dry_run import describe
+from ibpbench.suite.sweep.experiment import Experiment, load_experiment, shipped_names
+from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.job import Job
+from ibpbench.suite.sweep.plan import Survey, load_data, plan_jobs
+from ibpbench.suite.sweep.pool import Pool, SerialPool
+from ibpbench.suite.sweep.preflight import require_feasible
+from ibpbench.suite.sweep.processes import ProcessPool
+from ibpbench.suite.sweep.progress import say
+from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axis
+
+# With no experiment named, any of these describes a grid of the user's own.
+_OWN_GRID = "model", "width", "depth", "method", "eps"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags. A setting that is not given is None, and leaves the file's."""
+    parser.add_argument(
+        "experiment",
+        nargs="?",
+        metavar="EXPERIMENT",
+        help=f"a TOML file, or one of: {', '.join(shipped_names())}. Without one, any of "
+        f"--{', --'.join(_OWN_GRID)} makes a grid of your own; otherwise it is 'default'",
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/EXPERIMENT")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="list the runs, and estimate time and memory"
+    )
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--workers", type=int, metavar="N", help="use N local processes")
+    place.add_argument("--scheduler", metavar="ADDRESS", help="use this Dask cluster")
+    add_data_options(parser)
+    _add_options(parser.add_argument_group("scoring and saving"))
+    groups: dict[str, Any] = {}
+    for name, axis in AXES.items():
+        if axis.scope not in groups:
+            note = None if groups else "Several values after a flag make an axis of the grid."
+            groups[axis.scope] = parser.add_argument_group(f"settings of {axis.scope}", note)
+        groups[axis.scope].add_argument(f"--{name.replace('_', '-')}", **_flag(axis))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exit with 1 if a run failed or diverged."""
+    experiment = _experiment(args)
+    specs = expand(experiment)
+    folder = RunFolder(args.out or Path("runs", experiment.name))
+    if folder.path.exists() and not folder.path.is_dir():
+        raise InputError(f"{folder.path} is a file: give a folder as --out")
+    data = load_data(experiment)
+    if experiment.description:
+        say(f"Experiment {experiment.name}: {experiment.description}")
+    say(f"Data: {data.summary.description}")
+    with closing(_pool(args, data, folder)) as pool:
+        jobs = plan_jobs(experiment, specs, data, pool)
+        if args.dry_run:
+            return _dry_run(jobs, Survey(folder, data), pool)
+        outcome = run_sweep(jobs, data, folder, pool)
+    return _report(outcome, folder)
+
+
+def _add_options(group: argparse._ArgumentGroup) -> None:
+    add, switch = group.add_argument, argparse.BooleanOptionalAction
+    add(
+        "--eval-eps",
+        nargs="+",
+        type=float,
+        metavar="EPS",
+        help="score every run at these radii too (default: all the sweep's own)",
+    )
+    add("--attack", action=switch, help="add PGD's error on the held-out examples")
+    add(
+        "--validation",
+        type=int,
+        metavar="N",
+        help="hold out the last N training examples, and score them in place of the test set",
+    )
+    add("--keep-weights", action=switch, help="save the trained networks (default: yes)")
+    add(
+        "--checkpoint-seconds",
+        type=float,
+        metavar="S",
+        help=f"time between checkpoints; 0 for every epoch (default: {Job.checkpoint_seconds:g})",
+    )
+
+
+def _flag(axis: Axis) -> dict[str, Any]:
+    if axis.kind == "switch":
+        return {"action": argparse.BooleanOptionalAction, "help": axis.help}
+    if axis.kind == "set":
+        return {"nargs": "*", "metavar": "NAME", "help": axis.help}
+    default = "" if axis.default is None else f" (default: {axis.default})"
+    metavar = {"word": "NAME", "number": "X", "pair": "END"}[axis.kind]
+    parse = str if axis.kind == "word" else _number
+    return {"nargs": "+", "type": parse, "metavar": metavar, "help": axis.help + default}
+
+
+def _number(word: str) -> int | float | str:
+    """What is no number stays text, and the setting's own check explains it."""
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(word)
+    return word
+
+
+def _experiment(args: argparse.Namespace) -> Experiment:
+    flags = {name: v for name in (*OPTIONS, *AXES) if (v := getattr(args, name)) is not None}
+    if flags.get("diagnostics") in ([], ["none"]):
+        flags["diagnostics"] = not flags["diagnostics"]
+    if args.experiment is None and flags.keys() & _OWN_GRID:
+        return Experiment("custom").overridden(flags)
+    return load_experiment("default" if args.experiment is None else args.experiment).overridden(
+        flags
+    )
+
+
+def _pool(args: argparse.Namespace, data: SweepData, folder: RunFolder) -> Pool:
+    if args.scheduler is not None and not args.dry_run:
+        return ClusterPool(data, folder, args.scheduler)
+    if args.workers is not None and whole_number("workers", args.workers) > 1:
+        return ProcessPool(data, folder, args.workers)
+    return SerialPool(data, folder)
+
+
+def _dry_run(jobs: list[Job], survey: Survey, pool: Pool) -> int:
+    print(describe(jobs, survey), flush=True)
+    pool.ask(require_feasible, [j.spec for j in jobs if survey.standing(j).task != "nothing"])
+    return 0
+
+
+def _report(outcome: Outcome, folder: RunFolder) -> int:
+    from ibpbench.suite.reports.figures import write_overview
+    from ibpbench.suite.reports.summary import convergence_text
+
+    records = list(outcome.records.values())
+    print(convergence_text(records), flush=True)
+    try:
+        say(f"Figure: {write_overview(records, folder.path)}")
+    except OSError as error:
+        say(f"warning: cannot write the figure: {error}")
+    if outcome.troubled:
+        say(f"{len(outcome.troubled)} of {len(records)} runs failed or diverged.")
+    return 1 if outcome.troubled else 0

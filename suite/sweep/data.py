@@ -1,0 +1,59 @@
+"""The data of a sweep: what is trained on, and what is held out."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from ibpbench.checks import whole_number
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.runs.record import DataSummary
+
+
+@dataclass(frozen=True)
+class SweepData:
+    """The splits that are scored, by name: "train", then "validation" or "test" if there is one."""
+
+    splits: dict[str, Dataset]
+    summary: DataSummary
+
+    @property
+    def train(self) -> Dataset:
+        """The split that is trained on."""
+        return self.splits["train"]
+
+    @property
+    def attacked_split(self) -> str:
+        """The held-out split, or the training split if there is no other."""
+        return list(self.splits)[-1]
+
+
+def split_for_sweep(train: Dataset, test: Dataset | None, validation: int = 0) -> SweepData:
+    """Hold out the last `validation` examples of `train`, which then stand in for `test`.
+
+    Settings that are chosen on them cannot have been swayed by the test set, which is not scored.
+    """
+    validation = whole_number("validation", validation, minimum=0)
+    if validation >= len(train):
+        raise InputError(
+            f"validation = {validation:,} leaves none of the {len(train):,} examples to train on"
+        )
+    description = train.description
+    splits = {"train": train} if test is None else {"train": train, "test": test}
+    if validation:
+        description += f" The last {validation:,} are held out for validation."
+        splits = {
+            "train": train.take(slice(-validation)),
+            "validation": train.take(slice(-validation, None)),
+        }
+    contents = [train.classes, {name: split.digest for name, split in splits.items()}]
+    summary = DataSummary(
+        name=train.name,
+        description=description,
+        digest=hashlib.sha256(json.dumps(contents).encode()).hexdigest(),
+        classes=list(train.classes),
+        train_size=len(splits["train"]),
+        test_size=len(splits.get("test", ())),
+        validation_size=validation,
+    )
+    return SweepData(splits, summary)

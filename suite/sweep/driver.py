@@ -1,0 +1,162 @@
+"""Seeing a sweep through. Only this module claims runs and saves their results."""
+
+import time
+from collections import deque
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from filelock import BaseFileLock
+
+from ibpbench.suite.runs.encoding import DamagedError, decode, encode
+from ibpbench.suite.runs.folder import RunFolder
+from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.sweep.data import SweepData
+from ibpbench.suite.sweep.job import Job, explain, failure
+from ibpbench.suite.sweep.plan import Survey
+from ibpbench.suite.sweep.pool import Pool
+from ibpbench.suite.sweep.preflight import require_feasible
+from ibpbench.suite.sweep.progress import Progress, say
+
+_RETRY_SECONDS = 0.2  # between tries at runs that another sweep holds
+
+
+@dataclass
+class Outcome:
+    """The record of each run, by key, and the keys of those that failed or diverged."""
+
+    records: dict[str, RunRecord] = field(default_factory=dict)
+    troubled: set[str] = field(default_factory=set)
+
+    def add(self, record: RunRecord, earlier: RunRecord | None = None) -> None:
+        """A failure never takes the place of an `earlier` finished result."""
+        self.records[record.key] = earlier if earlier and record.status == "failed" else record
+        if record.status in ("failed", "diverged"):
+            self.troubled.add(record.key)
+
+
+def run_sweep(jobs: list[Job], data: SweepData, folder: RunFolder, pool: Pool) -> Outcome:
+    """Do what `folder` lacks of `jobs`, once all of that is known to be feasible."""
+    outcome, pending, survey = Outcome(), [], Survey(folder, data)
+    for job in jobs:
+        task, record = survey.standing(job)
+        if task == "nothing" and record:
+            outcome.add(record)
+        else:
+            pending.append(job)
+    if pending:
+        pool.ask(require_feasible, [job.spec for job in pending])
+        folder.path.mkdir(parents=True, exist_ok=True)
+    say(f"Runs: {len(jobs)} in {folder.path}; {len(outcome.records)} already finished.")
+    if pending:
+        with closing(Progress({job.key: _cost(job, data) for job in pending})) as progress:
+            _Driver(data, folder, pool, outcome, progress).run(pending)
+    _warn_of_unscored(jobs, outcome, data)
+    views = {job.key: job.scoring.view(outcome.records[job.key]) for job in jobs}
+    return replace(outcome, records=views)
+
+
+class _Claim(NamedTuple):
+    job: Job
+    lock: BaseFileLock
+    earlier: RunRecord | None
+
+
+@dataclass
+class _Driver:
+    data: SweepData
+    folder: RunFolder
+    pool: Pool
+    outcome: Outcome
+    progress: Progress
+    claims: dict[str, _Claim] = field(default_factory=dict)
+    has_waited: bool = False
+
+    def run(self, jobs: list[Job]) -> None:
+        waiting = deque(jobs)
+        try:
+            while waiting or self.claims:
+                self._start_some(waiting)
+                if self.claims:
+                    for record in self.pool.collect(self.progress.advance):
+                        self._settle(record)
+                elif waiting:
+                    self._wait_for_others(len(waiting))
+        finally:
+            self.pool.close()  # first, so that nothing writes without its lock
+            for claim in self.claims.values():
+                claim.lock.release()
+
+    def _start_some(self, waiting: deque[Job]) -> None:
+        for _ in range(len(waiting)):
+            if not self.pool.has_room():
+                return
+            job = waiting.popleft()
+            if lock := self.folder.claim(job.key):
+                self._start(job, lock)
+            else:
+                waiting.append(job)
+
+    def _start(self, job: Job, lock: BaseFileLock) -> None:
+        # Another sweep may have finished it since the first survey.
+        task, record = Survey(self.folder, self.data, _warn_of_damage).standing(job)
+        if task == "nothing" and record:
+            lock.release()
+            self.outcome.add(record)
+            self.progress.finish(job, record)
+            return
+        self.claims[job.key] = _Claim(job, lock, record)
+        self.folder.weights(job.key).tidy()
+        if task == "train":
+            self._check_checkpoint(job)
+        self.pool.start(replace(job, finished=record if task == "score" else None))
+
+    def _check_checkpoint(self, job: Job) -> None:
+        files = self.folder.weights(job.key)
+        if not files.checkpoint.exists():
+            return
+        try:
+            say(f"{job.key}: resuming after epoch {files.read_checkpoint().progress['epoch']}")
+        except DamagedError as error:
+            _warn_of_damage(error)
+            files.checkpoint.unlink()
+
+    def _settle(self, record: RunRecord) -> None:
+        job, lock, earlier = self.claims[record.key]
+        if record.status != "failed":
+            try:
+                self.folder.save(record)
+            except OSError as error:
+                reason = f"cannot save the result: {explain(error, self.folder.weights(job.key))}"
+                record = failure(job, self.data, reason, record.environment)
+        if record.status == "failed" and earlier is None:
+            with suppress(OSError):  # it is still reported, and done again next time
+                self.folder.save(record)
+        self.outcome.add(decode(encode(record).encode()), earlier)  # as a repeat would read it
+        lock.release()
+        del self.claims[job.key]
+        self.progress.finish(job, record)
+
+    def _wait_for_others(self, count: int) -> None:
+        if not self.has_waited:
+            say(f"Waiting for another sweep on this folder, which holds {count} of these runs.")
+        self.has_waited = True
+        time.sleep(_RETRY_SECONDS)
+
+
+def _cost(job: Job, data: SweepData) -> float:
+    return max(1, job.spec.parameter_count(data.train)) * getattr(job.spec.recipe, "epochs", 1)
+
+
+def _warn_of_damage(error: DamagedError) -> None:
+    say(f"warning: {error}: computing its run again")
+
+
+def _warn_of_unscored(jobs: list[Job], outcome: Outcome, data: SweepData) -> None:
+    sound = [job for job in jobs if job.key not in outcome.troubled]
+    keys = [job.key for job in sound if not job.scoring.is_met_by(outcome.records[job.key], data)]
+    if keys:
+        say(
+            f"warning: some scores are missing where no weights were kept ({len(keys)} of "
+            f"{len(jobs)} runs, such as {keys[0]}): delete a run's result to train it again"
+        )

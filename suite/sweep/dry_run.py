@@ -1,0 +1,140 @@
+"""What a sweep would do: its runs, with estimates of their time and memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tabulate import tabulate
+
+from ibpbench.backends.memory import format_bytes
+from ibpbench.errors import InputError
+from ibpbench.suite.sweep.job import Job
+from ibpbench.suite.sweep.plan import Survey
+from ibpbench.suite.sweep.preflight import footprint
+from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.station import Station
+from ibpbench.suite.training.loop import Training
+from ibpbench.suite.training.recipe import Recipe
+
+_ALWAYS_SHOWN = "backend", "width", "eps", "seed"
+# The most examples and two-layer neurons in a sample: enough to keep each kind of device busy.
+_SAMPLE = {"cpu": (1024, 4096), "cuda": (16_384, 131_072)}
+
+
+@dataclass
+class Stopwatch:
+    """Times a short sample of each kind of run, once, and scales it up."""
+
+    station: Station
+    _samples: dict[RunSpec, tuple[float, float]] = field(default_factory=dict)
+
+    def seconds(self, job: Job) -> float | None:
+        """Training and scoring from the start. None for the flow, which finds its own step."""
+        spec, recipe, data = job.spec, job.spec.recipe, self.station.data
+        if not isinstance(recipe, Recipe):
+            return None
+        try:
+            epoch, evaluation = self._epoch_and_evaluation(spec, recipe)
+        except InputError:  # it cannot run here, which the sweep's own checks go on to say
+            return None
+        scorings = sum(map(len, data.splits.values())) / len(data.train)
+        evaluations = 1 + recipe.epochs / recipe.eval_every + scorings
+        return recipe.epochs * epoch + evaluations * evaluation
+
+    def _epoch_and_evaluation(self, spec: RunSpec, recipe: Recipe) -> tuple[float, float]:
+        data = self.station.data.train
+        examples, widest = _SAMPLE[spec.device.partition(":")[0]]
+        architecture = spec.architecture
+        if architecture.model == "two-layer":
+            architecture = replace(architecture, width=min(architecture.width or 0, widest))
+        radius = recipe.eps if recipe.train_eps is None else recipe.train_eps
+        # Only what sways the cost of a step is kept, so that many runs share one sample.
+        kept = "batch_size", "clip", "kappa_end", "optimizer", "momentum", "grad_clip", "tf32"
+        brief = Recipe(
+            eps=1e-3 if radius else 0, epochs=2, lr=1e-9, **{n: getattr(recipe, n) for n in kept}
+        )
+        sample = replace(spec, architecture=architecture, recipe=brief, seed=0, diagnostics=None)
+        if sample not in self._samples:
+            self._samples[sample] = self._measure(sample, brief, examples)
+        scale = spec.parameter_count(data) / sample.parameter_count(data)
+        epoch, evaluation = self._samples[sample]
+        return scale * epoch, scale * evaluation
+
+    def _measure(self, spec: RunSpec, recipe: Recipe, examples: int) -> tuple[float, float]:
+        whole, backend = self.station.data.train, self.station.backend(spec)
+        data = whole.take(slice(examples))
+        training = Training(spec.initial_network(data), data, recipe, backend=backend)
+        for _ in training.epochs():
+            pass
+        *_, before, after = training.history.rows  # the first epoch warms up
+        scale = len(whole) / len(data)
+        epoch, evaluation = (scale * (after[c] - before[c]) for c in ("seconds", "eval_seconds"))
+        return epoch, evaluation
+
+
+def describe(jobs: Sequence[Job], survey: Survey) -> str:
+    """A table of the runs, and their total."""
+    stopwatch, settings = Stopwatch(Station(survey.data)), [job.spec.settings() for job in jobs]
+    rows, times = [], []
+    for job, shown in zip(jobs, _distinguishing(jobs, settings), strict=True):
+        task, checkpoint = survey.standing(job).task, survey.folder.weights(job.key).checkpoint
+        row = {**shown, "to do": "resume" if task == "train" and checkpoint.exists() else task}
+        if task == "train":
+            times.append(stopwatch.seconds(job))
+            row |= {"time": _duration(times[-1]), "memory": _memory(job.spec, survey)}
+        rows.append(row)
+    table = tabulate(rows, headers="keys", disable_numparse=True, stralign="right")
+    return f"{table}\n\n{_total(len(jobs), times)}"
+
+
+def _distinguishing(
+    jobs: Sequence[Job], settings: Sequence[Mapping[str, Any]]
+) -> list[dict[str, str]]:
+    """For each run, the settings that tell it from the others."""
+    texts = [
+        {name: _text(value) for name, value in {**values, "device": job.spec.device}.items()}
+        for job, values in zip(jobs, settings, strict=True)
+    ]
+    names = [
+        name
+        for name in dict.fromkeys(name for run in texts for name in run)
+        if name in _ALWAYS_SHOWN or len({run[name] for run in texts if name in run}) > 1
+    ]
+    return [{name: run.get(name, "") for name in names} for run in texts]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if isinstance(value, dict):  # a layer
+        return ":".join(map(_text, value.values()))
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def _memory(spec: RunSpec, survey: Survey) -> str:
+    host, device = footprint(spec, survey.data.train)
+    if spec.device == "cpu":
+        return format_bytes(host + device)
+    return f"{format_bytes(host)} + {format_bytes(device)} GPU"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "unknown"
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def _total(count: int, times: list[float | None]) -> str:
+    if not times:
+        return f"Runs: {count}, none of them to train."
+    known = [seconds for seconds in times if seconds is not None]
+    total = f"about {_duration(sum(known))}" if known else "unknown"
+    if 0 < len(known) < len(times):
+        total += f", and {len(times) - len(known)} unknown"
+    return (
+        f"Runs: {count}, of which {len(times)} to train. Time, one run after another: {total}.\n"
+        "Times are estimates, scaled up from a brief measurement on this machine. They leave out\n"
+        "compilation, saving, diagnostics and the attack, and count a resumed run in full."
+    )

@@ -1,0 +1,101 @@
+"""Experiments: what a TOML file, or a command line, says of a sweep."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ibpbench.checks import whole_number
+from ibpbench.datasets.load import NAMED
+from ibpbench.errors import InputError, require_known
+from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axes, axes_from
+
+FORMAT = 1
+MAX_BYTES = 1_000_000
+SHIPPED = Path(__file__).parent / "experiments"
+
+_HEADING = ("format", "description", "grid")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Grids whose runs are united, and the `options` that hold for all of them.
+
+    `overrides` are the axes that flags gave. They take the place of each grid's own.
+    """
+
+    name: str
+    description: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    grids: tuple[Axes, ...] = ({},)
+    overrides: Axes = field(default_factory=dict)
+
+    def overridden(self, flags: Mapping[str, Any]) -> "Experiment":
+        """The same experiment with these settings, whatever its file says."""
+        return replace(self, options=self.options | _options(flags), overrides=axes_from(flags))
+
+
+def shipped_names() -> list[str]:
+    """The experiments that come with the package."""
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def load_experiment(source: str) -> Experiment:
+    """The shipped experiment of this name, or else the one in this file."""
+    path = SHIPPED / f"{source}.toml" if source in shipped_names() else Path(source)
+    if not path.is_file():
+        if source == path.stem:
+            require_known("experiment", source, shipped_names())
+        raise InputError(f"{source} is not a file: give a TOML file or a shipped experiment's name")
+    try:
+        return _experiment(_read_toml(path), path)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"it is past the limit of {MAX_BYTES:,} bytes for an experiment file")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError("it is not UTF-8 text, as TOML must be: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not valid TOML: {error}") from None
+
+
+def _experiment(document: dict[str, Any], path: Path) -> Experiment:
+    version = whole_number("format", document.get("format", FORMAT))
+    if version > FORMAT:
+        raise InputError(
+            f"it has format {version}, and this release reads up to {FORMAT}: upgrade ibpbench"
+        )
+    for key in document:
+        require_known("key", key, [*_HEADING, *OPTIONS, *AXES])
+    description = document.get("description", "")
+    if not isinstance(description, str):
+        raise InputError(f"description must be text in quotes, not {description!r}")
+    options = _options(document)
+    if options.get("data") and options["data"] not in NAMED:
+        # A file and its data move together, wherever the command is given.
+        source = options["data"]
+        options["data"] = source if source.startswith("~") else path.parent / source
+    grids = tuple(axes_from(document) | axes_from(table) for table in _grid_tables(document))
+    return Experiment(path.stem, description, options, grids)
+
+
+def _options(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: check(name, values[name]) for name, check in OPTIONS.items() if name in values}
+
+
+def _grid_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
+    given = document.get("grid", {})
+    tables = given if isinstance(given, list) else [given]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise InputError("grid must be one or more tables, each under a line [[grid]]")
+    for key in (key for table in tables for key in table):
+        require_known("key", key, [*AXES, *OPTIONS, *_HEADING])
+        if key not in AXES:
+            raise InputError(f"{key} holds for the whole sweep: move it above the first [[grid]]")
+    return tables

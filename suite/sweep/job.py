@@ -1,0 +1,179 @@
+"""Doing one run: training it or resuming it, saving its weights, and scoring it."""
+
+import gc
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ibpbench.suite.diagnostics.probe import probe_for
+from ibpbench.suite.runs.record import Environment, RunRecord
+from ibpbench.suite.runs.weights import WeightFiles
+from ibpbench.suite.sweep.data import SweepData
+from ibpbench.suite.sweep.scoring import Scoring
+from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.station import Station
+from ibpbench.suite.training.flow import FlowRecipe, FlowRun, ToleranceWarning, integrate
+from ibpbench.suite.training.loop import Training
+from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.training.run import Checkpoint, Run
+
+_MANY_PARAMETERS = 10_000_000  # past this, collecting garbage costs less than a stray copy
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run to compute. Given the record of its `finished` training, it is only scored."""
+
+    key: str
+    spec: RunSpec
+    scoring: Scoring
+    keep_weights: bool = True
+    checkpoint_seconds: float = 60.0
+    finished: RunRecord | None = None
+
+
+class Pause(BaseException):
+    """Stops a job just after a checkpoint, from which it can go on anywhere."""
+
+
+class _Watch(NamedTuple):
+    on_progress: Callable[[float], None]
+    pause: bool
+
+
+def perform(
+    job: Job,
+    station: Station,
+    files: WeightFiles,
+    on_progress: Callable[[float], None],
+    *,
+    pause: bool = False,
+) -> RunRecord:
+    """The record of `job`, whose status is "failed" if anything went wrong.
+
+    It resumes from the checkpoint among `files`, and leaves its own there. With `pause`, the first
+    that it writes raises `Pause`.
+    """
+    environment = None
+    try:
+        if job.finished:
+            return job.scoring.complete(job.finished, files.read_final(), job.spec, station)
+        environment = station.environment(job.spec)
+        return _train_and_score(job, station, files, _Watch(on_progress, pause))
+    except Exception as error:  # whatever it is, the other runs must go on
+        return failure(job, station.data, explain(error, files), environment)
+
+
+def failure(
+    job: Job, data: SweepData, reason: str, environment: Environment | None = None
+) -> RunRecord:
+    """The record of a job that did not end well."""
+    environment = environment or Environment(job.spec.device, "unknown", "unknown", {})
+    asked = {"eval_eps": list(job.scoring.radii), "attack": job.scoring.attack}
+    settings = job.spec.settings() | asked
+    return RunRecord(job.key, settings, data.summary, environment, "failed", reason)
+
+
+def explain(error: Exception, files: WeightFiles) -> str:
+    """`error` in one line, without the path of the folder, since results are shared."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    message = str(error).replace(str(files.folder), files.folder.name).partition("\n")[0]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> RunRecord:
+    spec, environment = job.spec, station.environment(job.spec)
+    if isinstance(spec.recipe, FlowRecipe):
+        run = _follow_flow(spec, spec.recipe, station, watch)
+    else:
+        run, hardware = _take_steps(job, spec.recipe, station, files, watch)
+        environment = replace(environment, hardware=" + ".join(hardware))
+    record = RunRecord(
+        key=job.key,
+        settings=spec.settings() | {"eval_eps": [], "attack": False},
+        data=station.data.summary,
+        environment=environment,
+        status=run.status,
+        reason=_reason(run),
+        history={name: column.tolist() for name, column in run.history.items()},
+    )
+    if run.net and job.keep_weights:
+        files.write_final(run.net)
+    else:
+        files.final.unlink(missing_ok=True)  # an earlier attempt's
+    if run.net is None:
+        return record
+    _free_large_garbage(spec, station)
+    return job.scoring.complete(record, run.net, spec, station)
+
+
+def _take_steps(
+    job: Job, recipe: Recipe, station: Station, files: WeightFiles, watch: _Watch
+) -> tuple[Run, list[str]]:
+    """The run, and all the hardware that its clocks have run on."""
+    training, hardware = _begin(job.spec, recipe, station, files)
+    saved_at = time.monotonic()
+    for epoch in training.epochs():
+        watch.on_progress(epoch / recipe.epochs)
+        if epoch < recipe.epochs and time.monotonic() - saved_at >= job.checkpoint_seconds:
+            if _save_checkpoint(training, hardware, files) and watch.pause:
+                raise Pause
+            saved_at = time.monotonic()
+    return training.result(), hardware
+
+
+def _begin(
+    spec: RunSpec, recipe: Recipe, station: Station, files: WeightFiles
+) -> tuple[Training, list[str]]:
+    """A function of its own, so that the host's copy of the weights is freed when it returns."""
+    _free_large_garbage(spec, station)
+    data, backend = station.data.train, station.backend(spec)
+    saved = files.read_checkpoint() if files.checkpoint.exists() else None
+    start = saved or spec.initial_network(data)
+    probe = None
+    if spec.diagnostics:
+        initial = spec.initial_network(data) if isinstance(start, Checkpoint) else start
+        probe = probe_for(spec.diagnostics, initial, data, recipe, backend)
+    hardware = [*(saved.progress["hardware"] if saved else ()), station.environment(spec).hardware]
+    return Training(start, data, recipe, backend=backend, probe=probe), sorted(set(hardware))
+
+
+def _save_checkpoint(training: Training, hardware: list[str], files: WeightFiles) -> bool:
+    checkpoint = training.checkpoint()
+    if checkpoint:
+        checkpoint.progress["hardware"] = hardware
+        files.write_checkpoint(checkpoint)
+    return checkpoint is not None
+
+
+def _follow_flow(spec: RunSpec, recipe: FlowRecipe, station: Station, watch: _Watch) -> Run:
+    data = station.data.train
+    with warnings.catch_warnings(action="ignore", category=ToleranceWarning):  # see `_reason`
+        return integrate(
+            spec.initial_network(data),
+            data,
+            recipe,
+            backend=station.backend(spec),
+            diagnostics=spec.diagnostics,
+            progress=lambda reached, _: watch.on_progress(reached / recipe.time),
+        )
+
+
+def _reason(run: Run) -> str | None:
+    if run.status == "diverged":
+        first, last = run.history["loss"][[0, -1]]
+        if math.isfinite(last) and last > first:
+            return f"the loss rose from {first:.3g} to {last:.3g}"
+        return "the weights or the margins are no longer finite"
+    if isinstance(run, FlowRun) and not run.tol_reached:
+        return f"tol was not reached: the loss has an estimated error of {run.step_error:.2g}"
+    return None
+
+
+def _free_large_garbage(spec: RunSpec, station: Station) -> None:
+    if spec.parameter_count(station.data.train) > _MANY_PARAMETERS:
+        gc.collect()

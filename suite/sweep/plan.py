@@ -1,0 +1,73 @@
+"""What a sweep consists of, and what is left to do of each of its runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ibpbench.datasets.load import load_splits
+from ibpbench.suite.runs.encoding import DamagedError
+from ibpbench.suite.runs.folder import RunFolder
+from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.sweep.data import SweepData, split_for_sweep
+from ibpbench.suite.sweep.experiment import Experiment
+from ibpbench.suite.sweep.job import Job
+from ibpbench.suite.sweep.pool import Pool
+from ibpbench.suite.sweep.preflight import settle_devices
+from ibpbench.suite.sweep.scoring import Scoring
+from ibpbench.suite.sweep.spec import RunSpec
+
+
+def load_data(experiment: Experiment) -> SweepData:
+    """The splits that `experiment` names."""
+    options = experiment.options
+    chosen = {name: options.get(name) for name in ("classes", "label_column", "limit", "scale")}
+    train, test = load_splits(options.get("data", "mnist-2v5"), **chosen)
+    return split_for_sweep(train, test, options.get("validation", 0))
+
+
+def plan_jobs(
+    experiment: Experiment, specs: list[RunSpec], data: SweepData, pool: Pool
+) -> list[Job]:
+    """One job for each distinct run among `specs`."""
+    if any(spec.device == "auto" for spec in specs):
+        specs = pool.ask(settle_devices, specs)
+    options = experiment.options
+    own_radii = tuple(sorted({spec.recipe.eps for spec in specs} - {0}))
+    scoring = Scoring(options.get("eval_eps", own_radii), options.get("attack", False))
+    saving = {n: options[n] for n in ("keep_weights", "checkpoint_seconds") if n in options}
+    by_key = {spec.key(data.summary.digest): spec for spec in specs}
+    return [Job(key, spec, scoring, **saving) for key, spec in by_key.items()]
+
+
+class Standing(NamedTuple):
+    """What is left to do of a run, and the finished result that the folder already has of it."""
+
+    task: Literal["train", "score", "nothing"]
+    record: RunRecord | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Reads a folder without changing it, and tells `on_damage` of each damaged file."""
+
+    folder: RunFolder
+    data: SweepData
+    on_damage: Callable[[DamagedError], None] = lambda _: None
+
+    def standing(self, job: Job) -> Standing:
+        """A run whose weights are gone is finished, though it can be scored no further."""
+        record, files = None, self.folder.weights(job.key)
+        try:
+            record = self.folder.record(job.key)
+            if record is None or record.status == "failed":
+                return Standing("train")
+            if record.key != job.key:  # a file copied or renamed by hand
+                other, record = record.key, None
+                raise DamagedError(f"{self.folder.result(job.key)} is damaged (it holds {other})")
+            if not files.final.exists():
+                return Standing("nothing", record)
+            files.read_final()
+        except DamagedError as error:
+            self.on_damage(error)
+            return Standing("train", record)
+        return Standing("nothing" if job.scoring.is_met_by(record, self.data) else "score", record)

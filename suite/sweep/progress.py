@@ -1,0 +1,51 @@
+"""Progress on standard error: a bar on a terminal, and otherwise a line for each run."""
+
+import sys
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.sweep.job import Job
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, about {remaining} left"
+
+
+def say(message: str) -> None:
+    """Write a line above the bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+class Progress:
+    """Follows the jobs whose keys `costs` has. Their costs need only be in proportion."""
+
+    def __init__(self, costs: Mapping[str, float]) -> None:
+        self._costs, self._shares, self._ended = costs, dict.fromkeys(costs, 0.0), 0
+        self._bar = tqdm(
+            desc=f"0/{len(costs)} runs",
+            total=sum(costs.values()),
+            bar_format=_BAR,
+            disable=None,
+            leave=False,
+            smoothing=0,
+            miniters=0,
+        )
+
+    def advance(self, job: Job, share: float) -> None:
+        """`share` of `job` is done. A flow that starts again does not move the bar back."""
+        gain = max(0.0, min(share, 1.0) - self._shares[job.key])
+        self._shares[job.key] += gain
+        self._bar.update(min(gain * self._costs[job.key], self._bar.total - self._bar.n))
+
+    def finish(self, job: Job, record: RunRecord) -> None:
+        """`job` has ended with `record`."""
+        self._ended += 1
+        count = f"{self._ended}/{len(self._costs)}"
+        self._bar.set_description_str(f"{count} runs", refresh=False)
+        self.advance(job, 1)
+        if self._bar.disable or record.reason:
+            say(f"[{count}] {job.key}: " + ": ".join(filter(None, [record.status, record.reason])))
+
+    def close(self) -> None:
+        """Clear the bar."""
+        self._bar.close()

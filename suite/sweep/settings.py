@@ -1,0 +1,123 @@
+"""The one list of a sweep's settings, from which its flags and its files' keys both derive."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, fields
+from typing import Any, Literal, TypeAlias, get_args
+
+from ibpbench.backends.registry import BACKENDS
+from ibpbench.checks import non_negative, positive, whole_number
+from ibpbench.errors import InputError
+from ibpbench.suite.architectures import FAMILIES, INITS
+from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.training.recipe import Recipe
+
+MAX_RUNS = 100_000
+METHODS: dict[str, type[Recipe] | type[FlowRecipe]] = {"steps": Recipe, "flow": FlowRecipe}
+
+# For each setting that is given, the values that it takes in turn.
+Axes: TypeAlias = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A setting of one run. `scope` says which runs take it, and `nullable` that "none" is None."""
+
+    help: str
+    default: Any
+    kind: Literal["number", "word", "switch", "pair", "set"] = "number"
+    scope: str = "every run"
+    nullable: bool = False
+
+
+def _recipe_axis(field: Field[Any]) -> Axis:
+    methods = [name for name, recipe in METHODS.items() if field.name in recipe.__annotations__]
+    types, meaning = get_args(field.type) or (field.type,), field.metadata["help"]
+    if field.metadata["choices"]:
+        meaning += f": {', '.join(field.metadata['choices'])}"
+    kinds: dict[Any, Any] = {bool: "switch", str: "word", tuple[float, float]: "pair"}
+    scope = "every run" if len(methods) == len(METHODS) else f"the method {methods[0]!r}"
+    return Axis(meaning, field.default, kinds.get(types[0], "number"), scope, type(None) in types)
+
+
+# A grid's runs are ordered as its axes are here, with the last changing fastest.
+AXES: dict[str, Axis] = {
+    "backend": Axis(", ".join(BACKENDS), "torch", "word"),
+    "device": Axis("cpu, cuda, cuda:N, or auto for a GPU if there is one", "cpu", "word"),
+    "dtype": Axis("float32 (the default, except on numpy) or float64", None, "word"),
+    "model": Axis(", ".join(FAMILIES), "two-layer", "word"),
+    "width": Axis("neurons in a hidden layer", 256, scope="the named models"),
+    "depth": Axis("hidden layers (default: 2)", None, scope="the model 'mlp'"),
+    "init": Axis(f"{' or '.join(INITS)} (default: ibp)", None, "word", "the deep models"),
+    "method": Axis("steps, or flow for the gradient flow", "steps", "word"),
+    **{
+        field.name: _recipe_axis(field)
+        for recipe in METHODS.values()
+        for field in fields(recipe)
+        if field.name != "seed"
+    },
+    "diagnostics": Axis(f"record any of {', '.join(GROUPS)}; all if none is named", False, "set"),
+    "diagnostic_examples": Axis(
+        "how many training examples the diagnostics measure; none for all",
+        Diagnostics.examples,
+        scope="runs with diagnostics",
+        nullable=True,
+    ),
+    "seed": Axis("the seed of the initial weights and of the order of the batches", 0),
+    "seeds": Axis("how many seeds: 3 means 0, 1 and 2", None),
+}
+
+
+def axes_from(values: Mapping[str, Any]) -> Axes:
+    """The axes among `values`. A list is an axis, except where one value is itself a list."""
+    axes = {name: _axis_values(name, values[name]) for name in AXES if name in values}
+    if "seeds" in axes:
+        if "seed" in axes or len(axes["seeds"]) > 1:
+            raise InputError("give one count as seeds, or list the seeds themselves as seed")
+        count = whole_number("seeds", axes.pop("seeds")[0])
+        if count > MAX_RUNS:
+            raise InputError(f"seeds = {count:,} is past the limit of {MAX_RUNS:,} runs")
+        axes["seed"] = list(range(count))
+    return axes
+
+
+def _axis_values(name: str, given: Any) -> list[Any]:
+    if given == []:
+        raise InputError(f"{name} is an empty list: give it a value, or leave it out")
+    values = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
+    return [None if AXES[name].nullable and value == "none" else value for value in values]
+
+
+def _is_one_value(name: str, items: list[Any]) -> bool:
+    kind = AXES[name].kind
+    element = dict if name == "model" else {"pair": (int, float), "set": str}.get(kind, ())
+    return all(isinstance(item, element) for item in items)
+
+
+def _typed(kinds: type | tuple[type, ...], wanted: str) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, kinds):
+            raise InputError(f"{name} must be {wanted}, not {value!r}")
+        return value
+
+    return check
+
+
+def _radii(name: str, given: Any) -> tuple[float, ...]:
+    values = given if isinstance(given, list) else [given]
+    return tuple(sorted({non_negative(name, value) for value in values}))
+
+
+# The settings that hold for a whole sweep, each with its check.
+OPTIONS: dict[str, Callable[[str, Any], Any]] = {
+    "data": _typed(str, "a name or a path in quotes"),
+    "classes": _typed(list, "a list of labels"),
+    "label_column": _typed((str, int), "a column's name or number"),
+    "limit": whole_number,
+    "scale": positive,
+    "validation": lambda name, value: whole_number(name, value, minimum=0),
+    "eval_eps": _radii,
+    "attack": _typed(bool, "true or false"),
+    "keep_weights": _typed(bool, "true or false"),
+    "checkpoint_seconds": non_negative,
+}

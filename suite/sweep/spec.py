@@ -1,0 +1,121 @@
+"""One run of a sweep: everything that decides its result, and the key that it is saved under."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from ibpbench.backends.inputs import Clip
+from ibpbench.backends.networks import Net
+from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.registry import BACKENDS, check_device_name
+from ibpbench.checks import whole_number
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import require_known
+from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.diagnostics.request import Diagnostics
+from ibpbench.suite.sweep.settings import AXES, METHODS
+from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.training.recipe import Recipe, optimizer_of
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A run's checked settings. Equal specs are the same run."""
+
+    backend: str
+    device: str
+    dtype: str
+    architecture: Architecture
+    recipe: Recipe | FlowRecipe
+    seed: int
+    diagnostics: Diagnostics | None
+
+    @classmethod
+    def from_settings(cls, given: Mapping[str, Any]) -> Self:
+        """From flat settings. Those that this kind of run does not take are left out."""
+        values = {name: axis.default for name, axis in AXES.items()} | dict(given)
+        backend, method = values["backend"], values["method"]
+        require_known("backend", backend, BACKENDS)
+        require_known("method", method, METHODS)
+        check_device_name(values["device"])
+        dtype = BACKENDS[backend][0] if values["dtype"] is None else values["dtype"]
+        require_known(f"dtype for the {backend} backend", dtype, BACKENDS[backend])
+        return cls(
+            backend=backend,
+            device=values["device"],
+            dtype=dtype,
+            architecture=Architecture(**_fields_of(Architecture, values)),
+            recipe=METHODS[method](**_fields_of(METHODS[method], given)),
+            seed=whole_number("seed", values["seed"], minimum=0),
+            diagnostics=_diagnostics(values["diagnostics"], values["diagnostic_examples"]),
+        )
+
+    @property
+    def method(self) -> str:
+        """Its name among `METHODS`."""
+        return "steps" if isinstance(self.recipe, Recipe) else "flow"
+
+    @property
+    def clip(self) -> Clip:
+        """The range to which each box is cut, in training and in scoring."""
+        return self.recipe.clip if isinstance(self.recipe, Recipe) else None
+
+    @property
+    def tf32(self) -> bool:
+        """Whether training may use TF32 products."""
+        return isinstance(self.recipe, Recipe) and self.recipe.tf32
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The update rule."""
+        if isinstance(self.recipe, Recipe):
+            return optimizer_of(self.recipe)
+        return Optimizer("proximal")
+
+    def initial_network(self, data: Dataset) -> Net:
+        """The network before training, which is the same on every backend."""
+        return self.architecture.build(data.shape, len(data.classes), self.seed)
+
+    def parameter_count(self, data: Dataset) -> int:
+        """How many numbers are trained."""
+        return self.architecture.parameter_count(data.shape, len(data.classes))
+
+    def settings(self) -> dict[str, Any]:
+        """The flat settings, as JSON holds them. The device is part of a run's environment."""
+        values = {"backend": self.backend, "dtype": self.dtype, **asdict(self.architecture)}
+        values |= {"method": self.method, **asdict(self.recipe), "seed": self.seed}
+        values["diagnostics"] = False
+        if self.diagnostics:
+            values["diagnostics"] = self.diagnostics.record or True
+            values["diagnostic_examples"] = self.diagnostics.examples
+        return json.loads(json.dumps(values))
+
+    def takes(self, name: str) -> bool:
+        """Whether the setting `name` has a meaning for this run."""
+        if hasattr(self.architecture, name):
+            return getattr(self.architecture, name) is not None
+        return name == "device" or name in self.settings()
+
+    def key(self, data_digest: str) -> str:
+        """A name that differs whenever the settings, the data or the kind of device do.
+
+        Settings at their defaults are left out, so that a later release can add more.
+        """
+        settings = self.settings()
+        defaults = {name: axis.default for name, axis in AXES.items()}
+        defaults |= asdict(type(self.recipe)())
+        chosen = {name: value for name, value in settings.items() if value != defaults[name]}
+        identity = json.dumps([chosen, self.device.partition(":")[0], data_digest], sort_keys=True)
+        size = f"width{self.architecture.width}" if self.architecture.width else "layers"
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return f"{self.backend}-{size}-eps{self.recipe.eps:g}-seed{self.seed}-{digest}"
+
+
+def _fields_of(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+
+
+def _diagnostics(record: Any, examples: Any) -> Diagnostics | None:
+    return None if record is False else Diagnostics(None if record is True else record, examples)

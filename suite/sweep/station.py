@@ -1,0 +1,57 @@
+"""One process's means of computing runs. What is slow to find out is found out once."""
+
+import functools
+import importlib
+import platform
+import sys
+from dataclasses import dataclass, replace
+
+from ibpbench import __version__
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.precision import probe_precision
+from ibpbench.backends.registry import get_backend
+from ibpbench.suite.runs.record import Environment
+from ibpbench.suite.sweep.data import SweepData
+from ibpbench.suite.sweep.spec import RunSpec
+
+_backend = functools.cache(get_backend)
+
+
+@dataclass(frozen=True)
+class Station:
+    """The data, and this process's `place` among the `workers` that share its machine."""
+
+    data: SweepData
+    place: int = 0
+    workers: int = 1
+
+    def backend(self, spec: RunSpec) -> Backend:
+        """The backend of `spec`. Where that asks for any GPU, the workers take them in turn."""
+        gpu = self.place % self._gpus(spec)
+        return _backend(spec.backend, f"cuda:{gpu}" if gpu else spec.device, spec.dtype)
+
+    def sharers(self, spec: RunSpec) -> int:
+        """How many workers use the device that this one does."""
+        gpus = self._gpus(spec)
+        return len(range(self.place % gpus, self.workers, gpus))
+
+    def environment(self, spec: RunSpec) -> Environment:
+        """Where `spec` is computed. A share of a device is other hardware than the whole of it."""
+        whole = _environment(self.backend(spec), spec.tf32)
+        if (sharers := self.sharers(spec)) == 1:
+            return whole
+        return replace(whole, hardware=f"{whole.hardware}, shared by {sharers} workers")
+
+    def _gpus(self, spec: RunSpec) -> int:
+        if spec.device != "cuda" or self.workers == 1:
+            return 1
+        _backend(spec.backend, spec.device, spec.dtype)  # refuses a machine that has none
+        return importlib.import_module(f"ibpbench.backends.{spec.backend}.runtime").gpu_count()
+
+
+@functools.cache
+def _environment(backend: Backend, tf32: bool) -> Environment:
+    versions = {"ibpbench": __version__, "python": platform.python_version()}
+    versions |= {name: str(sys.modules[name].__version__) for name in ("numpy", backend.name)}
+    precision = probe_precision(backend, tf32=tf32)
+    return Environment(backend.device, backend.runtime.hardware(), precision, versions)
