@@ -12,8 +12,8 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.training.evaluation import mean_loss
 from ibpbench.suite.training.proximal import flow_steps, flow_trainer, stable_step
 
-_WINDOW = 32  # steps: enough to average out the scheme's chatter across kinks
-_SHARE_OF_STABLE = 2**-10  # so short a step that the rate hardly changes within the window
+_WINDOW = 2  # steps, over a kink and back. In a longer window the rate itself would fall
+_SHARE_OF_STABLE = 2**-6  # the step, when the run has none of its own
 
 
 def descent_rates(
@@ -26,7 +26,7 @@ def descent_rates(
 ) -> dict[str, float]:
     """-dL/dt of the flow on `data` at `net`, beside pᵀHp and λ |p|² for `spectrum` (H, λ_min).
 
-    The rate is measured by following that flow for a short window, and in float64, because float32
+    The rate is measured by following that flow for two steps, and in float64, because float32
     would round such steps away. A flow that is under way must pass its own `step`: another would
     change the size of its chatter, and the loss with it.
     """

@@ -12,15 +12,22 @@ from ibpbench.errors import InputError
 
 Floats: TypeAlias = NDArray[np.float64]
 
+_EXTREME = 1e100
+
 
 def flat_examples(x: ArrayLike | Dataset) -> Floats:
     """The examples as (n, d) in float64. Images are flattened."""
     array = x.x if isinstance(x, Dataset) else finite_array("x", x)
     if array.ndim < 2 or not array.size:
         raise InputError(f"x must have shape (n, d), with neither zero, not {array.shape}")
+    size = max(-float(array.min()), float(array.max()))
+    if size and not 1 / _EXTREME < size < _EXTREME:
+        raise InputError(f"x must be rescaled: products of values near {size:g} do not fit a float")
     return array.reshape(len(array), -1).astype(np.float64, copy=False)
 
 
 def progress_bar(task: str, total: int | None, unit: str, *, shown: bool) -> "tqdm[Any]":
     """A bar on standard error that appears only if the task turns out to be slow."""
-    return tqdm(desc=task, total=total, unit=unit, disable=not shown, leave=False, delay=1)
+    return tqdm(
+        desc=task, total=total, unit=unit, disable=not shown, leave=False, delay=1, mininterval=1
+    )

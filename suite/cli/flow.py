@@ -1,0 +1,138 @@
+"""`ibpbench flow`: integrate the gradient flow, and print its history."""
+
+import argparse
+import json
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+
+from tqdm import tqdm
+
+from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.registry import BACKENDS
+from ibpbench.errors import InputError
+from ibpbench.suite.cli.backend_options import add_device_option, backend_from_options
+from ibpbench.suite.cli.data_options import add_data_options, load_from_options
+from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.reports.table import FORMATS
+from ibpbench.suite.training.flow import FlowRecipe, FlowRun, ToleranceWarning, integrate
+from ibpbench.suite.training.flow_report import flow_report
+from ibpbench.suite.training.trajectory import Progress
+
+_EXAMPLES = 128
+_DEFAULTS = FlowRecipe(eps=0.005, time=8.0, evaluations=32)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags."""
+    parser.epilog = (
+        f"Without --data, it takes the first {_EXAMPLES} examples of mnist-2v5. Without --time, it "
+        "stops as soon as every example is certified."
+    )
+    add = parser.add_argument
+    add("--width", type=int, default=256, help="hidden neurons (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of the initial weights (default: %(default)s)")
+    for field in fields(FlowRecipe):
+        flag, meaning = "--" + field.name.replace("_", "-"), field.metadata["help"]
+        default = getattr(_DEFAULTS, field.name)
+        if field.type is bool:
+            add(flag, action="store_true", help=meaning)
+        else:
+            add(flag, type=type(default), help=f"{meaning} (default: {default:g})")
+    add(
+        "--diagnostics",
+        nargs="*",
+        metavar="GROUP",
+        help=f"also record these, or all if none is named: {', '.join(GROUPS)}",
+    )
+    add(
+        "--diagnostic-examples",
+        type=int,
+        metavar="N",
+        help=f"take diagnostics on the first N examples (default: {Diagnostics.examples})",
+    )
+    add("--format", choices=(*FORMATS, "json"), default="table", help="(default: %(default)s)")
+    add_data_options(parser)
+    add_flow_backend_options(parser)
+
+
+def add_flow_backend_options(parser: argparse.ArgumentParser) -> None:
+    """The backend's flags, with float64 as the default: float32 rounds small steps away."""
+    group = parser.add_argument_group("backend")
+    group.add_argument("--backend", default="torch", help=f"{', '.join(BACKENDS)} (default: torch)")
+    add_device_option(group)
+    group.add_argument("--dtype", default="float64", help="float64 (the default) or float32")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the history, and under it the status, the step and the estimated error."""
+    recipe, diagnostics = _recipe(args), _diagnostics(args)
+    data, _ = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
+    net = TwoLayerNet.random(args.width, data.x.shape[1], args.seed)
+    backend = backend_from_options(args)
+    with plain_warnings("flow"), _progress_bar(recipe.time) as progress:
+        result = integrate(
+            net, data, recipe, backend=backend, diagnostics=diagnostics, progress=progress
+        )
+    title = (
+        f"{data.description} Gradient flow at ε = {recipe.eps:g} and width {net.width:,}, "
+        f"on {backend.name} ({backend.device}, {backend.dtype})."
+    )
+    print(
+        _json(result) if args.format == "json" else flow_report(result, recipe, title, args.format)
+    )
+    return 0
+
+
+@contextmanager
+def plain_warnings(command: str) -> Iterator[None]:
+    """Show each warning of the block afterwards, as one line that quotes no source code."""
+    with warnings.catch_warnings(record=True, action="always", category=ToleranceWarning) as caught:
+        yield
+    for warning in caught:
+        print(f"ibpbench {command}: warning: {warning.message}", file=sys.stderr)
+
+
+def _recipe(args: argparse.Namespace) -> FlowRecipe:
+    given = vars(args) | {"stop_early": args.stop_early or args.time is None}
+    values = {
+        name: default if given[name] is None else given[name]
+        for name, default in vars(_DEFAULTS).items()
+    }
+    return FlowRecipe(**values)
+
+
+def _diagnostics(args: argparse.Namespace) -> Diagnostics | None:
+    count = args.diagnostic_examples
+    if args.diagnostics is not None:
+        return Diagnostics(
+            args.diagnostics or None, Diagnostics.examples if count is None else count
+        )
+    if count is not None:
+        raise InputError("--diagnostic-examples needs --diagnostics: add that flag")
+    return None
+
+
+@contextmanager
+def _progress_bar(end: float) -> Iterator[Progress]:
+    layout = "{desc}: time {n:.3g} of {total:g} |{bar}| {elapsed}"
+    with tqdm(total=end, bar_format=layout, leave=False, delay=1, mininterval=1, miniters=0) as bar:
+
+        def show(time: float, step: float) -> None:
+            bar.set_description_str(f"step {step:.3g}", refresh=False)
+            bar.n = bar.last_print_n = time  # `update` would ignore the way back at a halving
+            bar.update(0)
+
+        yield show
+
+
+def _json(result: FlowRun) -> str:
+    history = {
+        name: [value if math.isfinite(value) else None for value in column.tolist()]
+        for name, column in result.history.items()
+    }
+    summary = {"status": result.status, "tol_reached": result.tol_reached}
+    return json.dumps(summary | {"history": history}, indent=2)

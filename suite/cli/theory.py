@@ -1,0 +1,89 @@
+"""`ibpbench theory`: the theorem's conditions on a data set, or its proof's steps as measured."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.cli.backend_options import backend_from_options
+from ibpbench.suite.cli.data_options import add_data_options, load_from_options
+from ibpbench.suite.cli.flow import add_flow_backend_options, plain_warnings
+from ibpbench.suite.reports.table import FORMATS
+from ibpbench.suite.theory.assessment import assess, rescale, stretch
+from ibpbench.suite.theory.findings import assessment_table
+from ibpbench.suite.theory.proof import ProofGrid, measure_proof
+from ibpbench.suite.training.flow import FlowRecipe
+
+_EPS, _WIDTH = 0.001, 2048
+_PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (64, 256, 1024, 4096), 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags."""
+    add = parser.add_argument
+    add("--eps", type=float, nargs="+", help=f"the radius (default: {_EPS})")
+    add("--width", type=int, nargs="+", help=f"the network's width (default: {_WIDTH})")
+    add("--delta", type=float, default=0.1, help="the chance of failure (default: %(default)s)")
+    add("--rescale", action="store_true", help="map the data into [ε, 1] first")
+    add("--format", choices=FORMATS, default="table", help="of the table (default: %(default)s)")
+    add_data_options(parser)
+    add = parser.add_argument_group(
+        "the proof's steps",
+        f"With --proof, --eps and --width take several values (default: {_spaced(_PROOF_RADII)} "
+        f"and {_spaced(_PROOF_WIDTHS)}), and --limit defaults to {_PROOF_EXAMPLES}.",
+    ).add_argument
+    add("--proof", action="store_true", help="follow flows across radii and widths, and draw them")
+    add("--out", type=Path, metavar="DIR", help="for the figure and data (default: runs/proof)")
+    add("--time", type=float, default=1.0, help="the length of each flow (default: %(default)s)")
+    add("--tol", type=float, default=FlowRecipe.tol, help="as for flow (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of the initial weights (default: %(default)s)")
+    add_flow_backend_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the table. The status is 0 whether or not the theorem applies."""
+    with plain_warnings("theory"):
+        (_show_proof if args.proof else _show_conditions)(args)
+    return 0
+
+
+def _show_conditions(args: argparse.Namespace) -> None:
+    radii, widths = args.eps or [_EPS], args.width or [_WIDTH]
+    if len(radii) > 1 or len(widths) > 1 or args.out:
+        raise InputError("--out, and several radii or widths, belong to --proof: add that flag")
+    data, _ = load_from_options(args)
+    data, title = _as_asked(data, radii[0], args.rescale)
+    if len(data.classes) != 2:
+        title += " The theorem is for two classes, which --classes A B chooses."
+    found = assess(data.x, eps=radii[0], width=widths[0], delta=args.delta, progress=True)
+    print(assessment_table(found, title).render(args.format))
+
+
+def _show_proof(args: argparse.Namespace) -> None:
+    from ibpbench.suite.theory.proof_report import history_table, proof_table, save_proof_figure
+
+    recipe = FlowRecipe(time=args.time, tol=args.tol)
+    grid = ProofGrid(args.eps or _PROOF_RADII, args.width or _PROOF_WIDTHS, recipe, args.seed)
+    data, _ = load_from_options(args, default_limit=_PROOF_EXAMPLES)
+    data, title = _as_asked(data, grid.radii[-1], args.rescale)
+    backend, folder = backend_from_options(args), args.out or Path("runs/proof")
+    folder.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work, not after
+    proof = measure_proof(data, grid, backend=backend, progress=True)
+    print(proof_table(proof, title).render(args.format))
+    (folder / "proof.csv").write_text(history_table(proof).render("csv") + "\n", encoding="utf-8")
+    figure = save_proof_figure(proof, folder, title)
+    print(f"Wrote {figure}, with proof.pdf and proof.csv beside it.", file=sys.stderr)
+
+
+def _as_asked(data: Dataset, eps: float, rescaled: bool) -> tuple[Dataset, str]:
+    """The data, `rescaled` into [ε, 1] or not, and its description."""
+    if not rescaled:
+        return data, data.description
+    raw_radius = eps * stretch(data.x, eps=eps)
+    note = f"Rescaled into [{eps:g}, 1], where a radius of {eps:g} is {raw_radius:.6g} before."
+    return Dataset.from_labels(rescale(data.x, eps=eps), data.labels), f"{data.description} {note}"
+
+
+def _spaced(values: tuple[float, ...]) -> str:
+    return " ".join(map(str, values))

@@ -1,0 +1,79 @@
+"""A finished flow as tables, with its status and accuracy in words."""
+
+from collections.abc import Mapping
+
+from ibpbench.suite.reports.table import Table, percent
+from ibpbench.suite.training.flow import FlowRecipe, FlowRun
+
+_PROGRESS = {
+    "loss": "mean loss",
+    "certified_error": "certified error",
+    "clean_error": "clean error",
+    "seconds": "seconds",
+}
+_DIAGNOSTICS = {
+    "The Gram matrix, and the descent of the summed loss": {
+        "lambda_min": "λ_min",
+        "lambda_max": "λ_max",
+        "noise_floor": "noise\nfloor",
+        "gram_drift": "H(t) from\nH(0)",
+        "gram_drift_infinite": "H(0) from\nH∞",
+        "descent_measured": "-dL/dt\nmeasured",
+        "descent_gram": "pᵀHp",
+        "descent_bound": "λ_min |p|²",
+    },
+    "The neurons": {
+        "movement_max": "movement\nlargest",
+        "movement_mean": "movement\nmean",
+        "activation_flips": "activations\nflipped",
+        "sign_flips": "signs\nflipped",
+        "layer1_width": "interval\nwidth",
+        "layer1_active": "active",
+        "layer1_inactive": "inactive",
+        "layer1_unstable": "unstable",
+        "output_width": "output\nwidth",
+    },
+}
+_SHARES = ("_error", "_flips", "active", "unstable")
+
+
+def flow_report(run: FlowRun, recipe: FlowRecipe, title: str, form: str) -> str:
+    """The history in one of the table's `FORMATS`. CSV has every column, at full precision."""
+    history = run.history
+    if form == "csv":
+        rows = zip(*(column.tolist() for column in history.values()), strict=True)
+        return Table(list(history), list(rows)).render(form)
+    tables = [_table(run, _PROGRESS, title, [_outcome(run, recipe), _accuracy(run, recipe)])]
+    for heading, columns in _DIAGNOSTICS.items():
+        if columns.keys() & history.keys():
+            count = history["diagnostic_examples"][0]
+            tables.append(_table(run, columns, f"{heading}, on {count:,.0f} examples:", []))
+    return "\n\n".join(table.render(form) for table in tables)
+
+
+def _table(run: FlowRun, headers: Mapping[str, str], title: str, notes: list[str]) -> Table:
+    shown = {"time": "time"} | {name: headers[name] for name in headers if name in run.history}
+    columns = [
+        [
+            percent(value) if name.endswith(_SHARES) else f"{value:.4g}"
+            for value in run.history[name]
+        ]
+        for name in shown
+    ]
+    return Table(list(shown.values()), list(zip(*columns, strict=True)), title, notes)
+
+
+def _outcome(run: FlowRun, recipe: FlowRecipe) -> str:
+    time, error = run.history["time"][-1], run.history["certified_error"][-1]
+    outcome = f"Status: {run.status}, with {percent(error)} certified error at time {time:g}."
+    if run.status == "unfinished" and recipe.stop_early:
+        outcome += " A larger --time, with --stop-early, follows the flow further."
+    return outcome
+
+
+def _accuracy(run: FlowRun, recipe: FlowRecipe) -> str:
+    verdict = "is reached" if run.tol_reached else "was NOT reached"
+    return (
+        f"Step {run.step:.3g}; estimated relative error of the loss {run.step_error:.2g}, "
+        f"so tol = {recipe.tol:g} {verdict}."
+    )

@@ -1,0 +1,52 @@
+import csv
+import json
+
+import pytest
+
+from ibpbench.suite.cli.main import main
+
+TINY = ["flow", "--data", "synthetic", "--limit", "12", "--width", "16", "--backend", "numpy"]
+
+
+def test_without_a_time_it_stops_at_zero_certified_error(capsys):
+    assert main(["flow", "--limit", "8", "--width", "16", "--format", "json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    errors = result["history"]["certified_error"]
+    assert (result["status"], result["tol_reached"]) == ("converged", True)
+    assert errors.index(0) == len(errors) - 1
+
+
+def test_with_a_time_it_goes_all_the_way(capsys):
+    assert main([*TINY, "--time", "6", "--evaluations", "3", "--format", "csv"]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [float(row["time"]) for row in rows] == [0, 2, 4, 6]
+    assert float(rows[-2]["certified_error"]) == 0
+
+
+def test_diagnostics_are_printed_with_their_subset(capsys):
+    flags = ["--diagnostics", "--diagnostic-examples", "5", "--time", "1", "--evaluations", "2"]
+    assert main([*TINY, *flags]) == 0
+    out = capsys.readouterr().out
+    assert all(words in out for words in ["on 5 examples", "pᵀHp", "unstable", "is reached"])
+
+
+def test_a_tolerance_that_is_not_reached_is_said_in_the_result_and_in_one_warning(capsys):
+    assert main([*TINY, "--time", "1", "--tol", "1e-9", "--max-halvings", "1"]) == 0
+    out, err = capsys.readouterr()
+    assert "tol = 1e-09 was NOT reached" in out
+    assert err.count("ibpbench flow: warning: tol = 1e-09 was not reached") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--eps", "-1"], "eps must be"),
+        (["--time", "0"], "time must be"),
+        (["--width", "0"], "width must be"),
+        (["--diagnostics", "drfit"], "did you mean 'drift'"),
+        (["--diagnostic-examples", "4"], "needs --diagnostics"),
+    ],
+)
+def test_a_mistake_is_one_line(flags, cause, capsys):
+    assert main([*TINY, *flags]) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,51 @@
+import csv
+
+import pytest
+
+from ibpbench.suite.cli.main import main
+
+PROOF = ["theory", "--proof", "--data", "synthetic", "--limit", "6", "--backend", "numpy"]
+
+
+def conditions(capsys, *flags):
+    assert main(["theory", "--limit", "128", "--eps", "0.2", "--format", "csv", *flags]) == 0
+    return {row[0]: row[1:] for row in csv.reader(capsys.readouterr().out.splitlines())}
+
+
+def test_raw_digits_fail_the_range_and_rescaled_ones_meet_it(capsys):
+    assert conditions(capsys)["values in [ε, 1]"] == ["no", "they run from 0 to 1"]
+    assert conditions(capsys, "--rescale")["values in [ε, 1]"] == ["yes", "they run from 0.2 to 1"]
+
+
+def test_the_evidence_and_the_verdict_are_printed(capsys):
+    assert main(["theory", "--limit", "128"]) == 0
+    out = capsys.readouterr().out
+    assert "separation radius 0.342594204701, set by examples 82 and 106" in out
+    assert "λ0 = 5.21111464618" in out
+    assert "The theorem does not cover this setting" in out
+    assert "--rescale" in out
+
+
+def test_the_proof_gives_a_table_a_figure_and_its_data(tmp_path, capsys):
+    grid = ["--eps", "0", "0.02", "--width", "32", "8", "16", "--time", "0.5"]
+    assert main([*PROOF, *grid, "--rescale", "--out", str(tmp_path)]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [words[0] for words in lines if words[1:2] == ["exponent"]] == ["0", "0.02"]
+    assert (tmp_path / "proof.png").read_bytes().startswith(b"\x89PNG")
+    rows = list(csv.DictReader((tmp_path / "proof.csv").read_text().splitlines()))
+    assert len({(row["eps"], row["width"], row["time"]) for row in rows}) == 2 * 3 * 21
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["theory", "--eps", "0", "0.1"], "belong to --proof"),
+        (["theory", "--data", "synthetic", "--delta", "1"], "delta"),
+        (["theory", "--data", "synthetic", "--eps", "1", "--rescale"], "below 1"),
+        ([*PROOF, "--width", "8", "8"], "two widths"),
+        ([*PROOF, "--eps", "-1"], "eps must be"),
+    ],
+)
+def test_a_mistake_is_one_line(words, cause, capsys):
+    assert main(words) == 2
+    assert cause in capsys.readouterr().err
