@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby, zip_longest
 
 from tabulate import tabulate
 
@@ -26,12 +27,14 @@ class Table:
     Nothing is parsed as a number or as markup. A column whose cells mostly begin with a number is
     aligned to the right. A newline in a header breaks it in text and HTML. An empty row is a gap
     between groups of rows in text, and is left out of the rest. CSV has no `title` or `notes`.
+    `spans`, if given, has a heading for each column, and equal neighbours share theirs.
     """
 
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
     title: str = ""
     notes: Sequence[str] = ()
+    spans: Sequence[str] = ()
 
     def __str__(self) -> str:
         return self.render()
@@ -41,43 +44,85 @@ class Table:
         require_known("format", form, FORMATS)
         if form == "csv":
             return self._csv()
-        if form == "table":
-            grid = self._grid("simple", escaping.plain, line_break="\n", gaps=True)
-            grid = "\n".join(line.rstrip() for line in grid.splitlines())
-        elif form == "markdown":
-            grid = self._grid("pipe", escaping.markdown)
-        elif form == "latex":
-            grid = self._grid("latex_raw", escaping.latex)
-        else:
-            grid = self._grid("unsafehtml", _html, line_break="<br>")
+        grids = {
+            "table": self._text,
+            "markdown": self._markdown,
+            "latex": self._latex,
+            "html": self._html,
+        }
         title = paragraphs([self.title] if self.title else [], form)
-        return "\n\n".join(filter(None, [title, grid, paragraphs(self.notes, form)]))
+        return "\n\n".join(filter(None, [title, grids[form](), paragraphs(self.notes, form)]))
 
-    def _cells(self) -> list[list[str]]:
-        return [["" if cell is None else str(cell) for cell in row] for row in self.rows]
+    def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
+        return [["" if c is None else escape(str(c)) for c in row] for row in self.rows if row]
 
-    def _grid(
-        self, style: str, escape: Callable[[str], str], line_break: str = " ", gaps: bool = False
-    ) -> str:
-        cells = self._cells()
-        full = [row for row in cells if row]
+    def _tabulate(self, rows: list[list[str]], headers: Sequence[str], style: str) -> str:
         blank = [""] * len(self.headers)
-        return str(
-            tabulate(
-                [list(map(escape, row or blank)) for row in (cells if gaps else full)] or [blank],
-                [line_break.join(map(escape, header.split("\n"))) for header in self.headers],
-                tablefmt=style,
-                disable_numparse=True,
-                colalign=[_alignment(column) for column in zip(blank, *full, strict=True)],
-            )
+        alignments = [_alignment(column) for column in zip(blank, *self._cells(str), strict=True)]
+        rows = rows or [blank]
+        return tabulate(rows, headers, style, disable_numparse=True, colalign=alignments)
+
+    def _flat_headers(self, escape: Callable[[str], str]) -> list[str]:
+        pairs = zip_longest(self.spans, self.headers, fillvalue="")
+        return [escape(", ".join(filter(None, pair)).replace("\n", " ")) for pair in pairs]
+
+    def _runs_of_spans(self) -> list[tuple[str, int]]:
+        return [(span, len(list(run))) for span, run in groupby(self.spans)]
+
+    def _text(self) -> str:
+        # Headers go in as rows: tabulate would pad each by two columns, which wide tables miss.
+        stacks = [header.split("\n")[::-1] for header in self.headers]
+        heads = [list(map(escaping.plain, row)) for row in zip_longest(*stacks, fillvalue="")][::-1]
+        body = self._cells(escaping.plain)
+        widths = [max(map(len, column)) for column in zip(*heads, *body, strict=True)]
+        above = self._span_lines(widths)
+        rule = ["-" * width for width in widths]
+        lines = self._tabulate([*heads, rule, *body], (), "plain").split("\n")
+        rest = iter(lines[len(heads) + 1 :])
+        shown = [next(rest) if row else "" for row in self.rows]
+        return "\n".join(line.rstrip() for line in [*above, *lines[: len(heads) + 1], *shown])
+
+    def _span_lines(self, widths: list[int]) -> list[str]:
+        """The lines above the headers. `widths` grow where a heading needs the room."""
+        stacks, start = [], 0
+        for span, count in self._runs_of_spans():
+            lines = list(map(escaping.plain, span.split("\n")))
+            room = sum(widths[start : start + count]) + 2 * (count - 1)
+            for extra in range(max(map(len, lines)) - room):
+                widths[start + extra % count] += 1
+                room += 1
+            stacks.append((room, lines[::-1]))
+            start += count
+        depth = max((len(lines) for _, lines in stacks), default=0)
+        return [
+            "  ".join("".join(lines[level : level + 1]).center(room) for room, lines in stacks)
+            for level in reversed(range(depth))
+        ]
+
+    def _markdown(self) -> str:
+        escape = escaping.markdown
+        return self._tabulate(self._cells(escape), self._flat_headers(escape), "pipe")
+
+    def _latex(self) -> str:
+        headers = [escaping.latex(header.replace("\n", " ")) for header in self.headers]
+        grid = self._tabulate(self._cells(escaping.latex), headers, "latex_raw")
+        above = " & ".join(
+            rf"\multicolumn{{{count}}}{{c}}{{{escaping.latex(' '.join(span.splitlines()))}}}"
+            for span, count in self._runs_of_spans()
         )
+        return grid.replace("\\hline\n", f"\\hline\n {above} \\\\\n", 1) if above else grid
+
+    def _html(self) -> str:
+        grid = self._tabulate(self._cells(_html), list(map(_broken, self.headers)), "unsafehtml")
+        above = "".join(
+            f'<th colspan="{count}">{_broken(span)}</th>' for span, count in self._runs_of_spans()
+        )
+        return grid.replace("<thead>", f"<thead>\n<tr>{above}</tr>", 1) if above else grid
 
     def _csv(self) -> str:
         text = io.StringIO()
-        rows = [[header.replace("\n", " ") for header in self.headers], *self._cells()]
-        csv.writer(text, lineterminator="\n").writerows(
-            map(escaping.spreadsheet, row) for row in rows if row
-        )
+        rows = [self._flat_headers(escaping.spreadsheet), *self._cells(escaping.spreadsheet)]
+        csv.writer(text, lineterminator="\n").writerows(rows)
         return text.getvalue().removesuffix("\n")
 
 
@@ -103,6 +148,10 @@ def percent(share: float) -> str:
 
 def _html(text: str) -> str:
     return html.escape(escaping.plain(text))
+
+
+def _broken(heading: str) -> str:
+    return "<br>".join(map(_html, heading.split("\n")))
 
 
 def _alignment(column: Sequence[str]) -> str:

@@ -1,0 +1,107 @@
+"""Tables with a row for each group of runs, and how their numbers are written."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from ibpbench.suite.reports.groups import Group, Spread, differing, partition
+from ibpbench.suite.reports.measures import Measure
+from ibpbench.suite.reports.settings import NETWORK, TRAINING, shown, training_label
+from ibpbench.suite.reports.table import PAGE_WIDTH, Table, percent
+
+ABSENT = "-"
+
+
+class Column(NamedTuple):
+    """A cell for each group, under a header and a heading that neighbours may share."""
+
+    span: str
+    header: str
+    cells: list[str]
+
+
+def label_columns(groups: Sequence[Group]) -> list[Column]:
+    """What tells the rows apart: every setting that varies, then the width and the training."""
+    names = differing(groups, ["width", *TRAINING])
+    names.sort(key=lambda name: name not in NETWORK)
+    if any(group.settings.get("width") for group in groups):
+        names.append("width")
+    columns = [
+        Column("", name, [shown(name, group.settings.get(name)) for group in groups])
+        for name in names
+    ]
+    return [*columns, Column("", "training", [training_label(g.settings) for g in groups])]
+
+
+def tables(labels: list[Column], columns: list[Column], *, narrow: bool) -> list[Table]:
+    """One table or, if `narrow`, as many as it takes to fit a page. Each starts with `labels`."""
+    room = PAGE_WIDTH + 2 - sum(_width([column]) for column in labels)
+    pages: list[list[Column]] = [[]]
+    for _, run in groupby(columns, lambda column: column.span or column.header):
+        block = list(run)
+        for piece in [block] if _width(block) <= room else [[column] for column in block]:
+            if narrow and pages[-1] and _width(pages[-1] + piece) > room:
+                pages.append([])
+            pages[-1] += piece
+    return [_table(labels, page) for page in pages]
+
+
+def cell(group: Group, measure: Measure, write: Callable[[Spread | None], str]) -> str:
+    """A figure of `group`, with a count of the runs behind it if some have no such figure."""
+    have, could = group.coverage(measure)
+    return write(group.spread(measure)) + (f" ({have} of {could})" if 0 < have < could else "")
+
+
+def error_cell(found: Spread | None) -> str:
+    """Such as "1.24%", or "1.24±0.05%" where seeds differ."""
+    if found is None:
+        return ABSENT
+    if not found.deviation:
+        return percent(found.mean)
+    return f"{percent(found.mean).removesuffix('%')}±{percent(found.deviation)}"
+
+
+def number_cell(found: Spread | None) -> str:
+    """Such as "0.124", or "0.124±0.0051" where seeds differ."""
+    if found is None:
+        return ABSENT
+    return number(found.mean) + (f"±{number(found.deviation, 2)}" if found.deviation else "")
+
+
+def number(value: float, digits: int = 3) -> str:
+    """`value` to `digits` significant digits, but with thousands written out."""
+    if math.isfinite(value) and 10**digits - 0.5 <= abs(value) < 1e6:
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
+
+
+def span_of(values: Sequence[float], write: Callable[[float], str] = number) -> str:
+    """Such as "3 to 5", or "3" if the least and the greatest read alike."""
+    return " to ".join(dict.fromkeys([write(min(values)), write(max(values))]))
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 run" or "2 runs"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _width(columns: Sequence[Column]) -> int:
+    """In characters, with the gap after each column."""
+    total = 0
+    for span, part in partition(columns, lambda column: column.span).items():
+        cells = sum(2 + max(map(len, [*c.header.split("\n"), *c.cells])) for c in part)
+        total += max(cells, 2 + max(map(len, span.split("\n"))))
+    return total
+
+
+def _table(labels: list[Column], columns: list[Column]) -> Table:
+    everything = labels + columns
+    rows: list[Sequence[str]] = []
+    cells = zip(*(column.cells for column in everything), strict=True)
+    blocks = [list(block) for _, block in groupby(cells, lambda row: row[: len(labels) - 1])]
+    spaced = any(len(block) > 1 for block in blocks)
+    for block in blocks:
+        rows += [(), *block] if rows and spaced else block
+    spans = [column.span for column in everything]
+    return Table([column.header for column in everything], rows, spans=spans if any(spans) else ())

@@ -1,0 +1,88 @@
+"""Figures of what was recorded along runs: the Gram matrix, and the intervals layer by layer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.ticker import PercentFormatter
+
+from ibpbench.suite.reports import diagnostics
+from ibpbench.suite.reports.groups import Group
+from ibpbench.suite.reports.measures import latest
+from ibpbench.suite.reports.panels import (
+    Chart,
+    Sheet,
+    Trainings,
+    draw_history,
+    facets,
+    progress_axis,
+    value_axis,
+)
+from ibpbench.suite.reports.settings import TRAINING
+
+_ROWS = 4
+_ALONG_A_RUN = {
+    "lambda_min": "least eigenvalue of H(t)",
+    "gram_drift": "drift of H(t) from H(0)",
+    "movement_max": "largest movement of a neuron",
+    "activation_flips": "activations flipped",
+    "descent_measured": "measured rate of descent",
+}
+_FLOOR = {"color": "0.6", "linewidth": 0.8}
+
+
+def gram_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
+    """A row for each network and setting, and a column for each quantity that was recorded."""
+    names = [name for name in _ALONG_A_RUN if diagnostics.recorded(groups, name)]
+    groups = [g for g in groups if any(diagnostics.recorded([g], name) for name in names)]
+    if not groups:
+        return None
+    rows, note = facets(groups, TRAINING, _ROWS)
+    legend = trainings.legend(groups, markers=False)
+    legend |= {"noise floor": _FLOOR} if "lambda_min" in names else {}
+    titles = [title for title, _ in rows for _ in names]
+    heading = f"Gram diagnostics along training{note}"
+    sheet = Sheet(heading, titles, legend, columns=len(names), panel=(2.2, 2.1))
+    panels = iter(sheet.panels)
+    for _, row in rows:
+        for name in names:
+            axes = next(panels)
+            for group in row:
+                draw_history(axes, group, name, trainings.style(group, markers=False))
+                if name == "lambda_min":
+                    draw_history(axes, group, "noise_floor", _FLOOR)
+            progress_axis(axes, row)
+            value_axis(axes, _ALONG_A_RUN[name], log=name == "descent_measured")
+            if diagnostics.is_share(name):
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
+    caption = "Lines are means over seeds and backends, in a band from the least to the greatest."
+    return Chart("gram-diagnostics", sheet.figure, caption)
+
+
+def layer_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
+    """The intervals' width and the ReLUs' states against the layer, as last recorded."""
+    groups = [group for group in groups if diagnostics.recorded([group], "layer1_width")]
+    if not groups:
+        return None
+    rows, note = facets(groups, TRAINING, _ROWS)
+    quantities = diagnostics.LAYER_QUANTITIES
+    titles = [title for title, _ in rows for _ in quantities]
+    heading = f"Intervals by layer, after training{note}"
+    legend = trainings.legend(groups)
+    sheet = Sheet(heading, titles, legend, columns=len(quantities), panel=(2.3, 1.9))
+    panels = iter(sheet.panels)
+    for _, row in rows:
+        layers = diagnostics.layer_numbers(row)
+        for quantity in quantities:
+            axes = next(panels)
+            for group in row:
+                means = [group.mean(latest(f"layer{layer}_{quantity}")) for layer in layers]
+                axes.plot(layers, np.array(means, dtype=float), **trainings.style(group))
+            axes.set_xticks(layers[:: 1 + len(layers) // 9])
+            axes.set_xlabel("ReLU layer")
+            if quantity == "width":
+                value_axis(axes, "mean interval width")
+            else:
+                axes.set_yticks([0, 0.5, 1], ["0", "50%", "100%"])
+                axes.set(ylim=(-0.05, 1.05), ylabel=f"{quantity} ReLUs")
+    caption = f"Means over seeds and backends. {diagnostics.LAYER_LEGEND}"
+    return Chart("layers", sheet.figure, caption)

@@ -1,0 +1,200 @@
+"""Figures of the errors: against size, as a map, along training, and the overview of a sweep."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
+
+from ibpbench.suite.reports import convergence
+from ibpbench.suite.reports.groups import Group, differing, split_by
+from ibpbench.suite.reports.measures import Measure, error
+from ibpbench.suite.reports.panels import (
+    Chart,
+    Sheet,
+    Trainings,
+    draw_history,
+    error_axis,
+    facets,
+    progress_axis,
+)
+from ibpbench.suite.reports.settings import TRAINING, phrase, shown, training_label
+from ibpbench.suite.reports.sizes import SizeAxis, size_axes
+from ibpbench.suite.reports.style import COLOUR_MAP
+from ibpbench.suite.reports.table import percent
+
+_TRAIN = error("certified", "train")
+_TRAIN_LABEL = "IBP-certified training error"
+_SHADES = SymLogNorm(1e-3, linscale=0.6, vmin=0, vmax=1)
+_COLLAPSED = {"marker": "o", "markersize": 11, "color": "0.3", "fillstyle": "none", "linewidth": 0}
+_OVERVIEW_ROWS = 6
+
+
+def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
+    """Error against size, the largest network's learning curves, and its robustness by radius."""
+    axis = size_axes(groups)[0]
+    rows, note = facets(axis.groups, [*axis.settings, *TRAINING], _OVERVIEW_ROWS)
+    split, radii = convergence.held_out(groups), convergence.common_radii(groups)
+    titles, largest = [], []
+    for title, row in rows:
+        largest.append(max(split_by(row, axis.settings), key=lambda s: (len(s), axis.index(s[0]))))
+        at = phrase(largest[-1][0].settings, axis.settings[:2])
+        parts = ["After training, at own ε", f"During training, {at}", f"At common radii, {at}"]
+        titles += [f"{title}: {part}" if title else part for part in parts[: 2 + bool(radii)]]
+    data = "" if "data" in differing(groups) else f" on {groups[0].settings['data']}"
+    legend = trainings.legend(axis.groups) | _collapse_key(axis.groups)
+    heading = f"Certified error by radius of training{data}{note}"
+    sheet = Sheet(heading, titles, legend, columns=2 + bool(radii), panel=(2.9, 2.6))
+    panels = iter(sheet.panels)
+    for (_, row), chosen in zip(rows, largest, strict=True):
+        _draw_against_size(next(panels), row, axis, trainings)
+        _draw_curves(next(panels), chosen, trainings, markers=True)
+        if radii:
+            _draw_against_radius(next(panels), chosen, trainings, (split, radii))
+    caption = (
+        "The share of examples that IBP does not certify. Bars are a standard deviation over "
+        "seeds, and bands run from the least to the greatest run. At radius 0 it is clean error."
+    )
+    return Chart("overview", sheet.figure, caption)
+
+
+def size_chart(axis: SizeAxis, trainings: Trainings) -> Chart:
+    """The final error against width, depth or model, with a line for each training."""
+    parts, note = facets(axis.groups, [*axis.settings, *TRAINING])
+    legend = trainings.legend(axis.groups) | _collapse_key(axis.groups)
+    sheet = Sheet(f"Error against {axis.name}{note}", [title for title, _ in parts], legend)
+    for axes, (_, part) in zip(sheet.panels, parts, strict=True):
+        _draw_against_size(axes, part, axis, trainings)
+    caption = "Each run at its own ε, after training. Bars are a standard deviation over seeds."
+    return Chart(f"error-by-{axis.name}", sheet.figure, caption)
+
+
+def map_chart(axis: SizeAxis) -> Chart:
+    """A cell for each size and training, shaded by its error and marked where runs went wrong."""
+    parts, note = facets(axis.groups, [*axis.settings, *TRAINING])
+    kinds = [same[0] for same in split_by(axis.groups, TRAINING)]
+    rows = {tuple(map(g.settings.get, TRAINING)): index for index, g in enumerate(kinds)}
+    panel = max(3.4, 0.85 * len(axis.labels)), max(1.2, 0.42 * len(rows))
+    columns = max(1, min(len(parts), int(14 / (panel[0] + 1))))
+    heading = f"{_TRAIN_LABEL} by {axis.name} and ε{note}"
+    sheet = Sheet(heading, [title for title, _ in parts], {}, columns=columns, panel=panel)
+    for axes, (_, part) in zip(sheet.panels, parts, strict=True):
+        shades = np.ones((len(rows), len(axis.labels), 4))
+        for group in part:
+            row, column = rows[tuple(map(group.settings.get, TRAINING))], axis.index(group)
+            shades[row, column] = _draw_cell(axes, group, (column + 0.5, row + 0.5))
+        axes.grid(visible=False)
+        axes.pcolormesh(shades, edgecolors="white", linewidth=1.5)
+        axes.set_xticks(np.arange(len(axis.labels)) + 0.5, axis.labels)
+        axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(_radius_tick, kinds)), fontsize=9)
+        axes.set(xlabel="" if axis.name == "model" else axis.name, ylabel="ε")
+    caption = (
+        "Means over seeds and backends, darker where the error is higher. A cell says how many of "
+        "its runs collapsed, diverged or failed, unless all did. Blank cells were not run."
+    )
+    return Chart(f"map-by-{axis.name}", sheet.figure, caption)
+
+
+def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
+    """The error along training, with a panel for each network and setting."""
+    parts, note = facets(groups, TRAINING)
+    legend = trainings.legend(groups, markers=False)
+    sheet = Sheet(f"Learning curves{note}", [title for title, _ in parts], legend)
+    for axes, (_, part) in zip(sheet.panels, parts, strict=True):
+        _draw_curves(axes, part, trainings, markers=False)
+    caption = (
+        "Each run at its target ε, also during a ramp. Lines are means over seeds and backends, in "
+        "a band from the least to the greatest. Runs that stop at different points are drawn apart."
+    )
+    return Chart("learning-curves", sheet.figure, caption)
+
+
+def _collapse_key(groups: Sequence[Group]) -> dict[str, dict[str, object]]:
+    return {"collapsed": _COLLAPSED} if any("collapsed" in g.statuses() for g in groups) else {}
+
+
+def _draw_against_size(
+    axes: Axes, groups: Sequence[Group], axis: SizeAxis, trainings: Trainings
+) -> None:
+    lines = split_by(groups, TRAINING)
+    for line, shift in zip(lines, _dodges(len(lines), axis.extent), strict=True):
+        points = [(axis.place(g) + shift, g, _TRAIN) for g in sorted(line, key=axis.place)]
+        _draw_points(axes, points, trainings, joined=axis.name != "model")
+        for x, group, _ in points:
+            if "collapsed" in group.statuses():
+                axes.plot(x, group.mean(_TRAIN), **_COLLAPSED)
+    axis.label(axes)
+    error_axis(axes, _TRAIN_LABEL)
+
+
+def _draw_against_radius(
+    axes: Axes, groups: Sequence[Group], trainings: Trainings, where: tuple[str, list[float]]
+) -> None:
+    split, radii = where
+    measures = [error("clean", split), *(error("certified", split, eps) for eps in radii)]
+    for group, shift in zip(groups, _dodges(len(groups), len(radii)), strict=True):
+        _draw_points(axes, [(x + shift, group, m) for x, m in enumerate(measures)], trainings)
+    ticks = ["0", *(shown("eps", eps) for eps in radii)]
+    axes.set_xticks(range(len(ticks)), ticks, fontsize=10 if len(ticks) < 7 else 7)
+    axes.set_xlabel("radius of evaluation")
+    error_axis(axes, f"IBP-certified {split.replace('train', 'training')} error")
+
+
+def _dodges(count: int, extent: float) -> list[float]:
+    """Small sideways shifts, so that equal errors such as 0 and 100% do not hide each other."""
+    return [extent * min(0.025, 0.12 / count) * (i - (count - 1) / 2) for i in range(count)]
+
+
+def _draw_points(
+    axes: Axes,
+    points: Sequence[tuple[float, Group, Measure]],
+    trainings: Trainings,
+    *,
+    joined: bool = True,
+) -> None:
+    found = [group.spread(measure) or (np.nan, 0, 0) for _, group, measure in points]
+    x, (mean, deviation, _) = np.array([point[0] for point in points]), np.array(found).T
+    style = trainings.style(points[0][1])
+    axes.plot(x, mean, **style, linestyle="-" if joined else "none")
+    if deviation.any():
+        low, high = np.clip([mean - deviation, mean + deviation], 0, 1)
+        axes.vlines(x, low, high, color=style["color"], linewidth=1)
+
+
+def _draw_curves(
+    axes: Axes, groups: Sequence[Group], trainings: Trainings, *, markers: bool
+) -> None:
+    for index, group in enumerate(groups):
+        spacing = {"markevery": (0.2 * index / len(groups), 0.2)} if markers else {}
+        style = trainings.style(group, markers=markers) | spacing
+        draw_history(axes, group, "certified_error", style)
+    progress_axis(axes, groups)
+    error_axis(axes, _TRAIN_LABEL)
+
+
+def _draw_cell(axes: Axes, group: Group, centre: tuple[float, float]) -> Sequence[float]:
+    """Write the cell's text, and return its colour."""
+    value, counts = group.mean(_TRAIN), group.statuses()
+    lines = [] if value is None else [percent(value)]
+    marks = [
+        status if counts[status] == len(group.runs) else f"{counts[status]} {status}"
+        for status in ("collapsed", "diverged", "failed")
+        if counts[status]
+    ]
+    shade = 0.0 if value is None else float(_SHADES(value))
+    axes.text(
+        *centre,
+        "\n".join(lines + marks),
+        ha="center",
+        va="center",
+        fontsize=9 if len(lines + marks) < 3 else 6.5,
+        fontweight="bold" if marks else "normal",
+        color="white" if shade > 0.5 else "black",
+    )
+    return (0.88, 0.88, 0.88, 1) if value is None else colormaps[COLOUR_MAP](1 - shade)
+
+
+def _radius_tick(group: Group) -> str:
+    _, _, ramp = training_label(group.settings).partition(" ramp")
+    return shown("eps", group.settings["eps"]) + (f"\nramp{ramp}" if ramp else "")

@@ -1,0 +1,86 @@
+"""One object or row for each run, with nothing pooled or rounded."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from ibpbench.suite.reports import measures
+from ibpbench.suite.reports.groups import group_runs
+from ibpbench.suite.reports.settings import shown
+from ibpbench.suite.reports.table import Table
+from ibpbench.suite.runs.record import RunRecord
+
+_FIRST = ("backend", "width", "eps", "ramp", "seed")
+_OUTCOMES = ("certified_error", "clean_error", "loss")
+_CLOCKS = ("seconds", "compile_seconds", "eval_seconds")
+_NOT_DIAGNOSTICS = {*_OUTCOMES, *_CLOCKS, "epoch", "time", "train_eps", "step", "step_error"}
+
+
+def json_text(records: Iterable[RunRecord]) -> str:
+    """Strict JSON: a figure that is missing or not finite is null."""
+    return json.dumps(_objects(records), indent=2, allow_nan=False)
+
+
+def csv_text(records: Iterable[RunRecord]) -> str:
+    """The same figures as `json_text`, with a column for each score and diagnostic."""
+    rows = [_flat(run) for run in _objects(records)]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return Table(names, [[row.get(name) for name in names] for row in rows]).render("csv")
+
+
+def _objects(records: Iterable[RunRecord]) -> list[dict[str, Any]]:
+    return [_finite(_object(run)) for group in group_runs(records) for run in group.timed]
+
+
+def _object(run: RunRecord) -> dict[str, Any]:
+    flow, ended = measures.is_flow(run), run.status != "failed"
+    settings = {"ramp": 0.0} | run.settings
+    extra = [name for name in run.history if name not in _NOT_DIAGNOSTICS]
+    return {
+        **{name: settings.get(name) for name in _FIRST},
+        "status": run.status,
+        **{name: measures.final(name)(run) if ended else None for name in _OUTCOMES},
+        **{name: measures.final(name)(run) for name in _CLOCKS},
+        "bound": "IBP",
+        "seconds_per_epoch": None if flow else measures.pace(run),
+        "epochs_to_zero": None if flow else measures.first_zero(run),
+        "time_to_zero": measures.first_zero(run) if flow else None,
+        "step_error": measures.step_error(run),
+        "tol_missed": measures.missed_tol(run) if flow else None,
+        "reason": run.reason,
+        **{name: value for name, value in settings.items() if name not in _FIRST},
+        "data": run.data.name,
+        "data_digest": run.data.digest,
+        "classes": run.data.classes,
+        **asdict(run.environment),
+        "key": run.key,
+        "scores": [dict(vars(score)) for score in run.scores],
+        "measured": {name: measures.latest(name)(run) for name in extra},
+    }
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _flat(run: dict[str, Any]) -> dict[str, Any]:
+    scores, measured = run.pop("scores"), run.pop("measured")
+    row = {
+        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        for name, value in run.items()
+    }
+    for score in scores:
+        split, radius = score.pop("split"), score.pop("eps")
+        figures = {f"{split}_{name}": value for name, value in score.items() if value is not None}
+        if radius == run["eps"]:
+            row |= figures
+        if radius in (run.get("eval_eps") or ()):
+            figures.pop(f"{split}_clean_error", None)  # it does not depend on the radius
+            row |= {f"{name}@{shown('eps', radius)}": value for name, value in figures.items()}
+    return row | measured

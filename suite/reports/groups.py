@@ -1,0 +1,178 @@
+"""Which runs may be summarised together: those that differ only in seed and backend."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from ibpbench.errors import InputError
+from ibpbench.suite.reports.measures import Measure, device_kind, final, is_sound
+from ibpbench.suite.reports.settings import NETWORK, TRAINING, Settings, frozen, sort_key, varying
+from ibpbench.suite.runs.record import RunRecord
+
+# How a network was scored has no bearing on what it is.
+_APART = ("backend", "seed", "dtype", "device", "eval_eps", "attack")
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Spread(NamedTuple):
+    """A figure over `seeds` seeds: its mean and its sample standard deviation (0 for one seed)."""
+
+    mean: float
+    deviation: float
+    seeds: int
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Runs that share their `settings`.
+
+    `runs` has one for each backend and seed. `timed` also has their repeats on other hardware.
+    """
+
+    settings: Settings
+    runs: list[RunRecord]
+    timed: list[RunRecord]
+
+    def by_seed(self, measure: Measure) -> list[list[float]]:
+        """For each seed, the figure of each backend. Failed and diverged runs have none."""
+        return _by_seed(self.runs, measure)
+
+    def spread(self, measure: Measure) -> Spread | None:
+        """The figure over seeds, each seed being the mean of its backends."""
+        return spread(self.runs, measure)
+
+    def mean(self, measure: Measure) -> float | None:
+        """The mean of `spread`."""
+        found = self.spread(measure)
+        return found.mean if found else None
+
+    def gap(self, measure: Measure) -> float | None:
+        """The most that two backends differ on one seed."""
+        return max((max(v) - min(v) for v in self.by_seed(measure) if len(v) > 1), default=None)
+
+    def coverage(self, measure: Measure) -> tuple[int, int]:
+        """How many runs have the figure, and how many could."""
+        return sum(map(len, self.by_seed(measure))), sum(map(is_sound, self.runs))
+
+    def statuses(self) -> Counter[str]:
+        """How many runs ended each way."""
+        return Counter(run.status for run in self.runs)
+
+
+def spread(runs: Iterable[RunRecord], measure: Measure) -> Spread | None:
+    """A figure of `runs` over their seeds."""
+    values = [math.fsum(found) / len(found) for found in _by_seed(runs, measure)]
+    if not values:
+        return None
+    if len(set(values)) == 1:  # so that rounding cannot invent a spread
+        return Spread(values[0], 0.0, len(values))
+    mean = math.fsum(values) / len(values)
+    deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+    return Spread(mean, deviation, len(values))
+
+
+def partition(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """`items` by their key, in the order of first appearance."""
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return dict(parts)
+
+
+def split_by(groups: Iterable[Group], names: Sequence[str]) -> list[list[Group]]:
+    """The lists of groups that agree on the settings `names`, in the order of those."""
+    parts = partition(groups, lambda group: tuple(map(group.settings.get, names)))
+    return [parts[key] for key in sorted(parts, key=lambda key: tuple(map(sort_key, key)))]
+
+
+def differing(groups: Iterable[Group], besides: Sequence[str] = ()) -> list[str]:
+    """The settings that are not the same in all `groups`."""
+    return [name for name in varying(group.settings for group in groups) if name not in besides]
+
+
+def runs_of(groups: Iterable[Group]) -> list[RunRecord]:
+    """The runs of all `groups`."""
+    return [run for group in groups for run in group.runs]
+
+
+def group_runs(records: Iterable[RunRecord]) -> list[Group]:
+    """`records` in the order of a table's rows. A run that is given twice counts once."""
+    records = sorted(records, key=lambda run: not is_sound(run))  # a repeat that worked comes first
+    if not records:
+        raise InputError("there are no runs to report")
+    names, optional = _data_names(records), _not_implied_by_backend(records)
+
+    def identity(run: RunRecord) -> frozenset[tuple[str, Any]]:
+        return frozenset(_settings(run, names, optional).items())
+
+    groups = [
+        _group(_settings(runs[0], names, optional), runs)
+        for runs in partition(records, identity).values()
+    ]
+    first = ["data", "method", *NETWORK[:-1]]
+    order = [*first, *differing(groups, [*first, "width", *TRAINING]), "width", *TRAINING]
+    return [group for part in split_by(groups, order) for group in part]
+
+
+def _by_seed(runs: Iterable[RunRecord], measure: Measure) -> list[list[float]]:
+    seeds = defaultdict(list)
+    for run in runs:
+        if is_sound(run) and (value := measure(run)) is not None:
+            seeds[run.settings["seed"]].append(value)
+    return list(seeds.values())
+
+
+def _group(settings: Settings, records: list[RunRecord]) -> Group:
+    repeats = partition(records, lambda run: (run.settings["backend"], run.settings["seed"]))
+    runs, timed = [], []
+    for key in sorted(repeats):
+        by_hardware = partition(repeats[key], lambda run: run.environment.hardware)
+        distinct = [_merged(copies) for copies in by_hardware.values()]
+        runs.append(max(distinct, key=lambda run: (is_sound(run), len(run.scores))))
+        timed += distinct
+    return Group(settings, runs, timed)
+
+
+def _merged(copies: list[RunRecord]) -> RunRecord:
+    """The first of `copies`, with the scores of those that ended on the same loss."""
+    first = copies[0]
+    same = [run for run in copies if final("loss")(run) == final("loss")(first)]
+    if len(same) < 2:
+        return first
+    scores = sorted((s for run in same for s in run.scores), key=lambda s: s.attack_error is None)
+    asked = {
+        "eval_eps": sorted({eps for run in same for eps in run.settings["eval_eps"]}),
+        "attack": any(run.settings["attack"] for run in same),
+    }
+    best = [found[0] for found in partition(scores, lambda s: (s.split, s.eps)).values()]
+    return replace(first, settings=first.settings | asked, scores=best)
+
+
+def _settings(run: RunRecord, data_names: dict[str, str], optional: list[str]) -> Settings:
+    own = {name: frozen(value) for name, value in run.settings.items() if name not in _APART}
+    arithmetic = _arithmetic(run)
+    return own | {"data": data_names[run.data.digest]} | {n: arithmetic[n] for n in optional}
+
+
+def _arithmetic(run: RunRecord) -> Settings:
+    return {"dtype": run.settings["dtype"], "device": device_kind(run)}
+
+
+def _not_implied_by_backend(records: Sequence[RunRecord]) -> list[str]:
+    """Of dtype and device, those that differ within a backend, and so are settings like any other.
+
+    Otherwise they are part of what the backend is: NumPy in float64 compares with torch in float32.
+    """
+    backends = partition(records, lambda run: run.settings["backend"]).values()
+    return sorted({name for runs in backends for name in varying(map(_arithmetic, runs))})
+
+
+def _data_names(records: Sequence[RunRecord]) -> dict[str, str]:
+    """A name for each digest, with part of the digest where different data share a name."""
+    names = {run.data.digest: run.data.name for run in reversed(records)}
+    uses = Counter(names.values())
+    return {d: name if uses[name] == 1 else f"{name} #{d[:8]}" for d, name in names.items()}

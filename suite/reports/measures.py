@@ -1,0 +1,91 @@
+"""The figures of one run. Each is None where the run does not have it."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from ibpbench.suite.runs.record import RunRecord
+
+Measure: TypeAlias = Callable[[RunRecord], float | None]
+
+SPLITS = ("train", "validation", "test")
+
+
+def is_sound(run: RunRecord) -> bool:
+    """Whether the run ended with a network whose figures mean something."""
+    return run.status not in ("failed", "diverged")
+
+
+def is_flow(run: RunRecord) -> bool:
+    """Whether the run is a gradient flow, and so counts time in place of epochs."""
+    return bool(run.settings.get("method") == "flow")
+
+
+def device_kind(run: RunRecord) -> str:
+    """Either "cpu" or "cuda", whichever of a machine's GPUs it was."""
+    return run.environment.device.partition(":")[0]
+
+
+def positions(run: RunRecord) -> list[float]:
+    """The epoch, or the flow's time, of each row of the history."""
+    return run.history.get("time" if is_flow(run) else "epoch", [])
+
+
+def final(column: str) -> Measure:
+    """The last row of a column of the history."""
+    return lambda run: run.history[column][-1] if run.history.get(column) else None
+
+
+def latest(column: str) -> Measure:
+    """The last value recorded in a column that may skip rows, as diagnostics do."""
+    return lambda run: next(
+        (value for value in reversed(run.history.get(column, [])) if not math.isnan(value)), None
+    )
+
+
+def error(kind: str, split: str, eps: float | None = None) -> Measure:
+    """The "clean", "certified" or "attack" error on `split` at `eps`, by default the run's own."""
+    column = f"{kind}_error"
+
+    def measure(run: RunRecord) -> float | None:
+        own = run.settings["eps"]
+        radius = own if eps is None else eps
+        # The status was judged on the history, so the table must agree with that.
+        if split == "train" and radius == own and run.history.get(column):
+            return run.history[column][-1]
+        for score in run.scores:
+            if score.split == split and score.eps == radius:
+                return getattr(score, column)
+        return None
+
+    return measure
+
+
+def first_zero(run: RunRecord) -> float | None:
+    """The first recorded epoch, or flow time, at which every training example was certified."""
+    errors = run.history.get("certified_error", [])
+    return positions(run)[errors.index(0)] if 0 in errors else None
+
+
+def pace(run: RunRecord) -> float | None:
+    """Seconds of training for an epoch, or for a whole flow, less compilation and evaluation."""
+    seconds = final("seconds")(run)
+    if seconds is None or is_flow(run):
+        return seconds
+    epochs = final("epoch")(run)
+    return seconds / epochs if epochs else None
+
+
+def missed_tol(run: RunRecord) -> bool:
+    """Whether the run is a flow whose estimated error is above its `tol`, or is not known."""
+    tol = run.settings.get("tol")
+    if not is_flow(run) or not is_sound(run) or tol is None:
+        return False
+    estimate = step_error(run)
+    return estimate is None or estimate > tol
+
+
+def step_error(run: RunRecord) -> float | None:
+    """The largest estimate of a flow's relative error."""
+    column = run.history.get("step_error", [])
+    return max((value for value in column if not math.isnan(value)), default=None)

@@ -1,0 +1,183 @@
+"""What the report's figures share: a grid of panels, a legend of trainings, and error axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from ibpbench.suite.reports import measures
+from ibpbench.suite.reports.groups import Group, differing, split_by
+from ibpbench.suite.reports.settings import TRAINING, phrase, training_label
+from ibpbench.suite.reports.style import DPI, literal, series_style, style_axes
+
+MAX_PANELS = 20  # more would be illegible, and slow to draw
+_LINEAR_BELOW = 1e-3
+# Inches. Placing panels by hand takes half the time of a layout engine, which measures every tick.
+_LEFT, _RIGHT, _BOTTOM, _LINE = 0.85, 0.15, 0.6, 0.19
+_CHARACTERS_PER_INCH = 12
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure, the stem of its files' names, and what it shows."""
+
+    name: str
+    figure: Figure
+    caption: str
+
+
+class Sheet:
+    """A figure under construction: a heading, a legend, and a titled panel for each of `titles`."""
+
+    def __init__(
+        self,
+        heading: str,
+        titles: Sequence[str],
+        legend: dict[str, dict[str, Any]],
+        *,
+        columns: int | None = None,
+        panel: tuple[float, float] | None = None,
+    ) -> None:
+        columns = columns or math.ceil(len(titles) / math.ceil(len(titles) / 4))
+        rows = math.ceil(len(titles) / columns)
+        across, down = panel or {1: (6.0, 3.2), 2: (3.8, 2.8)}.get(columns, (2.7, 2.1))
+        titles = [literal(title, int(across * _CHARACTERS_PER_INCH)) for title in titles]
+        pitch = _LEFT + across + _RIGHT, _BOTTOM + down + 0.1 + _height(titles)
+        width = columns * pitch[0]
+        heading = literal(heading, int(width * (_CHARACTERS_PER_INCH - 2)))
+        abreast = max(1, int(width / (0.7 + max(map(len, ["", *legend])) / _CHARACTERS_PER_INCH)))
+        legend_rows = math.ceil(len(legend) / abreast)
+        above = 0.15 + 1.15 * _height([heading])
+        height = rows * pitch[1] + above + 1.15 * _LINE * legend_rows + 0.15
+
+        self.figure = Figure(figsize=(width, height), dpi=DPI)
+        self.figure.suptitle(heading, y=1 - 0.12 / height, fontsize=12, fontweight="bold")
+        if legend:
+            self.figure.legend(
+                [Line2D([], [], **style) for style in legend.values()],
+                list(map(literal, legend)),
+                ncols=math.ceil(len(legend) / legend_rows),
+                loc="upper center",
+                bbox_to_anchor=(0.5, 1 - (above - 0.05) / height),
+                frameon=False,
+                handlelength=2.6,
+                columnspacing=1.4,
+            )
+        self.panels: list[Axes] = []
+        for index, title in enumerate(titles):
+            row, column = divmod(index, columns)
+            left, bottom = column * pitch[0] + _LEFT, (rows - 1 - row) * pitch[1] + _BOTTOM
+            axes = self.figure.add_axes(
+                (left / width, bottom / height, across / width, down / height)
+            )
+            axes.set_title(title, fontsize=10, y=1)
+            style_axes(axes)
+            self.panels.append(axes)
+
+
+class Trainings:
+    """A style for each kind of training, which is the same in every figure of a report."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        labels = [training_label(g.settings) for same in split_by(groups, TRAINING) for g in same]
+        self._order = {label: index for index, label in enumerate(dict.fromkeys(labels))}
+
+    def style(self, group: Group, *, markers: bool = True) -> dict[str, Any]:
+        """Keywords for `Axes.plot`."""
+        return series_style(self._order[training_label(group.settings)], markers=markers)
+
+    def legend(self, groups: Sequence[Group], *, markers: bool = True) -> dict[str, dict[str, Any]]:
+        """The style of each training among `groups`."""
+        present = {training_label(group.settings): group for group in groups}
+        return {
+            label: self.style(present[label], markers=markers)
+            for label in self._order
+            if label in present
+        }
+
+
+def facets(
+    groups: Sequence[Group], inside: Sequence[str], most: int = MAX_PANELS
+) -> tuple[list[tuple[str, list[Group]]], str]:
+    """Titled sets of groups that differ only in the settings `inside`, and a note on any left out.
+
+    Past `most` of them, an even sample is kept, with the first and the last.
+    """
+    names = sorted(differing(groups, inside), key=lambda name: name == "width")
+    parts = [(phrase(part[0].settings, names), part) for part in split_by(groups, names)]
+    if len(parts) <= most:
+        return parts, ""
+    kept = [parts[round(place)] for place in np.linspace(0, len(parts) - 1, most)]
+    return kept, f" ({most} of {len(parts)} settings; --where picks others)"
+
+
+def error_axis(axes: Axes, label: str, along: str = "y") -> None:
+    """Make an axis one for shares: logarithmic, but linear below 0.1% so that 0 is on it."""
+    axis, set_scale = (
+        (axes.yaxis, axes.set_yscale) if along == "y" else (axes.xaxis, axes.set_xscale)
+    )
+    set_scale("symlog", linthresh=_LINEAR_BELOW, linscale=0.6)
+    axis.set_ticks([0, 0.001, 0.01, 0.1, 1], ["0", "0.1%", "1%", "10%", "100%"])
+    axis.set_minor_locator(NullLocator())
+    axes.set(**{f"{along}lim": (-_LINEAR_BELOW / 4, 1.5), f"{along}label": label})
+
+
+def value_axis(axes: Axes, label: str, *, log: bool = True) -> None:
+    """Label the y axis, once it has data: logarithmic if that is positive and spans a decade."""
+    low, high = axes.dataLim.intervaly
+    if log and 0 < 10 * low < high:
+        axes.set_yscale("log")
+        steps = (1, 2, 5) if high < 100 * low else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=6))
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        if low >= 0:
+            axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.set_ylabel(label)
+
+
+def progress_axis(axes: Axes, groups: Sequence[Group]) -> None:
+    """Make the x axis one of epochs, or of flow time."""
+    flow = measures.is_flow(groups[0].runs[0])
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=not flow, steps=[1, 2, 4, 5, 10]))
+    axes.set_xlabel("flow time" if flow else "epoch")
+
+
+def draw_history(axes: Axes, group: Group, column: str, style: dict[str, Any]) -> None:
+    """A column of the history: the mean of the runs, in a band from their least to their greatest.
+
+    Runs that were not recorded at the same points, as when they stop early, each get a thin line.
+    """
+    curves = []
+    for run in filter(measures.is_sound, group.runs):
+        if values := run.history.get(column):
+            points = np.array([measures.positions(run), values])
+            curves.append(points[:, np.isfinite(points[1])])
+    if not curves:
+        return
+    x = curves[0][0]
+    if not all(np.array_equal(curve[0], x) for curve in curves):
+        axes.plot(*joined(curves), **style | {"linewidth": 0.9})
+        return
+    ys = np.array([curve[1] for curve in curves])
+    axes.plot(x, ys.mean(axis=0), **style)
+    if (ys != ys[0]).any():
+        axes.fill_between(x, ys.min(axis=0), ys.max(axis=0), color=style["color"], alpha=0.2, lw=0)
+
+
+def joined(curves: Sequence[Any]) -> Any:
+    """Curves (2, length) as one, with a gap after each: one artist is quick to draw."""
+    gap = np.full((2, 1), np.nan)
+    return np.hstack([part for curve in curves for part in (curve, gap)])
+
+
+def _height(texts: Sequence[str]) -> float:
+    return _LINE * max(len(text.splitlines()) for text in texts)

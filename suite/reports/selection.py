@@ -1,0 +1,40 @@
+"""Choosing runs by their settings."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ibpbench.errors import InputError, require_known
+from ibpbench.suite.reports.measures import device_kind
+from ibpbench.suite.reports.settings import Settings, frozen, shown, sort_key
+from ibpbench.suite.runs.record import RunRecord
+
+
+def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunRecord]:
+    """The runs that meet `conditions` such as "lr=10". Two on one name mean either."""
+    wanted = defaultdict(list)
+    for condition in conditions:
+        name, equals, value = condition.partition("=")
+        if not equals:
+            raise InputError(f"--where takes NAME=VALUE, such as lr=10, not {condition!r}")
+        wanted[name.strip().replace("-", "_")].append(value.strip())
+    rows = [(run, _searchable(run)) for run in records]
+    for name, texts in wanted.items():
+        require_known("setting", name, dict.fromkeys(key for _, row in rows for key in row))
+        present = sorted({frozen(row.get(name)) for _, row in rows}, key=sort_key)
+        rows = [(run, row) for run, row in rows if any(_is(name, row.get(name), t) for t in texts)]
+        if not rows:
+            found = ", ".join(shown(name, value) for value in present)
+            raise InputError(f"no run has {name} {' or '.join(texts)}: the values are {found}")
+    return [run for run, _ in rows]
+
+
+def _searchable(run: RunRecord) -> Settings:
+    return run.settings | {"data": run.data.name, "status": run.status, "device": device_kind(run)}
+
+
+def _is(name: str, value: Any, text: str) -> bool:
+    try:
+        return bool(float(text) == value) or text == value
+    except ValueError:
+        return text.lower() in (str(value).lower(), shown(name, frozen(value)).lower())

@@ -1,0 +1,82 @@
+"""A run's settings as values that can be compared, sorted and shown."""
+
+import json
+import zlib
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+Settings: TypeAlias = Mapping[str, Any]
+
+# These say what a row is, so they have a column of their own even when they do not vary.
+TRAINING = ("eps", "ramp")
+NETWORK = ("model", "depth", "init", "width")
+
+
+def frozen(value: Any) -> Hashable:
+    """`value` in a hashable form, the same before and after a trip through JSON."""
+    if isinstance(value, list | tuple):
+        return tuple(map(frozen, value))
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
+    return value
+
+
+def sort_key(value: Any) -> tuple[int, float, str]:
+    """Numbers by size, then anything else by its text, then None."""
+    if isinstance(value, int | float):
+        return 0, value, ""
+    return 1 + (value is None), 0, str(value)
+
+
+def varying(all_settings: Iterable[Settings]) -> list[str]:
+    """The names whose values are not the same in `all_settings`. An absent one is None."""
+    rows = list(all_settings)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return [name for name in names if len({row.get(name) for row in rows}) > 1]
+
+
+def shown(name: str, value: Any) -> str:
+    """The value of a setting. Different values never read alike."""
+    if value is None:
+        return "all" if name == "batch_size" else "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if not isinstance(value, tuple):
+        return str(value)
+    if name == "model":
+        return f"{len(value)} layers #{zlib.crc32(repr(value).encode()):08x}"
+    return " ".join(shown("", item) for item in value) or "-"
+
+
+def phrase(settings: Settings, names: Iterable[str]) -> str:
+    """Such as "mlp, depth 2, lr 0.1". What does not apply to these settings is left out."""
+    parts = []
+    for name in names:
+        value = settings.get(name)
+        if name in settings and (value is not None or name == "batch_size"):
+            text = shown(name, value)
+            parts.append(text if name in ("model", "method") else f"{name} {text}")
+    return ", ".join(parts)
+
+
+def is_standard(settings: Settings) -> bool:
+    """Whether training was at radius 0."""
+    radius = settings.get("train_eps")
+    return bool((settings["eps"] if radius is None else radius) == 0)
+
+
+def training_label(settings: Settings) -> str:
+    """Such as "standard" or "IBP ε=0.04 ramp 8"."""
+    words = ["standard" if is_standard(settings) else "IBP"]
+    if settings["eps"] or not is_standard(settings):
+        words.append(radius_label(settings["eps"]))
+    if settings.get("ramp"):
+        words.append(f"ramp {shown('ramp', settings['ramp'])}")
+    return " ".join(words)
+
+
+def radius_label(eps: float) -> str:
+    """Such as "ε=0.04"."""
+    return f"ε={shown('eps', eps)}"

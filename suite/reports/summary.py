@@ -1,0 +1,122 @@
+"""The written report: for each data set and method, the convergence table and what it shows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+
+from ibpbench.suite.reports import convergence, diagnostics, measures
+from ibpbench.suite.reports.columns import counted, label_columns, tables
+from ibpbench.suite.reports.findings import findings, row_name
+from ibpbench.suite.reports.groups import Group, differing, group_runs, partition, runs_of, split_by
+from ibpbench.suite.reports.measures import SPLITS
+from ibpbench.suite.reports.settings import TRAINING, phrase
+from ibpbench.suite.reports.table import paragraphs
+from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.training.recipe import Recipe
+
+_ALWAYS_STATED = ("epochs", "batch_size", "lr", "optimizer")
+_SHOWN_ELSEWHERE = ("data", "method", "width", "dtype", "device", *TRAINING)
+_RUNS_NAMED = 4  # for one reason of failure
+
+
+def convergence_text(records: Iterable[RunRecord], form: str = "table") -> str:
+    """The convergence table with its legend and findings, as "table", "markdown" or "latex"."""
+    return summary(group_runs(records), form)
+
+
+def summary(groups: Sequence[Group], form: str) -> str:
+    """`convergence_text`, which may also be "html", for runs that are already grouped."""
+    sections = split_by(groups, ["data", "method"])
+    return "\n\n".join(block for section in sections for block in _blocks(section, form) if block)
+
+
+def _blocks(groups: Sequence[Group], form: str) -> Iterator[str]:
+    narrow, columns = form in ("table", "latex"), convergence.convergence_columns(groups)
+    yield paragraphs(_setting(groups), form)
+    yield from (t.render(form) for t in tables(label_columns(groups), columns, narrow=narrow))
+    yield paragraphs(convergence.legend(groups, columns), form)
+    for title, columns_of, legend in (
+        ("The Gram matrix", diagnostics.gram_columns, diagnostics.GRAM_LEGEND),
+        ("Intervals by layer", diagnostics.layer_columns, diagnostics.LAYER_LEGEND),
+    ):
+        if measured := [group for group in groups if columns_of([group])]:
+            labels = label_columns(groups)
+            rows = [groups.index(group) for group in measured]
+            labels = [c._replace(cells=[c.cells[row] for row in rows]) for c in labels]
+            yield paragraphs([f"{title}, as last recorded:"], form)
+            yield from (t.render(form) for t in tables(labels, columns_of(measured), narrow=narrow))
+            yield paragraphs([legend], form)
+    yield _listed("Findings", findings(groups), form)
+    yield _listed("Problems", list(_problems(groups)), form)
+
+
+def _listed(title: str, items: Sequence[str], form: str) -> str:
+    if not items:
+        return ""
+    lines = [paragraphs([f"- {item}" if form == "table" else item], form) for item in items]
+    if form == "html":
+        return f"<h3>{title}</h3>\n<ul>{''.join(f'<li>{line}</li>' for line in lines)}</ul>"
+    if form == "latex":
+        entries = "".join(f"\\item {line}\n" for line in lines)
+        return f"{title}:\n\\begin{{itemize}}\n{entries}\\end{{itemize}}"
+    if form == "markdown":
+        return "\n- ".join([f"{title}:\n", *lines])
+    return "\n".join([f"{title}:", *lines])
+
+
+def _setting(groups: Sequence[Group]) -> list[str]:
+    """What all the rows share. Of the recipe, that is the main settings and any unusual ones."""
+    settings, runs = groups[0].settings, runs_of(groups)
+    defaults = {field.name: field.default for field in fields(Recipe)}
+    skipped = [*_SHOWN_ELSEWHERE, *differing(groups)]
+    shared = [
+        name
+        for name, value in settings.items()
+        if name not in skipped and (name in _ALWAYS_STATED or value != defaults.get(name, False))
+    ]
+    shared.sort(key=lambda name: name != "model")
+    seeds = sorted({run.settings["seed"] for run in runs})
+    method = "gradient flow" if measures.is_flow(runs[0]) else "training"
+    tally = f"seed {seeds[0]}" if len(seeds) == 1 else counted(len(seeds), "seed")
+    data, name = runs[0].data, settings["data"]
+    counts = zip((data.train_size, data.validation_size, data.test_size), SPLITS, strict=True)
+    sizes = " and ".join(f"{size:,} {split}" for size, split in counts if size) + " examples"
+    return [
+        f"Data: {data.description}" + ("" if data.description.startswith(name) else f" ({name})"),
+        f"{counted(len(runs), 'run')} of {method} on {sizes}, {tally}: {phrase(settings, shared)}",
+        *_machines(groups),
+    ]
+
+
+def _machines(groups: Sequence[Group]) -> Iterator[str]:
+    timed = [run for group in groups for run in group.timed]
+    by_hardware = partition(timed, lambda run: run.environment.hardware)
+    for hardware, mark in convergence.hardware_marks(groups).items():
+        engines = {
+            f"{r.settings['backend']} ({measures.device_kind(r)}, {r.environment.precision})"
+            for r in by_hardware[hardware]
+        }
+        yield f"{f'Hardware {mark}'.strip()}: {hardware}, with {', '.join(sorted(engines))}"
+    if repeats := len(timed) - len(runs_of(groups)):
+        yield f"Repeats on other hardware ({repeats}) add timings, and nothing to the errors."
+
+
+def _problems(groups: Sequence[Group]) -> Iterator[str]:
+    """Runs that went wrong, with those of one reason together."""
+    wrong = [(why, g, run) for g in groups for run in g.runs if (why := _what_went_wrong(run))]
+    for why, cases in partition(wrong, lambda case: case[0]).items():
+        names = [
+            f"{row_name(group, groups)}, {run.settings['backend']}, seed {run.settings['seed']}"
+            for _, group, run in cases[:_RUNS_NAMED]
+        ]
+        if len(cases) > _RUNS_NAMED:
+            names.append(f"and {len(cases) - _RUNS_NAMED} more")
+        yield f"{counted(len(cases), 'run')} {why} ({'; '.join(names)})"
+
+
+def _what_went_wrong(run: RunRecord) -> str | None:
+    if measures.missed_tol(run):
+        return f"did not reach tol {run.settings['tol']:g}, so the flow's figures are less exact"
+    if measures.is_sound(run):
+        return None
+    fallback = "the loss blew up" if run.status == "diverged" else "no reason was recorded"
+    return f"{run.status}: {run.reason or fallback}"
