@@ -72,7 +72,7 @@ class ClusterPool:
         self._legs[self._submit(job.key, _alone, _run_leg, self._station, job, needed)] = job
 
     def collect(self, on_progress: OnProgress) -> list[RunRecord]:
-        with suppress(TimeoutError, self._dask.CancelledError):
+        with self._client.as_current(), suppress(TimeoutError, self._dask.CancelledError):
             self._dask.wait(list(self._legs), timeout=1, return_when="FIRST_COMPLETED")
         ended = [future for future in self._legs if future.done()]
         if self._client.status != "running" or any(future.cancelled() for future in ended):

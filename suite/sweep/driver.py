@@ -1,9 +1,9 @@
 """Seeing a sweep through. Only this module claims runs and saves their results."""
 
-import time
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from time import sleep
 from typing import NamedTuple
 
 from filelock import BaseFileLock
@@ -82,6 +82,9 @@ class _Driver:
                         self._settle(record)
                 elif waiting:
                     self._wait_for_others(len(waiting))
+        except KeyboardInterrupt:
+            say("Finished runs are saved. Repeat the command to resume the others.")
+            raise
         finally:
             self.pool.close()  # first, so that nothing writes without its lock
             for claim in self.claims.values():
@@ -141,7 +144,7 @@ class _Driver:
         if not self.has_waited:
             say(f"Waiting for another sweep on this folder, which holds {count} of these runs.")
         self.has_waited = True
-        time.sleep(_RETRY_SECONDS)
+        sleep(_RETRY_SECONDS)
 
 
 def _cost(job: Job, data: SweepData) -> float:

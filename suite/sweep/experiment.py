@@ -1,5 +1,6 @@
 """Experiments: what a TOML file, or a command line, says of a sweep."""
 
+import json
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -58,7 +59,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"it is past the limit of {MAX_BYTES:,} bytes for an experiment file")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return json.loads(json.dumps(document))  # settings are saved as JSON
+    except TypeError:
+        raise InputError("it holds a date or a time, which no setting takes: quote it") from None
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text, as TOML must be: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:

@@ -21,9 +21,10 @@ class Progress:
 
     def __init__(self, costs: Mapping[str, float]) -> None:
         self._costs, self._shares, self._ended = costs, dict.fromkeys(costs, 0.0), 0
+        self._total = sum(costs.values())
         self._bar = tqdm(
             desc=f"0/{len(costs)} runs",
-            total=sum(costs.values()),
+            total=self._total,
             bar_format=_BAR,
             disable=None,
             leave=False,
@@ -35,7 +36,7 @@ class Progress:
         """`share` of `job` is done. A flow that starts again does not move the bar back."""
         gain = max(0.0, min(share, 1.0) - self._shares[job.key])
         self._shares[job.key] += gain
-        self._bar.update(min(gain * self._costs[job.key], self._bar.total - self._bar.n))
+        self._bar.update(min(gain * self._costs[job.key], self._total - self._bar.n))
 
     def finish(self, job: Job, record: RunRecord) -> None:
         """`job` has ended with `record`."""

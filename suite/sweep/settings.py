@@ -89,9 +89,10 @@ def _axis_values(name: str, given: Any) -> list[Any]:
 
 
 def _is_one_value(name: str, items: list[Any]) -> bool:
-    kind = AXES[name].kind
-    element = dict if name == "model" else {"pair": (int, float), "set": str}.get(kind, ())
-    return all(isinstance(item, element) for item in items)
+    if name == "model":
+        return all(isinstance(layer, dict) for layer in items)
+    elements: dict[str, tuple[type, ...]] = {"pair": (int, float), "set": (str,)}
+    return all(isinstance(item, elements.get(AXES[name].kind, ())) for item in items)
 
 
 def _typed(kinds: type | tuple[type, ...], wanted: str) -> Callable[[str, Any], Any]:
