@@ -68,7 +68,7 @@ class Backend:
         eps = non_negative("eps", eps)
         self.require_room_for_gram(len(check_examples(net, x)))
         with self.runtime.scope():
-            model, examples = self._load_with(net, x, y, clip, needs="Gram matrices")
+            model, examples = self._load_with(net, x, y, clip, needs="Gram matrices", fit=False)
             return model.gram(examples, eps)
 
     def differentiable(self, net: Net) -> Differentiable:
@@ -136,11 +136,17 @@ class Backend:
             require_memory(footprint.device, f"{task} on {self.device}", remedy, free=free)
 
     def _load_with(
-        self, net: Net, x: ArrayLike, y: ArrayLike, clip: Clip, needs: str | None = None
+        self,
+        net: Net,
+        x: ArrayLike,
+        y: ArrayLike,
+        clip: Clip,
+        needs: str | None = None,
+        fit: bool = True,
     ) -> tuple[Model, Examples]:
         x = check_examples(net, x)
         labels: NDArray[np.int64] = check_labels(net, y, len(x))
-        model = self.load(net, check_clip(clip, x), needs=needs)
+        model = self.load(net, check_clip(clip, x), x if fit else None, needs)
         return model, model.examples(x, labels)
 
     def _loader(self, family: str) -> Callable[..., Any]:

@@ -62,11 +62,21 @@ class Loop(Protocol):
 class Tiling:
     """How a device likes its work cut up. Results do not depend on it, beyond rounding."""
 
-    neurons: int  # of the two-layer network in one tile
-    examples: int  # in one block
-    gram_neurons: int
-    gram_examples: int
     workspace: int  # bytes that the temporaries of one operation may take
+    examples: int = 256  # in one block
+    neurons: int = 2048  # in one tile of the two-layer network, for margins and training
+    gram_examples: int = 1024
+    gram_neurons: int = 2048  # in one tile for Gram matrices and bounds
+
+
+CPU_WORKSPACE = 2**28
+
+
+def gpu_tiling(dim: int, total_bytes: int) -> Tiling:
+    """For a card of `total_bytes`: as few and as large blocks as a small share of it holds."""
+    workspace = total_bytes // 32
+    neurons = max(1, workspace // (16 * max(dim, 512)))
+    return Tiling(workspace, 16384, neurons, gram_examples=4096, gram_neurons=min(neurons, 8192))
 
 
 class Runtime(Protocol):

@@ -29,6 +29,20 @@ class Steps:
     order: NDArray[np.int64] | None = None
     batch_size: int = 0
 
+    @classmethod
+    def constant(
+        cls,
+        count: int,
+        *,
+        eps: float,
+        lr: float,
+        kappa: float = 0.0,
+        order: NDArray[np.int64] | None = None,
+    ) -> "Steps":
+        """`count` steps with the same settings, which share `order` equally."""
+        ones, batch_size = np.ones(count), 0 if order is None else len(order) // count
+        return cls(eps * ones, lr * ones, kappa * ones, order, batch_size)
+
     def groups(self) -> Iterator[tuple[NDArray[np.int64] | None, NDArray[np.float64]]]:
         """The rows (steps, batch) and settings (steps, 3) of each run of equal batches."""
         settings = np.stack([self.eps, self.lr, self.kappa], axis=1)

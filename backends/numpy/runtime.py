@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ibpbench.backends.hardware import processor_name
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import Examples, Loop, Step, Tiling
+from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling
 
 NO_GPU_REMEDY = "the reference runs on the CPU only"
 
@@ -43,7 +43,7 @@ class Runtime:
         return PythonLoop(step, fixed, examples, _take, warm_up_steps=0)
 
     def tiling(self, dim: int) -> Tiling:
-        return Tiling(neurons=0, examples=256, gram_neurons=0, gram_examples=0, workspace=2**28)
+        return Tiling(CPU_WORKSPACE)
 
     def hardware(self) -> str:
         return processor_name()

@@ -88,20 +88,19 @@ class Reference:
         return np.concatenate(parts)
 
     def _loss_and_grad(self, w: Floats, examples: Examples, eps: float) -> tuple[Floats, Floats]:
-        loss, where_positive, where_negative = self._one_sided_gradients(w, examples, eps)
-        at_zero = (where_positive + where_negative) / 2
-        return loss, np.select([w > 0, w < 0], [where_positive, where_negative], at_zero)
+        loss, (if_positive, if_negative, if_zero) = self._gradients_by_sign(w, examples, eps)
+        return loss, np.select([w > 0, w < 0], [if_positive, if_negative], if_zero)
 
     def _proximal_step(self, w: Floats, examples: Examples, eps: float, time: float) -> Floats:
         """Follow each side's gradient, and keep whichever result lands on its own side of 0."""
-        _, where_positive, where_negative = self._one_sided_gradients(w, examples, eps)
-        return np.maximum(w - time * where_positive, 0) + np.minimum(w - time * where_negative, 0)
+        _, (if_positive, if_negative, _) = self._gradients_by_sign(w, examples, eps)
+        return np.maximum(w - time * if_positive, 0) + np.minimum(w - time * if_negative, 0)
 
-    def _one_sided_gradients(
+    def _gradients_by_sign(
         self, w: Floats, examples: Examples, eps: float
-    ) -> tuple[Floats, Floats, Floats]:
-        """The loss, and ∂L/∂w (m, d) as it is for a positive weight and for a negative one."""
-        loss, where_positive, where_negative = np.zeros(()), np.zeros_like(w), np.zeros_like(w)
+    ) -> tuple[Floats, Floats]:
+        """The loss, and (3, m, d): ∂L/∂w as it is for a positive, a negative and a zero weight."""
+        loss, gradients = np.zeros(()), np.zeros((3, *w.shape))
         for rows in blocks(len(examples.y), self._block_size):
             x, y = examples.block(rows)
             lower, upper = box_around(x, eps, self._clip)
@@ -109,9 +108,10 @@ class Reference:
             loss += np.logaddexp(0, -margins).sum()
             loss_slopes = -np.exp(-np.logaddexp(0, margins))[:, None] * slopes
             on_least, on_most = loss_slopes * (slopes > 0), loss_slopes * (slopes < 0)
-            where_positive += on_least.T @ lower + on_most.T @ upper
-            where_negative += on_least.T @ upper + on_most.T @ lower
-        return loss, where_positive, where_negative
+            gradients[0] += on_least.T @ lower + on_most.T @ upper
+            gradients[1] += on_least.T @ upper + on_most.T @ lower
+            gradients[2] += loss_slopes.T @ ((lower + upper) / 2)
+        return loss, gradients
 
 
 def _margins_and_slopes(

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     args = _parser(words[0] if words else None).parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an encoding may lack ε, or a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return args.run(args)
     except BrokenPipeError:

@@ -16,11 +16,16 @@ def labels_for(net: Net, data: Dataset) -> NDArray[Any]:
         raise InputError(f"data must be a Dataset, not {type(data).__name__}: use Dataset(x, y)")
     if net.outputs == 1:
         return data.y
-    if len(data.classes) > net.outputs:
+    if len(data.classes) == net.outputs:
+        return data.labels
+    # A sample may lack some classes. Its labels still fit if they are the outputs' own numbers.
+    outputs = {str(index): index for index in range(net.outputs)}
+    if not outputs.keys() >= set(data.classes):
         raise InputError(
-            f"{data.name} has {len(data.classes)} classes, but the network {net.outputs} outputs"
+            f"the labels do not fit: {data.name} has {len(data.classes)} classes, but the network "
+            f"has {net.outputs} outputs, and the classes are not named 0 to {net.outputs - 1}"
         )
-    return data.labels
+    return np.array([outputs[name] for name in data.classes])[data.labels]
 
 
 def is_certified(margins: NDArray[Any]) -> NDArray[np.bool_]:

@@ -1,0 +1,52 @@
+"""Repeating a step on a GPU as one XLA loop: one launch a call, and no waiting for the device."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.optimizers import State
+from ibpbench.backends.seam import Examples, Settings, Step
+
+
+@jax.jit
+def take(examples: Examples, rows: jax.Array | NDArray[np.int64]) -> Examples:
+    """The batch of `examples` with these indices."""
+    return Examples(*(array.at[rows].get(mode="promise_in_bounds") for array in examples))
+
+
+@dataclass
+class ScanLoop:
+    """See `seam.Loop`. The number of steps is compiled in."""
+
+    step: Step
+    fixed: Any
+    examples: Examples
+    warm_up_steps: int | None = None
+
+    def __call__(
+        self, state: State, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
+    ) -> State:
+        return scan_steps(self.step, state, self.fixed, self.examples, rows, settings)
+
+
+@partial(jax.jit, static_argnames="step", donate_argnames="state")
+def scan_steps(
+    step: Step,
+    state: State,
+    fixed: Any,
+    examples: Examples,
+    rows: jax.Array | None,
+    settings: jax.Array,
+) -> State:
+    """The state after a step for each of `rows` (steps, batch) and `settings` (steps, 3)."""
+
+    def body(state: State, inputs: tuple[jax.Array | None, jax.Array]) -> tuple[State, None]:
+        batch_rows, scalars = inputs
+        batch = examples if batch_rows is None else take(examples, batch_rows)
+        return step(state, fixed, batch, Settings(*scalars)), None
+
+    return jax.lax.scan(body, state, (rows, settings))[0]

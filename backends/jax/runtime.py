@@ -1,0 +1,93 @@
+"""JAX on one device."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.jax.loops import ScanLoop, take
+from ibpbench.backends.loops import PythonLoop
+from ibpbench.backends.memory import free_host_bytes
+from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, gpu_tiling
+
+NO_GPU_REMEDY = "use the device cpu, or install this package's cuda extra on a machine with a GPU"
+
+# XLA's products gain from size, up to the 32 MB above which malloc maps fresh pages on every call.
+_CPU_TILE_BYTES = 26_000_000
+
+
+def gpu_count() -> int:
+    """The number of CUDA devices that JAX can use."""
+    try:
+        return len(_devices("cuda"))
+    except RuntimeError:  # how JAX says that it has no such platform
+        return 0
+
+
+def _devices(platform: str) -> Sequence[Any]:
+    """JAX's devices. If this starts JAX, it is told not to take most of each card at once."""
+    setting = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    if setting in os.environ:
+        return jax.devices(platform)
+    os.environ[setting] = "false"
+    try:
+        return jax.devices(platform)
+    finally:
+        del os.environ[setting]
+
+
+class Runtime:
+    """See `seam.Runtime`."""
+
+    def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
+        self.device, self.dtype = "cpu" if gpu is None else f"cuda:{gpu}", dtype
+        self._on_cpu = gpu is None
+        self._device = _devices("cpu")[0] if gpu is None else _devices("cuda")[gpu]
+
+    @contextmanager
+    def scope(self, *, tf32: bool = False) -> Iterator[None]:
+        with (
+            jax.enable_x64(self.dtype == np.float64),
+            jax.default_matmul_precision("tensorfloat32" if tf32 else "highest"),
+            jax.default_device(self._device),
+        ):
+            yield
+
+    def put(self, array: NDArray[Any]) -> jax.Array:
+        copy = np.array(array, self.dtype if array.dtype.kind == "f" else np.int32, order="C")
+        return jax.device_put(copy, self._device, may_alias=False)
+
+    def get(self, array: jax.Array) -> NDArray[Any]:
+        # JAX caches the host's copy on the array, which for the weights would double their memory.
+        return np.asarray(array if self._on_cpu else array.copy())
+
+    def wait(self, arrays: Sequence[jax.Array]) -> None:
+        jax.block_until_ready(arrays)
+
+    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
+        if self._on_cpu:  # where the body of an XLA loop runs slower than the same code outside
+            return PythonLoop(step, fixed, examples, take)
+        return ScanLoop(step, fixed, examples)
+
+    def tiling(self, dim: int) -> Tiling:
+        if not self._on_cpu:
+            return gpu_tiling(dim, self._device.memory_stats()["bytes_limit"])
+        neurons = max(1, _CPU_TILE_BYTES // (max(dim, 784) * self.dtype.itemsize))
+        return Tiling(CPU_WORKSPACE, examples=512, neurons=neurons)
+
+    def hardware(self) -> str:
+        return processor_name() if self._on_cpu else self._device.device_kind
+
+    def free_bytes(self) -> int:
+        if self._on_cpu:
+            return free_host_bytes()
+        stats = self._device.memory_stats()
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+
+    def peak_bytes(self) -> int | None:
+        return None if self._on_cpu else self._device.memory_stats()["peak_bytes_in_use"]

@@ -1,0 +1,72 @@
+"""Matrix products by the quickest public route for each device and kind of data."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_SMALL = 2**22  # multiplications, below which a convolution's set-up outweighs its speed
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left rightᵀ, for `left` (n, k) and `right` (m, k). It can be differentiated.
+
+    A 1×1 convolution is the public way to oneDNN, which on AMD processors multiplies float32
+    matrices up to twice as fast as the default library.
+    """
+    if not left.is_cpu or left.dtype != torch.float32 or left.numel() * len(right) < _SMALL:
+        return left @ right.T
+    image = left.contiguous()[None, :, None].permute(0, 3, 1, 2)  # n pixels, channels last
+    return functional.conv2d(image, right[:, :, None, None])[0, :, :, 0].T
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    """A matrix (rows, k) that multiplies one panel (1, k, columns) at a time."""
+
+    matrix: Tensor
+
+    def times(self, panels: Tensor) -> Tensor:
+        """(1, rows, columns)."""
+        return (self.matrix @ panels[0])[None]
+
+
+@dataclass(frozen=True)
+class SparseMatrix:
+    """A matrix (rows, k) on the CPU that multiplies several panels (count, k, columns) at once.
+
+    Each row of the result is a weighted sum of a panel's rows, which is what `embedding_bag`
+    computes, and the zeros cost nothing. With the indices repeated for each panel, every thread
+    works on panels of its own, and they stay in its cache for the operations that follow.
+    """
+
+    indices: Tensor
+    offsets: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, matrix: Tensor, count: int) -> Self:
+        """The nonzero entries of `matrix`, ready for `count` panels."""
+        dense = matrix.numpy()  # NumPy finds them several times as fast
+        rows, k = dense.shape
+        flat = np.flatnonzero(dense != 0).astype(np.int32)
+        starts = np.searchsorted(flat, np.arange(rows, dtype=np.int32) * k).astype(np.int32)
+        panel = np.arange(count, dtype=np.int32)[:, None]
+        indices, offsets = flat % k + panel * k, starts + panel * len(flat)
+        values = np.tile(dense.take(flat), count)
+        return cls(*(torch.from_numpy(array.ravel()) for array in (indices, offsets, values)))
+
+    def times(self, panels: Tensor) -> Tensor:
+        """(count, rows, columns)."""
+        count, _, columns = panels.shape
+        sums = functional.embedding_bag(
+            self.indices,
+            panels.view(-1, columns),
+            self.offsets,
+            mode="sum",
+            per_sample_weights=self.values,
+        )
+        return sums.view(count, -1, columns)

@@ -1,0 +1,90 @@
+"""PyTorch on one device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.loops import PythonLoop
+from ibpbench.backends.memory import free_host_bytes
+from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, gpu_tiling
+from ibpbench.backends.torch.loops import GraphLoop, take
+
+NO_GPU_REMEDY = "use the device cpu, or a CUDA build of torch on a machine with a GPU"
+
+_CPU_TILE_BYTES = 800_000  # for each thread: about what its second-level cache holds
+
+
+def gpu_count() -> int:
+    """The number of CUDA devices that torch can use."""
+    return torch.cuda.device_count()
+
+
+class Runtime:
+    """See `seam.Runtime`."""
+
+    def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
+        self.device, self.dtype = "cpu" if gpu is None else f"cuda:{gpu}", dtype
+        self._gpu = gpu
+
+    @contextmanager
+    def scope(self, *, tf32: bool = False) -> Iterator[None]:
+        backends: Any = torch.backends
+        on_cpu = self._gpu is None
+        switches = (
+            [backends.mkldnn.matmul, backends.mkldnn.conv]
+            if on_cpu
+            else [backends.cuda.matmul, backends.cudnn.conv]
+        )
+        with ExitStack() as stack:
+            for switch in switches:
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "tf32" if tf32 else "ieee"
+            if torch.is_autocast_enabled(kind := "cpu" if on_cpu else "cuda"):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            if not on_cpu:
+                stack.enter_context(torch.cuda.device(self._gpu))
+            yield
+
+    def put(self, array: NDArray[Any]) -> Tensor:
+        copy = np.array(array, self.dtype if array.dtype.kind == "f" else np.int64, order="C")
+        # On the CPU too it is copied again, into memory that torch has aligned for vector loads.
+        return torch.from_numpy(copy).to(self.device, copy=True)
+
+    def get(self, array: Tensor) -> NDArray[Any]:
+        return array.numpy(force=True)
+
+    def wait(self, arrays: Sequence[Tensor]) -> None:
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
+
+    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
+        if self._gpu is None:
+            return PythonLoop(step, fixed, examples, take)
+        return GraphLoop(step, fixed, examples)
+
+    def tiling(self, dim: int) -> Tiling:
+        if self._gpu is not None:
+            return gpu_tiling(dim, torch.cuda.get_device_properties(self._gpu).total_memory)
+        tile_bytes = _CPU_TILE_BYTES * max(2, torch.get_num_threads())
+        neurons = 64 * max(1, round(tile_bytes / (64 * dim * self.dtype.itemsize)))
+        return Tiling(CPU_WORKSPACE, neurons=min(neurons, 4096))
+
+    def hardware(self) -> str:
+        return processor_name() if self._gpu is None else torch.cuda.get_device_name(self._gpu)
+
+    def free_bytes(self) -> int:
+        if self._gpu is None:
+            return free_host_bytes()
+        cached = torch.cuda.memory_reserved(self._gpu) - torch.cuda.memory_allocated(self._gpu)
+        return torch.cuda.mem_get_info(self._gpu)[0] + cached
+
+    def peak_bytes(self) -> int | None:
+        return None if self._gpu is None else torch.cuda.max_memory_allocated(self._gpu)

@@ -1,0 +1,194 @@
+"""The closed forms of the two-layer network in PyTorch. See `backends.two_layer` for the symbols.
+
+A tile is one tensor (panels, d, columns), with a neuron in each column. Only sparse products use
+more than one panel.
+"""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from ibpbench.backends.inputs import Clip
+from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.seam import Examples, Runtime
+from ibpbench.backends.torch.products import DenseMatrix, SparseMatrix, product
+from ibpbench.backends.two_layer import TILE_MULTIPLE, Drift, Tile, TwoLayerModel, tile_size
+
+# Sparse products pay below this share of nonzero values, and from this width, which must repay
+# the search for them.
+SPARSE_DENSITY = 0.4
+SPARSE_WIDTH = 256
+
+
+def load(runtime: Runtime, net: TwoLayerNet, clip: Clip, x: NDArray[Any] | None) -> TwoLayerModel:
+    """The `Model` of `net`, with kernels that suit the device and the examples `x`."""
+    tiling = runtime.tiling(net.w.shape[1])
+    size = tile_size(net.width, tiling.gram_neurons if x is None else tiling.neurons)
+    kernels = Kernels()
+    if x is not None and runtime.dtype == np.float32:
+        if runtime.device != "cpu":
+            kernels = Kernels(fused=_has_triton(runtime.device))
+        elif net.width >= SPARSE_WIDTH and np.count_nonzero(x) < SPARSE_DENSITY * x.size:
+            kernels = Kernels(sparse_panels=max(1, size // TILE_MULTIPLE))
+    return TwoLayerModel(kernels, runtime, net, size)
+
+
+def _has_triton(device: str) -> bool:
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return has_bfloat16 and importlib.util.find_spec("triton") is not None
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    y: Tensor
+    matrix: DenseMatrix | SparseMatrix
+
+
+class Pull(NamedTuple):
+    matrix: DenseMatrix | SparseMatrix  # (d, n): b = a ∘ (matrix A)
+    shrink: Tensor | None  # (n,): μ = shrink A
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """See `two_layer.TileKernels`."""
+
+    sparse_panels: int = 0  # 0 for dense products
+    fused: bool = False  # whether `descend` is one Triton kernel
+    arrays_per_tile = 1
+
+    def pack(self, w: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        return (w.reshape(self.sparse_panels or 1, -1, w.shape[1]).transpose(0, 2, 1),)
+
+    def unpack(self, tile: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        (w,) = tile
+        return w.transpose(0, 2, 1).reshape(-1, w.shape[1])
+
+    def batch(self, examples: Examples) -> Batch:
+        return Batch(examples.x, examples.y, self._matrix(examples.x))
+
+    def margin_sums(
+        self, tile: Tile, a: Tensor, batch: Batch, radii: Sequence[float], sums: Tensor | None
+    ) -> Tensor:
+        (w,), a = tile, _by_panel(a, tile[0])
+        products, signed_norms = batch.matrix.times(w), a * _norms(w) if any(radii) else a
+        if sums is None:
+            sums = products.new_zeros(len(radii), len(batch.y))
+        for eps, total in zip(radii, sums, strict=True):
+            z = torch.addcmul(products, batch.y[:, None], signed_norms, value=-eps)
+            total += _row_sums(z.relu_(), a)
+        return sums
+
+    def forward(
+        self, tile: Tile, a: Tensor, batch: Batch, eps: Any, sums: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        (w,), a = tile, _by_panel(a, tile[0])
+        shifts = None if eps is None else _norms(w).mul_(a).mul_(eps)
+        z = batch.matrix.times(w)
+        if shifts is not None:
+            z.addcmul_(batch.y[:, None], shifts, value=-1)
+        gates = z.relu_().bool()
+        total = _row_sums(z, a)
+        return total if sums is None else sums.add_(total), gates
+
+    def loss(self, batch: Batch, sums: Tensor, scale: float) -> Tensor:
+        return -functional.logsigmoid(scale * batch.y * sums).sum()
+
+    def pull(self, batch: Batch, sums: Tensor, scale: float, eps: Any, rate: Any) -> Pull:
+        weights = (batch.y * sums).mul_(-scale).sigmoid_().mul_(scale * rate)
+        # Arithmetic on subnormal numbers is slow, and these are far too small to move a weight.
+        if weights.is_cpu:
+            weights.masked_fill_(weights < torch.finfo(weights.dtype).tiny ** 0.75, 0)
+        weighted = batch.x * (weights * batch.y)[:, None]
+        return Pull(self._matrix(weighted.T), None if eps is None else weights * eps)
+
+    def drift(self, a: Tensor, gates: Tensor, pull: Pull) -> Drift:
+        b, *mu = _unsigned_drift(gates, pull, a.dtype)
+        return b.mul_(_by_panel(a, b)), *mu
+
+    def gradient(self, tile: Tile, drift: Drift) -> Tile:
+        (w,), (b, *mu) = tile, drift
+        return (w.sign() * mu[0] - b if mu else -b,)
+
+    def move(self, tile: Tile, drift: Drift, proximal: bool) -> Tile:
+        (w,), (b, *mu) = tile, drift
+        if mu and not proximal:
+            w.addcmul_(w.sign(), mu[0], value=-1)
+        w.add_(b)
+        if mu and proximal:
+            w.sub_(w.clamp(-mu[0], mu[0]))
+        return tile
+
+    def descend(self, tile: Tile, a: Tensor, gates: Tensor, pull: Pull, proximal: bool) -> Tile:
+        (w,) = tile
+        if self.fused and isinstance(pull.matrix, DenseMatrix):
+            from ibpbench.backends.torch.fused import descend  # imports Triton
+
+            descend(w[0], a, gates[0], pull.matrix.matrix.T, pull.shrink, proximal)
+        elif proximal:
+            self.move(tile, self.drift(a, gates, pull), proximal)
+        else:  # one pass over the tile fewer than `drift` and `move` take
+            b, *mu = _unsigned_drift(gates, pull, w.dtype)
+            if mu:
+                w.addcmul_(w.sign(), mu[0], value=-1)
+            w.addcmul_(b, _by_panel(a, w))
+        return tile
+
+    def bound_sums(self, tile: Tile, a: Tensor, centre: Tensor, radius: Tensor) -> Tensor:
+        w = tile[0][0].T
+        middle, spread = product(centre, w), product(radius, w.abs()).mul_(a)
+        return torch.stack([(middle - spread).relu_() @ a, (middle + spread).relu_() @ a])
+
+    def gram_factors(
+        self, tile: Tile, a: Tensor, examples: Examples, eps: Any
+    ) -> tuple[Tensor, ...]:
+        w, (x, y) = tile[0][0].T.contiguous(), examples
+        z = product(x, w)
+        if eps is None:
+            return (z.gt_(0),)
+        gates = z.addr_(y, a * w.abs().sum(1), alpha=-eps).gt_(0)
+        signs = w.sign()
+        q = product(x * y[:, None], signs * a[:, None]).sub_(signs.abs().sum(1), alpha=eps / 2)
+        return gates, q.mul_(gates)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return product(left, right)
+
+    def _matrix(self, matrix: Tensor) -> DenseMatrix | SparseMatrix:
+        if self.sparse_panels:
+            return SparseMatrix.of(matrix.contiguous(), self.sparse_panels)
+        return DenseMatrix(matrix)
+
+
+def _by_panel(a: Tensor, panels: Tensor) -> Tensor:
+    return a.view(len(panels), 1, -1)
+
+
+def _norms(w: Tensor) -> Tensor:
+    """(panels, 1, columns): |w_r|₁. The one-pass form is not vectorised on the CPU."""
+    if w.is_cpu:
+        return w.abs().sum(1, keepdim=True)
+    return torch.linalg.vector_norm(w, 1, dim=1, keepdim=True)
+
+
+def _row_sums(activations: Tensor, a: Tensor) -> Tensor:
+    """(n,): Σ_r a_r activations_ir, which may overwrite `activations`."""
+    if len(a) == 1:
+        return activations[0] @ a[0, 0]
+    return activations.mul_(a).sum(2).sum(0)
+
+
+def _unsigned_drift(gates: Tensor, pull: Pull, dtype: torch.dtype) -> Drift:
+    """(a ∘ b, μ)."""
+    ones = gates.view(torch.uint8).to(dtype)  # converting from bool is not vectorised
+    b = pull.matrix.times(ones)
+    if pull.shrink is None:
+        return (b,)
+    return b, ones.mul_(pull.shrink[:, None]).sum(1, keepdim=True)

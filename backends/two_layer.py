@@ -1,0 +1,257 @@
+"""The two-layer network on a device, cut into tiles of neurons, around one framework's kernels.
+
+With s = y aᵀ, z = X Wᵀ - ε s ∘ |w|₁, gates A = [z > 0] and p = sigmoid(-u):
+
+    u_i      = m^-1/2 Σ_r s_ir relu(z_ir)
+    -∂L/∂w_r = b_r - μ_r sign(w_r),   b_r = m^-1/2 Σ_i p_i A_ir s_ir x_i,   μ_r = ε m^-1/2 Σ_i p_i A_ir
+
+So a step is two sweeps over the tiles with one matrix product each: the first sums u and keeps the
+gates, and the second finds the drift (b, μ) and moves the tile. Only gates outlive their tile.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.gram import GramKernels, two_layer_gram
+from ibpbench.backends.layers import Array
+from ibpbench.backends.memory import blocks
+from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.optimizers import State
+from ibpbench.backends.seam import Examples, Runtime, Settings, Step, StepKind
+
+Tile: TypeAlias = tuple[Array, ...]  # the weights of some neurons, laid out as the kernels choose
+Drift: TypeAlias = tuple[Array, ...]  # b, then μ unless ε = 0
+
+TILE_MULTIPLE = 64  # whole vector registers
+
+
+class TileKernels(GramKernels, Protocol):
+    """One framework's computations on one tile. `a` holds its output signs, and 0 for padding.
+
+    ε = None stands for standard training, and saves all the work that ε would multiply.
+    `sums` is Σ_r a_r relu(z_ir) over the tiles so far, or None before the first.
+    """
+
+    arrays_per_tile: int
+
+    def pack(self, w: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        """Weights (neurons, d) in the layout of a tile."""
+
+    def unpack(self, tile: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """The inverse of `pack`."""
+
+    def batch(self, examples: Examples) -> Any:
+        """A block of examples, made ready to be multiplied by every tile."""
+
+    def margin_sums(
+        self, tile: Tile, a: Array, batch: Any, radii: Sequence[float], sums: Array
+    ) -> Array:
+        """(radii, n): `sums` with this tile added, at every radius from one product."""
+
+    def forward(self, tile: Tile, a: Array, batch: Any, eps: Any, sums: Array) -> tuple[Array, Any]:
+        """`sums` (n,) with this tile added, and its gates."""
+
+    def loss(self, batch: Any, sums: Array, scale: float) -> Array:
+        """Σ_i log(1 + exp(-u_i)), where u = scale · y ∘ sums."""
+
+    def pull(self, batch: Any, sums: Array, scale: float, eps: Any, rate: Any) -> Any:
+        """The examples, weighted so that their product with the gates is `rate` times the drift."""
+
+    def drift(self, a: Array, gates: Any, pull: Any) -> Drift:
+        """(b, μ)."""
+
+    def gradient(self, tile: Tile, drift: Drift) -> Tile:
+        """μ sign(w) - b."""
+
+    def move(self, tile: Tile, drift: Drift, proximal: bool) -> Tile:
+        """In place: w + b - μ sign(w), or if `proximal`, soft_threshold(w + b, μ)."""
+
+    def descend(self, tile: Tile, a: Array, gates: Any, pull: Any, proximal: bool) -> Tile:
+        """`drift`, then `move`, as one computation."""
+
+    def bound_sums(self, tile: Tile, a: Array, centre: Array, radius: Array) -> Array:
+        """(2, n): this tile's share of √m times the lower and upper bounds on f."""
+
+
+def tile_size(width: int, largest: int) -> int:
+    """The size of the fewest equal tiles that cover `width`. Equal tiles compile once."""
+    size = math.ceil(width / math.ceil(width / largest))
+    return size if size <= TILE_MULTIPLE else TILE_MULTIPLE * math.ceil(size / TILE_MULTIPLE)
+
+
+class TwoLayerModel:
+    """The `Model` of a `TwoLayerNet`. `features` picks the columns of x that the kernels read."""
+
+    def __init__(
+        self,
+        kernels: TileKernels,
+        runtime: Runtime,
+        net: TwoLayerNet,
+        size: int,
+        features: NDArray[np.int64] | slice = slice(None),
+    ) -> None:
+        self._kernels, self._runtime, self._features = kernels, runtime, features
+        self._shape, self._size, self._spans = net.w.shape, size, blocks(net.width, size)
+        self._tiling = runtime.tiling(net.w.shape[1])
+        fitting = self._tiling.workspace // (4 * size * runtime.dtype.itemsize)
+        block_size = max(1, min(self._tiling.examples, fitting))
+        self._sweeps = _Sweeps(kernels, 1 / math.sqrt(net.width), block_size)
+        self.params = self.to_device(net.parameters)
+        self.fixed = [runtime.put(self._padded(net.a[span])) for span in self._spans]
+
+    def to_device(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        (w,) = arrays
+        tiles = (self._kernels.pack(self._padded(w[span])) for span in self._spans)
+        return [self._runtime.put(part) for tile in tiles for part in tile]
+
+    def to_host(self, arrays: Sequence[Array]) -> tuple[NDArray[Any], ...]:
+        w = np.empty(self._shape, self._runtime.dtype)
+        for span, tile in zip(self._spans, self._sweeps.tiles(arrays), strict=True):
+            padded = self._kernels.unpack([self._runtime.get(part) for part in tile])
+            w[span] = padded[: span.stop - span.start]
+        return (w,)
+
+    def examples(self, x: NDArray[Any], labels: NDArray[np.int64]) -> Examples:
+        return Examples(
+            self._runtime.put(x[:, self._features]), self._runtime.put(1.0 - 2 * labels)
+        )
+
+    def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
+        parts = []
+        for rows in blocks(len(lower), self._sweeps.block_size):
+            low, high = (end[rows].astype(np.float64) / 2 for end in (lower, upper))
+            box = self._runtime.put(high + low), self._runtime.put(high - low)
+            parts.append(sum(self._kernels.bound_sums(*tile, *box) for tile in self._neurons()))
+        return self._gathered(parts)
+
+    def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
+        parts = []
+        for batch in self._sweeps.batches(examples):
+            sums = None
+            for tile, a in self._neurons():
+                sums = self._kernels.margin_sums(tile, a, batch, tuple(radii), sums)
+            parts.append(sums)
+        return self._gathered(parts) * self._runtime.get(examples.y)[:, None]
+
+    def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
+        tiles = self._sweeps.tiles(self.params)
+        loss, drifts = self._sweeps.drifts(tiles, self.fixed, examples, eps or None, 1.0)
+        return loss, self._sweeps.gradient(tiles, drifts)
+
+    def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
+        spans = blocks(len(examples.y), self._tiling.gram_examples)
+        neurons, width = self._neurons(), self._shape[0]
+        return two_layer_gram(self._kernels, self._runtime, neurons, width, examples, eps, spans)
+
+    def step(self, kind: StepKind) -> Step:
+        return _Step(self._sweeps, kind)
+
+    def _neurons(self) -> list[tuple[Tile, Array]]:
+        return list(zip(self._sweeps.tiles(self.params), self.fixed, strict=True))
+
+    def _padded(self, array: NDArray[Any]) -> NDArray[Any]:
+        """A whole tile's worth. Neurons of zeros are never active, so they stay zeros."""
+        missing = self._size - len(array)
+        return np.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)) if missing else array
+
+    def _gathered(self, parts: list[Array]) -> NDArray[Any]:
+        """(k, n, 1), scaled by m^-1/2, from blocks of sums (k, block)."""
+        sums = np.concatenate([self._runtime.get(part) for part in parts], axis=1)
+        return sums[:, :, None] * self._sweeps.scale
+
+
+@dataclass(frozen=True)
+class _Sweeps:
+    """The passes over the tiles that gradients and steps are made of. `scale` is m^-1/2."""
+
+    kernels: TileKernels
+    scale: float
+    block_size: int
+
+    def tiles(self, params: Sequence[Array]) -> list[Tile]:
+        return [tuple(params[span]) for span in blocks(len(params), self.kernels.arrays_per_tile)]
+
+    def batches(self, examples: Examples) -> Iterator[Any]:
+        spans = blocks(len(examples.y), self.block_size)
+        for rows in spans:
+            yield self.kernels.batch(examples if len(spans) == 1 else examples.block(rows))
+
+    def forward(
+        self, tiles: list[Tile], signs: list[Array], batch: Any, eps: Any
+    ) -> tuple[Array, list[Any]]:
+        sums, gates = None, []
+        for tile, a in zip(tiles, signs, strict=True):
+            sums, tile_gates = self.kernels.forward(tile, a, batch, eps, sums)
+            gates.append(tile_gates)
+        return sums, gates
+
+    def drifts(
+        self, tiles: list[Tile], signs: list[Array], examples: Examples, eps: Any, rate: Any
+    ) -> tuple[Array, list[Drift]]:
+        """The summed loss, and `rate` times each tile's drift, over any number of examples."""
+        loss, totals = 0, [()] * len(tiles)
+        for batch in self.batches(examples):
+            sums, gates = self.forward(tiles, signs, batch, eps)
+            loss += self.kernels.loss(batch, sums, self.scale)
+            pull = self.kernels.pull(batch, sums, self.scale, eps, rate)
+            for index, a in enumerate(signs):
+                drift = self.kernels.drift(a, gates[index], pull)
+                totals[index] = _added(totals[index], drift)
+        return loss, totals
+
+    def gradient(self, tiles: list[Tile], drifts: list[Drift]) -> list[Array]:
+        pairs = zip(tiles, drifts, strict=True)
+        return [part for tile, drift in pairs for part in self.kernels.gradient(tile, drift)]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A `Step` that compares by value, so that runs of one kind share a compilation."""
+
+    sweeps: _Sweeps
+    kind: StepKind
+
+    def __call__(self, state: State, signs: Any, examples: Examples, settings: Settings) -> State:
+        sweeps, optimizer, count = self.sweeps, self.kind.optimizer, len(examples.y)
+        tiles, eps = sweeps.tiles(state.params), settings.eps if self.kind.robust else None
+        if optimizer.is_local and not self.kind.mixed and count <= sweeps.block_size:
+            moved = self._descended(tiles, signs, examples, eps, settings.lr / count)
+            return state._replace(params=[part for tile in moved for part in tile])
+
+        rate = (settings.lr if optimizer.is_local else 1.0) / count
+        kappa = settings.kappa if self.kind.mixed else 0.0
+        _, drifts = sweeps.drifts(tiles, signs, examples, eps, (1 - kappa) * rate)
+        if self.kind.mixed:
+            _, clean = sweeps.drifts(tiles, signs, examples, None, kappa * rate)
+            drifts = list(map(_added, drifts, clean))
+        if not optimizer.is_local:
+            return optimizer.update(state, sweeps.gradient(tiles, drifts), settings.lr)
+        proximal = optimizer.name == "proximal"
+        moved = [sweeps.kernels.move(*pair, proximal) for pair in zip(tiles, drifts, strict=True)]
+        return state._replace(params=[part for tile in moved for part in tile])
+
+    def _descended(
+        self, tiles: list[Tile], signs: list[Array], examples: Examples, eps: Any, rate: Any
+    ) -> list[Tile]:
+        """The step for a batch of one block, which never stores a gradient."""
+        sweeps, proximal = self.sweeps, self.kind.optimizer.name == "proximal"
+        batch = sweeps.kernels.batch(examples)
+        sums, gates = sweeps.forward(tiles, signs, batch, eps)
+        pull = sweeps.kernels.pull(batch, sums, sweeps.scale, eps, rate)
+        for index in reversed(range(len(tiles))):  # the last tiles are still in the cache
+            tiles[index] = sweeps.kernels.descend(
+                tiles[index], signs[index], gates.pop(), pull, proximal
+            )
+        return tiles
+
+
+def _added(first: Drift, second: Drift) -> Drift:
+    """The sum of two drifts, where either may be empty or lack μ."""
+    shared = min(len(first), len(second))
+    sums = tuple(a + b for a, b in zip(first, second, strict=False))
+    return sums + first[shared:] + second[shared:]

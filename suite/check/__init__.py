@@ -1,0 +1,1 @@
+"""Proof that the backends agree with the float64 reference."""

@@ -1,0 +1,181 @@
+"""What is compared: each operation is a function from a backend to an array."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.inputs import Clip, box_around
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.suite.check import problems
+from ibpbench.suite.check.problems import Problem
+from ibpbench.suite.check.tolerances import Kind
+from ibpbench.suite.training.evaluation import mean_loss
+
+Compute: TypeAlias = Callable[[Backend], Any]
+
+_SGD, _PROXIMAL, _ADAM = Optimizer(), Optimizer("proximal"), Optimizer("adam")
+_DIFFERENCE_STEP = 1e-6
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`compute` gives an array, or for a trajectory an iterator of one array per step.
+
+    It is compared with `expected` on the reference, which is `compute` itself if not given. The
+    reference has no gradients for general networks, so their training is compared with a `peer`.
+    """
+
+    name: str
+    problem: str
+    compute: Compute
+    kind: Kind = "operation"
+    expected: Compute | None = None
+    peer: bool = False
+
+
+def operations() -> Iterator[Operation]:
+    """Every comparison. Together they reach every kernel that a backend can choose."""
+    for problem in problems.mnist(), problems.dense():
+        yield from _two_layer_operations(problem)
+    yield from _general_operations(problems.every_layer())
+    cnn = problems.cnn()
+    yield Operation("margins, clipped", cnn.name, partial(_margins, cnn, cnn.clip))
+    adam = partial(_trajectory, cnn, _ADAM, lr=1e-3, count=50, batch_size=32, clip=cnn.clip)
+    yield Operation("50 Adam steps", cnn.name, adam, "adam", peer=True)
+
+
+def _two_layer_operations(problem: Problem) -> Iterator[Operation]:
+    few, batch, many = problem.first(48), problem.first(100), problem.first(700)
+    single = {
+        "bounds": partial(_bounds, many),
+        "margins": partial(_margins, many, None),
+        "margins, clipped": partial(_margins, many, problem.clip),
+        "loss": partial(_loss, many),
+        "gradient": partial(_gradient, many, None),
+        "gradient, clipped": partial(_gradient, batch, problem.clip),
+        "Gram matrix": partial(_gram, few, None),
+        "standard step": partial(_change, batch, _SGD, eps=0.0),
+        "IBP step": partial(_change, batch, _SGD),
+        "full-batch step": partial(_change, many, _SGD),
+        "flow step": partial(_change, batch, _PROXIMAL),
+        "step with κ, clipped norm": partial(_change, batch, Optimizer(grad_clip=0.1), kappa=0.3),
+    }
+    for name, compute in single.items():
+        yield Operation(name, problem.name, compute)
+    sgd = partial(_trajectory, problem, _SGD, lr=10, count=100, batch_size=64)
+    yield Operation("100 SGD steps", problem.name, sgd, "trajectory")
+    yield Operation("an epoch in one call", problem.name, partial(_epoch, many), "trajectory")
+
+
+def _general_operations(problem: Problem) -> Iterator[Operation]:
+    name, clip = problem.name, problem.clip
+    yield Operation("bounds", name, partial(_bounds, problem))
+    yield Operation("margins, clipped", name, partial(_margins, problem, clip))
+    yield Operation("loss", name, partial(_loss, problem), expected=partial(_summed_loss, problem))
+    yield Operation("input gradient", name, partial(_input_gradient, problem))
+    few = problem.first(10)
+
+    def gradient(reference: Backend) -> NDArray[Any]:
+        return _differences(few, lambda moved: _summed_loss(moved, reference, clip))
+
+    def gram(reference: Backend) -> NDArray[Any]:
+        gradients = _differences(few, lambda moved: _margins(moved, clip, reference))
+        return gradients.T @ gradients
+
+    yield Operation(
+        "gradient, clipped", name, partial(_gradient, few, clip), "differences", gradient
+    )
+    yield Operation("Gram matrix, clipped", name, partial(_gram, few, clip), "differences", gram)
+
+
+def _bounds(p: Problem, backend: Backend) -> NDArray[Any]:
+    return np.stack(backend.bounds(p.net, *box_around(p.x, p.eps, p.clip)))
+
+
+def _margins(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
+    return backend.margins(p.net, p.x, p.y, eps=p.eps, clip=clip)
+
+
+def _loss(p: Problem, backend: Backend) -> float:
+    return backend.loss_and_grad(p.net, p.x, p.y, eps=p.eps)[0]
+
+
+def _summed_loss(p: Problem, backend: Backend, clip: Clip = None) -> float:
+    return len(p.y) * mean_loss(backend.rival_margins(p.net, p.x, p.y, radii=[p.eps], clip=clip)[0])
+
+
+def _gradient(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
+    return _flat(backend.loss_and_grad(p.net, p.x, p.y, eps=p.eps, clip=clip)[1])
+
+
+def _gram(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
+    return backend.gram(p.net, p.x, p.y, eps=p.eps, clip=clip)
+
+
+def _input_gradient(p: Problem, backend: Backend) -> NDArray[Any]:
+    return backend.layered(p.net).input_gradient(p.x, np.eye(p.net.outputs)[p.y])[1]
+
+
+def _change(
+    p: Problem, optimizer: Optimizer, backend: Backend, eps: float | None = None, kappa: float = 0.0
+) -> NDArray[Any]:
+    """What one step adds to the weights. It is long, so that their own rounding does not hide it."""
+    trainer = Trainer(backend, p.net, p.x, p.y, optimizer)
+    trainer.advance(Steps.constant(1, eps=p.eps if eps is None else eps, lr=1000, kappa=kappa))
+    return _weights(trainer) - _flat(p.net.parameters)
+
+
+def _trajectory(
+    p: Problem,
+    optimizer: Optimizer,
+    backend: Backend,
+    *,
+    lr: float,
+    count: int,
+    batch_size: int,
+    clip: Clip = None,
+) -> Iterator[NDArray[Any]]:
+    trainer = Trainer(backend, p.net, p.x, p.y, optimizer, clip=clip)
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        order = rng.choice(len(p.y), batch_size, replace=False)
+        trainer.advance(Steps.constant(1, eps=p.eps, lr=lr, order=order))
+        yield _weights(trainer)
+
+
+def _epoch(p: Problem, backend: Backend) -> Iterator[NDArray[Any]]:
+    """A ramp of ε and a short last batch, through the device's own loop."""
+    trainer, count = Trainer(backend, p.net, p.x, p.y, _SGD), -(-len(p.y) // 128)
+    eps, lr = np.linspace(0, p.eps, count), np.linspace(10, 5, count)
+    trainer.advance(Steps(eps, lr, np.zeros(count), np.arange(len(p.y))[::-1].copy(), 128))
+    yield _weights(trainer)
+
+
+def _differences(p: Problem, function: Callable[[Problem], Any]) -> NDArray[Any]:
+    """(parameters, ...): the central difference of `function` along each trained number."""
+    start, shapes = _flat(p.net.parameters), [array.shape for array in p.net.parameters]
+    cuts = np.cumsum([np.prod(shape) for shape in shapes])[:-1]
+
+    def at(flat: NDArray[Any]) -> Any:
+        net = p.net.with_parameters(list(map(np.reshape, np.split(flat, cuts), shapes)))
+        return function(Problem(p.name, net, p.x, p.y, p.eps, p.clip))
+
+    moves = _DIFFERENCE_STEP * np.eye(len(start))
+    return np.array([at(start + move) - at(start - move) for move in moves]) / (
+        2 * _DIFFERENCE_STEP
+    )
+
+
+def _weights(trainer: Trainer) -> NDArray[Any]:
+    net = trainer.network()
+    return np.array(np.nan) if net is None else _flat(net.parameters)
+
+
+def _flat(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)

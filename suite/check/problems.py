@@ -1,0 +1,102 @@
+"""The seeded networks and examples on which backends are compared."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.inputs import Clip, box_around
+from ibpbench.backends.layers import ReLU
+from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.registry import REFERENCE, get_backend
+from ibpbench.datasets.load import load_dataset
+from ibpbench.suite.architectures import Architecture
+
+_KINK_DISTANCE = 2e-6  # of a layer's largest value: several times float32's error in it
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Examples `x` (n, d) with labels `y` for `net`, at radius `eps`; `clip` suits the data."""
+
+    name: str
+    net: Net
+    x: NDArray[Any]
+    y: NDArray[Any]
+    eps: float
+    clip: Clip
+
+    def first(self, count: int) -> "Problem":
+        """The same with only the first `count` examples."""
+        return Problem(self.name, self.net, self.x[:count], self.y[:count], self.eps, self.clip)
+
+
+@functools.cache
+def mnist() -> Problem:
+    """Real images, whose zeros select the sparse kernels, on a width of several tiles."""
+    data = load_dataset("mnist-2v5").take(slice(2400))
+    return _off_the_kinks(Problem("MNIST", _two_layer(600, 784), data.x, data.y, 0.004, (0, 1)))
+
+
+@functools.cache
+def dense() -> Problem:
+    """Signed data without zeros, in sizes that no block divides."""
+    rng = np.random.default_rng(1)
+    x, y = rng.uniform(-1, 1, (1200, 45)), rng.choice([-1.0, 1.0], 1200)
+    return _off_the_kinks(Problem("dense", _two_layer(333, 45), x, y, 0.02, (-1, 1)))
+
+
+@functools.cache
+def every_layer() -> Problem:
+    """A small network with a layer of every kind, and a frozen one."""
+    layers: list[dict[str, Any]] = [
+        {"type": "normalize", "mean": [0.4, 0.5], "std": [0.3, 0.2]},
+        {"type": "conv", "channels": 3, "kernel": [3, 2], "stride": [1, 2], "padding": [1, 0]},
+        {"type": "relu"},
+        {"type": "maxpool", "kernel": 2},
+        {"type": "conv", "channels": 4, "kernel": 2, "padding": 1, "bias": False},
+        {"type": "relu"},
+        {"type": "avgpool", "kernel": 2},
+        {"type": "flatten"},
+        {"type": "dense", "units": 6, "frozen": True},
+        {"type": "dense", "units": 7},
+        {"type": "relu"},
+        {"type": "dense"},
+    ]
+    net, rng = Architecture(layers, init="he").build((2, 8, 9), 3, seed=0), np.random.default_rng(2)
+    net = net.with_parameters([p + rng.normal(0, 0.1, p.shape) for p in net.parameters])
+    x, y = rng.random((40, 144)), rng.integers(0, 3, 40)
+    return _off_the_kinks(Problem("all layers", net, x, y, 0.005, (0, 1)))
+
+
+@functools.cache
+def cnn() -> Problem:
+    """The small CNN at a quarter of its width, on real images with ten arbitrary labels."""
+    x = load_dataset("mnist-2v5").x[:256]
+    net = Architecture("cnn", 64).build((1, 28, 28), 10, seed=0)
+    return Problem("CNN", net, x, np.random.default_rng(3).integers(0, 10, len(x)), 0.02, (0, 1))
+
+
+def _two_layer(width: int, dim: int) -> TwoLayerNet:
+    """A tenth of its weights are exactly zero, where the frameworks' own derivatives disagree."""
+    net = TwoLayerNet.random(width, dim, seed=0)
+    return TwoLayerNet(net.w * (np.random.default_rng(0).random(net.w.shape) > 0.1), net.a)
+
+
+def _off_the_kinks(problem: Problem) -> Problem:
+    """Without the examples for which rounding could switch a ReLU, and so a whole term."""
+    model, layers = get_backend(REFERENCE).layered(problem.net), problem.net.as_network().layers
+    before_relu = [index - 1 for index, layer in enumerate(layers) if isinstance(layer, ReLU)]
+    distances = []
+    for eps, clip in (0.0, None), (problem.eps, None), (problem.eps, problem.clip):
+        blocks = list(model.layer_bounds(*box_around(problem.x, eps, clip)))
+        for index in before_relu:
+            ends = np.abs(np.concatenate([np.hstack(block[index]) for block in blocks]))
+            sizes = np.where(ends == 0, np.inf, ends).reshape(len(ends), -1)  # 0 is exact anywhere
+            distances.append(sizes.min(axis=1) / ends.max())
+    kept = np.min(distances, axis=0) > _KINK_DISTANCE
+    return Problem(
+        problem.name, problem.net, problem.x[kept], problem.y[kept], problem.eps, problem.clip
+    )
