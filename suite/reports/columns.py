@@ -11,6 +11,7 @@ from ibpbench.suite.reports.settings import NETWORK, TRAINING, shown, training_l
 from ibpbench.suite.reports.table import PAGE_WIDTH, Table, percent
 
 ABSENT = "-"
+_WIDEST = PAGE_WIDTH + 6  # a little over reads better than a second table of one column
 
 
 class Column(NamedTuple):
@@ -36,7 +37,7 @@ def label_columns(groups: Sequence[Group]) -> list[Column]:
 
 def tables(labels: list[Column], columns: list[Column], *, narrow: bool) -> list[Table]:
     """One table or, if `narrow`, as many as it takes to fit a page. Each starts with `labels`."""
-    room = PAGE_WIDTH + 2 - sum(_width([column]) for column in labels)
+    room = _WIDEST + 2 - sum(_width([column]) for column in labels)
     pages: list[list[Column]] = [[]]
     for _, run in groupby(columns, lambda column: column.span or column.header):
         block = list(run)
@@ -62,11 +63,13 @@ def error_cell(found: Spread | None) -> str:
     return f"{percent(found.mean).removesuffix('%')}±{percent(found.deviation)}"
 
 
-def number_cell(found: Spread | None) -> str:
+def number_cell(found: Spread | None, digits: int = 3) -> str:
     """Such as "0.124", or "0.124±0.0051" where seeds differ."""
     if found is None:
         return ABSENT
-    return number(found.mean) + (f"±{number(found.deviation, 2)}" if found.deviation else "")
+    return number(found.mean, digits) + (
+        f"±{number(found.deviation, 2)}" if found.deviation else ""
+    )
 
 
 def number(value: float, digits: int = 3) -> str:

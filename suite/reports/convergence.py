@@ -13,7 +13,7 @@ from ibpbench.suite.reports.table import percent
 
 STATUSES = {
     "converged": "every training example certified",
-    "unfinished": "some are not, yet",
+    "unfinished": "not all certified yet",
     "collapsed": "loss stuck, with nearly all of a class uncertified",
     "diverged": "loss blown up",
     "failed": "stopped by an error",
@@ -121,10 +121,12 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
         "IBP-certified error: the share of examples that interval bounds do not prove correct on "
         "the whole ε-box. Own ε is the row's, so 0 for standard training"
         + ("; the common radii judge every row alike." if common_radii(groups) else "."),
-        f"to 0%: the first recorded {unit} with no certified training error; >N: not within N."
-        + " Times leave out compiling and evaluation.",
+        f"to 0%: the first recorded {unit} with no certified training error (>N: not within N). "
+        "Times are of training alone.",
         " ".join(f"{name}: {meaning}." for name, meaning in STATUSES.items() if name in present),
     ]
+    if any(group.settings.get("ramp") for group in groups):
+        lines.insert(1, "ramp N: the radius of training rises from 0 to ε over N epochs.")
     if any(span.startswith("PGD") for span in spans):
         lines.append(
             "PGD attack error: misclassified, or with a counterexample found. The true robust "
@@ -134,7 +136,7 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
         lines.append("step error: the largest estimate of the flow's relative error in the loss.")
     if "backend" in spans:
         lines.append(
-            "Errors are means over backends; gap is the most that two of them differ in any error "
+            "Errors are means over backends. gap: the most that two backends differ in any error "
             "of the row, on one seed."
         )
     if has_seeds(groups):
@@ -165,7 +167,7 @@ def _timing_columns(groups: Sequence[Group], span: str) -> list[Column]:
     columns = []
     for hardware, mark in hardware_marks(groups).items():
         for backend in backends(groups):
-            cells = [number_cell(timing(group, backend, hardware)) for group in groups]
+            cells = [number_cell(timing(group, backend, hardware), 2) for group in groups]
             if set(cells) != {ABSENT}:
                 columns.append(Column(f"{span} on {mark}" if mark else span, backend, cells))
     return columns

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.ticker import PercentFormatter
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter
 
 from ibpbench.suite.reports import diagnostics
 from ibpbench.suite.reports.groups import Group
@@ -23,9 +24,8 @@ _ROWS = 4
 _ALONG_A_RUN = {
     "lambda_min": "least eigenvalue of H(t)",
     "gram_drift": "drift of H(t) from H(0)",
-    "movement_max": "largest movement of a neuron",
+    "movement_max": "largest neuron movement",
     "activation_flips": "activations flipped",
-    "descent_measured": "measured rate of descent",
 }
 _FLOOR = {"color": "0.6", "linewidth": 0.8}
 
@@ -41,7 +41,7 @@ def gram_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
     legend |= {"noise floor": _FLOOR} if "lambda_min" in names else {}
     titles = [title for title, _ in rows for _ in names]
     heading = f"Gram diagnostics along training{note}"
-    sheet = Sheet(heading, titles, legend, columns=len(names), panel=(2.2, 2.1))
+    sheet = Sheet(heading, titles, legend, columns=len(names), panel=(2.3, 2.0))
     panels = iter(sheet.panels)
     for _, row in rows:
         for name in names:
@@ -51,34 +51,30 @@ def gram_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
                 if name == "lambda_min":
                     draw_history(axes, group, "noise_floor", _FLOOR)
             progress_axis(axes, row)
-            value_axis(axes, _ALONG_A_RUN[name], log=name == "descent_measured")
+            value_axis(axes, _ALONG_A_RUN[name], log=False)
             if diagnostics.is_share(name):
-                axes.yaxis.set_major_formatter(PercentFormatter(1))
+                axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
     caption = "Lines are means over seeds and backends, in a band from the least to the greatest."
     return Chart("gram-diagnostics", sheet.figure, caption)
 
 
 def layer_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
-    """The intervals' width and the ReLUs' states against the layer, as last recorded."""
+    """The intervals' width and the ReLUs' states against the layer or, for one layer, time."""
     groups = [group for group in groups if diagnostics.recorded([group], "layer1_width")]
     if not groups:
         return None
     rows, note = facets(groups, TRAINING, _ROWS)
     quantities = diagnostics.LAYER_QUANTITIES
     titles = [title for title, _ in rows for _ in quantities]
-    heading = f"Intervals by layer, after training{note}"
-    legend = trainings.legend(groups)
-    sheet = Sheet(heading, titles, legend, columns=len(quantities), panel=(2.3, 1.9))
+    deep = len(diagnostics.layer_numbers(groups)) > 1
+    heading = "Intervals by layer, after training" if deep else "The hidden layer's intervals"
+    legend = trainings.legend(groups, markers=deep)
+    sheet = Sheet(heading + note, titles, legend, columns=len(quantities), panel=(2.3, 1.9))
     panels = iter(sheet.panels)
     for _, row in rows:
-        layers = diagnostics.layer_numbers(row)
         for quantity in quantities:
             axes = next(panels)
-            for group in row:
-                means = [group.mean(latest(f"layer{layer}_{quantity}")) for layer in layers]
-                axes.plot(layers, np.array(means, dtype=float), **trainings.style(group))
-            axes.set_xticks(layers[:: 1 + len(layers) // 9])
-            axes.set_xlabel("ReLU layer")
+            (_draw_by_layer if deep else _draw_along_training)(axes, row, quantity, trainings)
             if quantity == "width":
                 value_axis(axes, "mean interval width")
             else:
@@ -86,3 +82,20 @@ def layer_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
                 axes.set(ylim=(-0.05, 1.05), ylabel=f"{quantity} ReLUs")
     caption = f"Means over seeds and backends. {diagnostics.LAYER_LEGEND}"
     return Chart("layers", sheet.figure, caption)
+
+
+def _draw_by_layer(axes: Axes, row: Sequence[Group], quantity: str, trainings: Trainings) -> None:
+    layers = diagnostics.layer_numbers(row)
+    for group in row:
+        means = [group.mean(latest(f"layer{layer}_{quantity}")) for layer in layers]
+        axes.plot(layers, np.array(means, dtype=float), **trainings.style(group))
+    axes.set_xticks(layers[:: 1 + len(layers) // 9])
+    axes.set_xlabel("ReLU layer")
+
+
+def _draw_along_training(
+    axes: Axes, row: Sequence[Group], quantity: str, trainings: Trainings
+) -> None:
+    for group in row:
+        draw_history(axes, group, f"layer1_{quantity}", trainings.style(group, markers=False))
+    progress_axis(axes, row)

@@ -9,7 +9,7 @@ from matplotlib.colors import SymLogNorm
 
 from ibpbench.suite.reports import convergence
 from ibpbench.suite.reports.groups import Group, differing, split_by
-from ibpbench.suite.reports.measures import Measure, error
+from ibpbench.suite.reports.measures import Measure, error, positions
 from ibpbench.suite.reports.panels import (
     Chart,
     Sheet,
@@ -44,7 +44,7 @@ def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
         titles += [f"{title}: {part}" if title else part for part in parts[: 2 + bool(radii)]]
     data = "" if "data" in differing(groups) else f" on {groups[0].settings['data']}"
     legend = trainings.legend(axis.groups) | _collapse_key(axis.groups)
-    heading = f"Certified error by radius of training{data}{note}"
+    heading = f"Certified error by training radius{data}{note}"
     sheet = Sheet(heading, titles, legend, columns=2 + bool(radii), panel=(2.9, 2.6))
     panels = iter(sheet.panels)
     for (_, row), chosen in zip(rows, largest, strict=True):
@@ -100,7 +100,9 @@ def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
     """The error along training, with a panel for each network and setting."""
     parts, note = facets(groups, TRAINING)
     legend = trainings.legend(groups, markers=False)
-    sheet = Sheet(f"Learning curves{note}", [title for title, _ in parts], legend)
+    widths = len({group.settings.get("width") for group in groups})
+    columns = widths if 3 <= widths <= 5 and len(parts) % widths == 0 else None  # one for each
+    sheet = Sheet(f"Learning curves{note}", [title for title, _ in parts], legend, columns=columns)
     for axes, (_, part) in zip(sheet.panels, parts, strict=True):
         _draw_curves(axes, part, trainings, markers=False)
     caption = (
@@ -166,7 +168,8 @@ def _draw_curves(
     axes: Axes, groups: Sequence[Group], trainings: Trainings, *, markers: bool
 ) -> None:
     for index, group in enumerate(groups):
-        spacing = {"markevery": (0.2 * index / len(groups), 0.2)} if markers else {}
+        stride = 1 + max(len(positions(run)) for run in group.runs) // 5
+        spacing = {"markevery": (index % stride, stride)} if markers else {}
         style = trainings.style(group, markers=markers) | spacing
         draw_history(axes, group, "certified_error", style)
     progress_axis(axes, groups)

@@ -33,21 +33,23 @@ def _convergence(groups: Sequence[Group]) -> Iterator[str]:
             where = "" if standard else f" ({_radii(_ending(chosen, 'converged'))})"
             unit = "flow time" if is_flow(runs[0]) else "epoch"
             text += f"{where}, first reaching 0% at {unit} {span_of(times)}"
+        if rest := [_CERTIFIED(run) or 0 for run in runs if run.status == "unfinished"]:
+            text += f"; {len(rest)} ended unfinished, at {span_of(rest, percent)} certified error"
         yield text + "."
 
 
 def _delay(groups: Sequence[Group]) -> Iterator[str]:
     verdicts: Counter[str] = Counter()
-    for alike in split_by(groups, differing(groups, TRAINING)):
-        baseline = next((_time_to_zero(g) for g in alike if g.settings["eps"] == 0), None)
-        for group in alike:
-            rivals = is_standard(alike[0].settings) and not is_standard(group.settings)
-            if baseline is not None and rivals and all(map(is_sound, group.runs)):
-                verdicts[_compare_times(group, baseline)] += 1
+    for standard, *others in split_by(groups, differing(groups, TRAINING)):
+        baseline = _time_to_zero(standard)
+        if is_standard(standard.settings) and baseline is not None:
+            rivals = [g for g in others if not is_standard(g.settings)]
+            verdicts.update(
+                _compare_times(g, baseline) for g in rivals if all(map(is_sound, g.runs))
+            )
     if verdicts:
-        counts = ", ".join(f"{word} in {count}" for word, count in sorted(verdicts.items()))
-        total = counted(verdicts.total(), "row")
-        yield f"Against standard training on the same network, IBP reached 0% {counts} of {total}."
+        counts = ", ".join(f"{word} in {counted(n, 'row')}" for word, n in sorted(verdicts.items()))
+        yield f"Where standard training reached 0%, IBP at the same size did so {counts}."
 
 
 def _time_to_zero(group: Group) -> float | None:
@@ -59,7 +61,7 @@ def _time_to_zero(group: Group) -> float | None:
 def _compare_times(group: Group, baseline: float) -> str:
     time = _time_to_zero(group)
     if time is None:
-        return "not at all" if group.mean(first_zero) is None else "only in some runs"
+        return "not at all" if group.mean(first_zero) is None else "with only some runs"
     return "later" if time > baseline else "sooner" if time < baseline else "as soon"
 
 
@@ -87,7 +89,7 @@ def _ramp(groups: Sequence[Group]) -> Iterator[str]:
     rescued = [pair for pair in rescued if _error(pair[1]) < _error(pair[0])]
     if not pairs:
         return
-    text = f"Ramping ε up from 0 rescued {len(rescued)} of {counted(len(pairs), 'collapsed row')}"
+    text = f"Ramping ε avoided the collapse in {len(rescued)} of {counted(len(pairs), 'row')}"
     if rescued:
         sides = zip(*rescued, strict=True)
         before, after = (span_of([_error(group) for group in side], percent) for side in sides)
@@ -130,13 +132,13 @@ def _best(groups: Sequence[Group]) -> Iterator[str]:
         for standard, side in sorted(sides.items()):
             lowest = min(value for value, _ in side)
             best = [group for value, group in side if value == lowest]
-            where = f" ({row_name(best[0], groups)})" if len(best) == 1 and not standard else ""
-            parts.append(
-                f"{percent(lowest)} for {'standard training' if standard else 'IBP'}{where}"
-            )
+            name = "standard training" if standard else "IBP"
+            if len(best) == 1 and not standard:
+                name = row_name(best[0], groups)
+            parts.append(f"{percent(lowest)} ({name})")
         if parts:
             radius = shown("eps", eps)
-            yield f"The lowest certified {split} error at ε={radius} is {' and '.join(parts)}."
+            yield f"Lowest certified {split} error at ε={radius}: {', against '.join(parts)}."
 
 
 def _agreement(groups: Sequence[Group]) -> Iterator[str]:

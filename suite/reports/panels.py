@@ -77,6 +77,8 @@ class Sheet:
                 (left / width, bottom / height, across / width, down / height)
             )
             axes.set_title(title, fontsize=10, y=1)
+            axes.xaxis.set_label_coords(0.5, -0.3 / down)
+            axes.yaxis.set_label_coords(-0.58 / across, 0.5)
             style_axes(axes)
             self.panels.append(axes)
 

@@ -12,6 +12,7 @@ from matplotlib.ticker import NullLocator
 from ibpbench.suite.reports.escaping import plain
 
 DPI = 150
+_MOST_PIXELS_ACROSS = 1800
 # Okabe and Ito's palette for colour-blind readers, with Paul Tol's wine for its faint yellow.
 COLOURS = ("#000000", "#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#882255")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")  # seven against eight colours: 56 distinct pairs
@@ -68,7 +69,7 @@ def save_figure(figure: Figure, folder: Path, name: str) -> Path:
     """Write `name`.png and `name`.pdf in `folder`, and return the path of the PNG."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.png"
-    figure.savefig(path, dpi=DPI)
+    figure.savefig(path, dpi=min(DPI, _MOST_PIXELS_ACROSS / figure.get_figwidth()))
     figure.set_layout_engine("none")  # keep the layout just found, which is half the cost
     figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
     return path

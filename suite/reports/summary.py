@@ -75,14 +75,14 @@ def _setting(groups: Sequence[Group]) -> list[str]:
     ]
     shared.sort(key=lambda name: name != "model")
     seeds = sorted({run.settings["seed"] for run in runs})
-    method = "gradient flow" if measures.is_flow(runs[0]) else "training"
+    kind = "gradient flow" if measures.is_flow(runs[0]) else "run"
     tally = f"seed {seeds[0]}" if len(seeds) == 1 else counted(len(seeds), "seed")
     data, name = runs[0].data, settings["data"]
     counts = zip((data.train_size, data.validation_size, data.test_size), SPLITS, strict=True)
     sizes = " and ".join(f"{size:,} {split}" for size, split in counts if size) + " examples"
     return [
         f"Data: {data.description}" + ("" if data.description.startswith(name) else f" ({name})"),
-        f"{counted(len(runs), 'run')} of {method} on {sizes}, {tally}: {phrase(settings, shared)}",
+        f"{counted(len(runs), kind)} on {sizes}, {tally}: {phrase(settings, shared)}",
         *_machines(groups),
     ]
 

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+import math
+import re
+from dataclasses import replace
+
+import pytest
+
+from ibpbench.suite.cli.main import main
+from ibpbench.suite.runs.store import read_records, write_record
+from tests.suite.reports.records import DATA, record
+
+MARKUP = r"=<script>alert(1)</script> *$\nonsense$* 100%"
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    """Save each list of records in a folder of its own, and report on them all."""
+
+    def run(*folders, flags=(), status=0):
+        paths = [tmp_path / str(index) for index in range(len(folders))]
+        for path, records in zip(paths, folders, strict=True):
+            for saved in records:
+                write_record(saved, path)
+        assert main(["report", *map(str, paths), *flags]) == status
+        captured = capsys.readouterr()
+        return captured.err if status else captured.out
+
+    return run
+
+
+def test_a_real_sweep_is_reported_as_it_was_saved(tmp_path, capsys):
+    grid = "--data synthetic --limit 16 --backend numpy --width 8 --eps 0 0.01 --epochs 2"
+    assert main(["sweep", *grid.split(), "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert main(["report", str(tmp_path)]) == 0
+    assert capsys.readouterr().out in printed
+    assert main(["report", str(tmp_path), "--format", "json"]) == 0
+    losses = {run["key"]: run["loss"] for run in json.loads(capsys.readouterr().out)}
+    assert losses == {run.key: run.history["loss"][-1] for run in read_records(tmp_path)}
+
+
+def test_json_has_one_object_for_each_run(report):
+    run = record((1, 0.5, 0.25), eps=0.01, ramp=1.0, seconds=3)
+    (found,) = json.loads(report([run], [run], flags=["--format", "json"]))
+    expected = {"backend": "torch", "width": 128, "eps": 0.01, "ramp": 1, "seed": 0}
+    expected |= {"status": "unfinished", "certified_error": 0.25, "clean_error": 0.125}
+    expected |= {"loss": 0.26, "seconds": 6, "seconds_per_epoch": 3, "epochs_to_zero": None}
+    assert {name: found[name] for name in expected} == expected
+
+
+def test_json_is_strict_whatever_became_of_a_run(report):
+    runs = [
+        record((1, 1), status="diverged", columns={"loss": [1, math.inf]}),
+        record((), seed=1, status="failed", reason="out of memory"),
+        record(method="flow", columns={"step_error": [0.5] * 3}),
+    ]
+    text = report(runs, flags=["--format", "json"])
+    flow, diverged, failed = json.loads(text, parse_constant=pytest.fail)
+    assert (flow["ramp"], flow["time_to_zero"], flow["tol_missed"]) == (0, 2, True)
+    assert (diverged["loss"], failed["certified_error"]) == (None, None)
+    assert failed["reason"] == "out of memory"
+
+
+def test_csv_has_a_row_for_each_run_and_a_column_for_each_score(report):
+    data = replace(DATA, name=MARKUP)
+    runs = [record((1, 1 / 3), seed=seed, eval_eps=[0.5], data=data) for seed in (0, 1)]
+    rows = list(csv.DictReader(io.StringIO(report(runs, flags=["--format", "csv"]))))
+    assert [row["seed"] for row in rows] == ["0", "1"]
+    assert float(rows[0]["certified_error"]) == 1 / 3
+    assert float(rows[0]["test_certified_error@0.5"]) == 1 / 3 + 0.01 + 0.5
+    assert rows[0]["data"] == "'" + MARKUP
+
+
+@pytest.mark.parametrize(("form", "markup"), [("markdown", "<script>"), ("latex", r"\nonsense")])
+def test_users_text_stays_text(report, form, markup):
+    data = replace(DATA, name=MARKUP, description=MARKUP)
+    failed = record((), status="failed", reason=MARKUP, data=data, hardware=MARKUP)
+    text = report([failed], flags=["--format", form])
+    assert text.count("alert(1)") == 3
+    assert markup not in text
+
+
+def test_the_page_is_self_contained_with_its_figures_beside_it(report, tmp_path):
+    data = replace(DATA, name=MARKUP, description=MARKUP, classes=[MARKUP, "b"])
+    columns = {"lambda_min": [3, 2, 1], "layer1_width": [3, 2, 1]}
+    runs = [
+        record(backend=b, data=data, hardware=MARKUP, columns=columns) for b in ("jax", "torch")
+    ]
+    path = tmp_path / "0" / "report" / "report.html"
+    assert report(runs, flags=["--format", "html"]) == f"{path}\n"
+    page = path.read_text(encoding="utf-8")
+    names = re.findall(r'<figure id="(.*?)"', page)
+    expected = "overview error-by-width map-by-width learning-curves gram-diagnostics layers"
+    assert names == [*expected.split(), "speed", "agreement"]
+    assert all(
+        (path.parent / f"{n}.{kind}").stat().st_size for n in names for kind in ("png", "pdf")
+    )
+    assert set(re.findall(r'(?:src|href)="(#|data:|[^"]*)', page)) == {"#", "data:"}
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+
+
+def test_where_picks_runs(report):
+    runs = [record(lr=lr, backend=b) for lr in (1.0, 2.0, 3.0) for b in ("jax", "torch")]
+    flags = ["--format=json", "--where=lr=1", "--where=lr=3e0", "--where=backend=jax"]
+    found = json.loads(report(runs, flags=flags))
+    assert [(run["lr"], run["backend"]) for run in found] == [(1, "jax"), (3, "jax")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--where lr", "NAME=VALUE"),
+        ("--where widht=8", "did you mean 'width'"),
+        ("--where lr=3", "no run has lr 3: the values are 10"),
+        ("--out somewhere", "--out is for --format html"),
+    ],
+)
+def test_mistakes_are_named(report, flags, message):
+    assert message in report([record()], flags=flags.split(), status=2)
+
+
+def test_a_missing_folder_is_named(report):
+    assert "is not a folder" in report([], status=2)

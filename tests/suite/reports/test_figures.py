@@ -1,0 +1,120 @@
+import io
+import math
+from dataclasses import replace
+
+import matplotlib
+import numpy as np
+import pytest
+
+from ibpbench.suite.reports import backend_charts, diagnostic_charts, error_charts
+from ibpbench.suite.reports.figures import charts, write_overview
+from ibpbench.suite.reports.groups import group_runs
+from ibpbench.suite.reports.panels import Trainings, facets
+from ibpbench.suite.reports.sizes import size_axes
+from ibpbench.suite.reports.style import literal, new_figure, series_style
+from tests.suite.reports.records import DATA, default_sweep, record
+
+
+def drawn(chart_of, records):
+    groups = group_runs(records)
+    return chart_of(groups, Trainings(groups)).figure.axes
+
+
+def heights(axes):
+    return [list(np.atleast_1d(line.get_ydata())) for line in axes.lines]
+
+
+def test_the_overview_is_written_twice_over_and_leaves_matplotlib_as_it_was(tmp_path):
+    before = dict(matplotlib.rcParams.copy())
+    path = write_overview([record(data=replace(DATA, name=r"_$\nonsense$"))], tmp_path / "new")
+    assert path.read_bytes().startswith(b"\x89PNG")
+    assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    assert dict(matplotlib.rcParams.copy()) == before
+
+
+def test_the_overview_plots_the_tables_numbers():
+    by_width, curves, by_radius = drawn(error_charts.overview_chart, default_sweep())
+    assert heights(by_width)[2] == pytest.approx([0.01, 0.02, 0.03])
+    assert heights(by_width).count([1.0]) == 3  # a ring on each collapsed point
+    assert heights(curves)[4] == pytest.approx([1, 0.3, 0.06])
+    assert heights(by_radius)[0] == pytest.approx([0.01, 0.011, 0.02, 0.05])
+    assert "width 2048" in curves.get_title()
+
+
+def test_the_map_marks_what_went_wrong():
+    runs = [
+        record((1, 0.25)),
+        record((1, 1), eps=0.04, status="collapsed"),
+        record((1, 0.5), eps=0.04, seed=1),
+        record((), width=256, status="failed"),
+    ]
+    (axes,) = error_charts.map_chart(size_axes(group_runs(runs))[0]).figure.axes
+    assert {text.get_position(): text.get_text() for text in axes.texts} == {
+        (0.5, 0.5): "25.00%",
+        (0.5, 1.5): "75.00%\n1 collapsed",
+        (1.5, 0.5): "failed",
+    }
+
+
+def test_curves_are_averaged_only_over_runs_of_one_setting_and_length():
+    runs = [record((1, 0.2)), record((1, 0.4), seed=1), record((1, 0.8), lr=1.0)]
+    runs.append(record((1, 0.6, 0), lr=1.0, seed=1, epochs=1))
+    slow, fast = drawn(error_charts.curves_chart, runs)
+    assert (slow.get_title(), fast.get_title()) == ("lr 1", "lr 10")
+    assert heights(fast) == [pytest.approx([1, 0.3])]
+    np.testing.assert_array_equal(heights(slow), [[1, 0.8, math.nan, 1, 0.6, 0, math.nan]])
+
+
+def test_speed_has_a_panel_for_each_hardware():
+    runs = [record(hardware="Fast", seconds=1), record(hardware="Slow", seconds=8)]
+    panels = backend_charts.speed_chart(group_runs(runs)).figure.axes
+    assert {a.get_title(): heights(a)[0][0] for a in panels} == {
+        "hardware Fast": 1,
+        "hardware Slow": 8,
+    }
+
+
+def test_agreement_pairs_runs_of_one_seed():
+    runs = [record((1, 0.1)), record((1, 0.3), backend="jax"), record((1, 0.9), seed=1)]
+    errors, _ = backend_charts.agreement_chart(group_runs(runs)).figure.axes
+    np.testing.assert_allclose(errors.lines[0].get_xydata(), [[0.2, 0.2]])
+
+
+def test_diagnostics_are_drawn_along_the_run_and_by_layer():
+    columns = {"lambda_min": [5, math.nan, 4], "layer1_width": [1, 1, 2], "layer2_width": [1, 1, 6]}
+    assert heights(drawn(diagnostic_charts.gram_chart, [record(columns=columns)])[0]) == [[5, 4]]
+    assert heights(drawn(diagnostic_charts.layer_chart, [record(columns=columns)])[0]) == [[2, 6]]
+
+
+def test_depth_and_model_are_axes_as_width_is():
+    runs = [record(), *(record(model="mlp", depth=depth, init="ibp") for depth in (2, 3))]
+    runs.append(record(model=[{"type": "dense"}], width=None, init="ibp"))
+    axes = {axis.name: axis.labels for axis in size_axes(group_runs(runs))}
+    assert list(axes) == ["depth", "model"]
+    assert axes["depth"] == ["2", "3"]
+    assert len(set(axes["model"])) == 4
+
+
+def test_settings_that_are_left_out_are_owned_up_to():
+    parts, note = facets(group_runs(record(lr=float(lr)) for lr in range(1, 6)), ["eps"], most=3)
+    assert [title for title, _ in parts] == ["lr 1", "lr 3", "lr 5"]
+    assert "3 of 5 settings" in note
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("status", ["failed", "diverged"])
+def test_a_sweep_with_no_sound_run_still_has_figures(status):
+    run = record((), status=status) if status == "failed" else record((1, 1), status=status)
+    names = []
+    for chart in charts(group_runs([run])):
+        chart.figure.draw_without_rendering()
+        names.append(chart.name)
+    assert names == ["overview", "error-by-width", "map-by-width", "learning-curves"]
+
+
+def test_users_text_is_not_mathtext_and_series_differ_without_colour():
+    figure, (axes,) = new_figure()
+    axes.plot([0, 1], label=literal(r"_$\nonsense$"))
+    assert len(axes.legend().texts) == 1
+    figure.savefig(io.BytesIO())
+    assert len({series_style(index)["marker"] for index in range(7)}) == 7

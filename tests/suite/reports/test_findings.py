@@ -1,0 +1,52 @@
+from ibpbench.suite.reports.findings import findings
+from ibpbench.suite.reports.groups import group_runs
+from tests.suite.reports.records import default_sweep, record
+
+
+def said(records):
+    return findings(group_runs(records))
+
+
+def test_the_findings_of_a_sweep():
+    assert said(default_sweep()) == [
+        "Standard training converged in 6 of 6 runs, first reaching 0% at epoch 1.",
+        "IBP training converged in 6 of 24 runs (ε=0.001), first reaching 0% at epoch 2; "
+        "12 ended unfinished, at 1.00% to 6.00% certified error.",
+        "Where standard training reached 0%, IBP at the same size did so later in 3 rows, "
+        "not at all in 9 rows.",
+        "Training collapsed: IBP ε=0.04 in 6 of 6 runs.",
+        "Ramping ε avoided the collapse in 3 of 3 rows: certified training error 4.00% to 6.00%, "
+        "in place of 100%.",
+        "From width 128 to 2048, certified training error rose in 2, did not change in 1 of 3 IBP "
+        "settings that did not collapse.",
+        "Lowest certified test error at ε=0.04: 5.00% (IBP), against 5.00% (standard training).",
+        "The backends end with the same status in 15 of 15 cases, and their errors are identical.",
+    ]
+
+
+def test_the_opposite_results_give_the_opposite_findings():
+    text = " ".join(
+        said(
+            [
+                record((1, 1, 0)),
+                record((1, 1, 0.5), backend="jax", lr=1.0),
+                record((1, 1, 0), lr=1.0),
+                record((1, 0, 0), eps=0.01),
+                record((1, 1, 1), eps=0.04, status="collapsed"),
+                record((1, 1, 1), eps=0.04, ramp=1.0, status="collapsed"),
+            ]
+        )
+    )
+    assert "sooner in 1 row" in text
+    assert "avoided the collapse in 0 of 1 row." in text
+    assert "same status in 0 of 1 case, and their errors differ by at most 50.00 points" in text
+
+
+def test_rows_that_differ_in_something_else_are_not_compared():
+    runs = [
+        record(),
+        record((1, 1, 1), eps=0.04, status="collapsed", lr=1.0),
+        record((1, 1, 0.1), eps=0.04, ramp=1.0, lr=2.0),
+        record((1, 1, 0.2), eps=0.04, ramp=1.0, lr=3.0, width=256),
+    ]
+    assert [text for text in said(runs) if text.startswith(("Where", "Ramping", "From"))] == []

@@ -1,0 +1,92 @@
+import csv
+import io
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from ibpbench.errors import InputError
+from ibpbench.suite.reports.table import FORMATS, Table, paragraphs, percent
+
+
+def texts_and_tags(page):
+    found = {"text": [], "tags": set()}
+    parser = HTMLParser()
+    parser.handle_data = lambda text: found["text"].append(text.strip())
+    parser.handle_starttag = lambda tag, _: found["tags"].add(tag)
+    parser.feed(page)
+    return found["text"], found["tags"]
+
+
+def test_text_has_shared_headings_gaps_and_aligned_numbers():
+    rows = [["one", "1.5", 7], [], ["three", "<0.01%", None]]
+    table = Table(["name", "a", "b\nc"], rows, "Title", ["Note."], ["", "errors", "errors"])
+    assert str(table).splitlines() == [
+        "Title",
+        "",
+        "         errors",
+        "               b",
+        "name        a  c",
+        "-----  ------  -",
+        "one       1.5  7",
+        "",
+        "three  <0.01%",
+        "",
+        "Note.",
+    ]
+
+
+def test_a_heading_wider_than_its_columns_does_not_shift_the_next():
+    lines = str(Table(["a", "b"], [[1, 2]], spans=["a long heading", "x"])).splitlines()
+    assert lines[0].index("x") == lines[1].index("b") == lines[3].index("2")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_numbers_are_not_parsed_again(form):
+    text = Table(["a"], [["1e3"], ["007"], ["-0.10"]]).render(form)
+    assert all(cell in text for cell in ("1e3", "007", "-0.10"))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_no_rows_and_control_characters(form):
+    assert "alone" in Table(["alone"], []).render(form)
+    text = Table(["a"], [["x\x1b[31m\ny\udcff\u202e"]], title="\x07").render(form)
+    assert all(line.isprintable() for line in text.split("\n"))
+
+
+@pytest.mark.parametrize("cell", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "  =1", '=A("x","y")'])
+def test_formulas_stay_text_in_csv(cell):
+    rows = list(csv.reader(io.StringIO(Table([cell, "n"], [[cell, -0.5]]).render("csv"))))
+    assert rows == [["'" + cell, "n"], ["'" + cell, "-0.5"]]
+
+
+def test_markup_stays_text_in_html():
+    cell = "<b>bold</b> &amp; <script>"
+    texts, tags = texts_and_tags(Table([cell], [[cell]], cell, [cell], [cell]).render("html"))
+    assert texts.count(cell) == 5
+    assert tags == {"p", "table", "thead", "tbody", "tr", "th", "td"}
+
+
+def test_markup_stays_text_in_markdown():
+    row = Table(["a", "b"], [["*x* | [l](u) <i> _y_ a_b `c`", 1]]).render("markdown").split("\n")[2]
+    assert r"\*x\* \| \[l\](u) \<i\> \_y\_ a_b \`c\`" in row
+    assert len(re.findall(r"(?<!\\)\|", row)) == 3
+
+
+def test_commands_stay_text_in_latex():
+    assert paragraphs([r"\input{x} 5% a_b & $ [1] ε±"], "latex") == (
+        r"\textbackslash{}input\{x\} 5\% a\_b \& \$ {[}1{]} $\varepsilon$$\pm$"
+    )
+    text = Table(["a", "b"], [[1, 2]], spans=["50%", "50%"]).render("latex")
+    assert text.splitlines()[2] == r" \multicolumn{2}{c}{50\%} \\"
+
+
+def test_only_exactly_none_or_all_reads_so():
+    shares = [0, 1e-9, 4.9e-5, 1 / 11379, 0.5, 0.99999, 1]
+    expected = ["0%", "<0.01%", "<0.01%", "0.01%", "50.00%", ">99.99%", "100%"]
+    assert list(map(percent, shares)) == expected
+
+
+def test_an_unknown_format_is_refused():
+    with pytest.raises(InputError, match="did you mean 'markdown'"):
+        Table(["a"], []).render("markdwn")
