@@ -48,14 +48,14 @@ class Problem:
     def counterexamples(
         self, eps: float, unproved: Mask, effort: Effort, *, progress: bool = False
     ) -> dict[int, Floats]:
-        """Confirmed points of the ε-boxes, by example, against the rivals `unproved` (n, rivals)."""
+        """Confirmed points of the ε-boxes, by example, aiming at `unproved` (n, rivals)."""
         rows = np.flatnonzero(unproved.any(axis=1))
         if eps == 0 or not rows.size:
             return {}
         classes = self.classes[rows]
 
         def confirm(boxes: Indices, points: Floats) -> Mask:
-            return self.prover.refutes(points, classes[boxes]) if boxes.size else boxes > 0
+            return self.prover.refutes(points, classes[boxes])
 
         targets = Targets(inner_box(self.x[rows], eps, self.clip), classes, unproved[rows])
         pgd = Pgd(self.model, self.net.outputs, self.claim, effort)
@@ -66,7 +66,7 @@ class Problem:
 def attack_error(
     net: Net, data: Dataset, *, eps: float, clip: Clip = None, backend: Backend, seed: int = 0
 ) -> float:
-    """The share of examples that are misclassified, or have a confirmed counterexample within `eps`.
+    """The share of examples that are misclassified, or have a confirmed counterexample.
 
     Quicker than `certify`: the backend's own margins say which examples are worth attacking, and
     only what it finds is checked in float64. Its rounding can lower the result, never raise it.

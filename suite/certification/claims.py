@@ -1,4 +1,4 @@
-"""What is to be proved of a network's outputs, for a classifier and for a VNN-LIB property alike."""
+"""What is to be proved of a network's outputs, for a classifier or a VNN-LIB property."""
 
 from dataclasses import dataclass
 from decimal import Decimal

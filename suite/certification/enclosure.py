@@ -162,7 +162,7 @@ def _taps(shape: Shape, kernel: Shape, stride: Shape, padding: Shape = (0, 0)) -
     size = math.prod(shape)
     borders = [(side, side) for side in (0, *padding)]
     places = np.pad(np.arange(size).reshape(shape), borders, constant_values=size)
-    windows: Any = sliding_window_view(places, kernel, axis=(1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(places, kernel, axis=(1, 2))
     strided = windows[:, :: stride[0], :: stride[1]].transpose(0, 3, 4, 1, 2)
     return strided.reshape(shape[0], math.prod(kernel), -1)
 

@@ -1,10 +1,15 @@
-"""Projected gradient descent with restarts, on any backend. It proposes and never decides."""
+"""Projected gradient descent with restarts, on any backend. It proposes and never decides.
+
+A neuron that is off has no gradient, and may be on only in a far corner of the box. So a restart
+begins in a wider box, where more neurons are on, and the box shrinks to the true one on the way.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ibpbench.backends.layered import LayeredModel
@@ -13,12 +18,14 @@ from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.rounding import Box, Floats
 
+Singles: TypeAlias = NDArray[np.float32]
 # (the boxes' numbers, a point in each) → whether each point is a counterexample
 Confirm: TypeAlias = Callable[[Indices, Floats], Mask]
 
 _BATCH = 512
-_LAST_STEP = 0.01  # as a share of the box's width; the first step is half of it
+_LAST_STEP = 0.01  # as a share of the box's width
 _MOMENTUM = 0.5
+_WIDEST = 16  # times the true box
 
 
 @dataclass(frozen=True)
@@ -60,8 +67,7 @@ class Pgd:
     ) -> dict[int, Floats]:
         """A confirmed counterexample (d,) for each box in which one was found, by its number."""
         (lower, upper), cases, count = targets.box, targets.cases, len(targets.cases)
-        centres = (lower / 2 + upper / 2).clip(lower, upper)
-        aims = self._aims(centres, targets)
+        aims = self._aims(targets)
         found: dict[int, Floats] = {}
         # Every box's first descent, then every box's second, and so on, until it is broken.
         queue = np.arange(aims.size)
@@ -70,49 +76,68 @@ class Pgd:
                 # Powers of two spare JAX a compilation for each size. Repeats start elsewhere.
                 size = min(_BATCH, 1 << (len(queue) - 1).bit_length())
                 restarts, rows = np.divmod(np.resize(queue, size), count)
-                box = lower[rows], upper[rows]
-                starts = np.where(restarts[:, None] == 0, centres[rows], self._scattered(box))
-                points, margins = self._descend(starts, box, cases[rows], aims[rows, restarts])
+                box, first = (lower[rows], upper[rows]), restarts == 0
+                points, margins = self._descend(box, cases[rows], aims[rows, restarts], first)
                 best = _lowest_of_each(rows, margins)
                 best = best[margins[best] <= 0]
-                best = best[confirm(rows[best], points[best])]
+                if best.size:
+                    best = best[confirm(rows[best], points[best])]
                 found.update(zip(rows[best].tolist(), points[best], strict=True))
                 queue = queue[size:][~np.isin(queue[size:] % count, rows[best])]
                 bar.update(aims.size - len(queue) - bar.n)
         return found
 
-    def _aims(self, centres: Floats, targets: Targets) -> Indices:
+    def _aims(self, targets: Targets) -> Indices:
         """(n, restarts): the unproved comparisons in turn, the closest at the centre first."""
+        centres = targets.box[0] / 2 + targets.box[1] / 2
         no_weights = np.zeros((len(centres), self._outputs))
         margins, _ = self._evaluate(centres, targets.cases, no_weights)
         ranked = np.lexsort((margins, ~targets.unproved))
         turns = np.arange(self._effort.restarts) % targets.unproved.sum(axis=1, keepdims=True)
         return np.take_along_axis(ranked, turns, axis=1)
 
-    def _scattered(self, box: Box) -> Floats:
-        """A random point of each box, with half of its coordinates on a face."""
-        lower, upper = box
-        share = self._rng.uniform(-0.5, 1.5, lower.shape).clip(0, 1)
-        return (lower * (1 - share) + upper * share).clip(lower, upper)
-
-    def _descend(self, x: Floats, box: Box, cases: Indices, aims: Indices) -> tuple[Floats, Floats]:
+    def _descend(
+        self, box: Box, cases: Indices, aims: Indices, first: Mask
+    ) -> tuple[Floats, Floats]:
         """The point of each descent at which the least margin was lowest, and that margin."""
-        weights, rows = np.zeros((len(x), self._outputs + 1)), np.arange(len(x))
+        (lower, upper), rows = box, np.arange(len(cases))
+        weights = np.zeros((len(rows), self._outputs + 1))
         weights[rows, self._claim.ahead[cases, aims]] += 1
         weights[rows, self._claim.behind[cases, aims]] -= 1
-        best, lowest = x.copy(), np.full(len(x), np.inf)
-        half_width, heading = box[1] / 2 - box[0] / 2, np.zeros(x.shape, np.float32)
-        # The last pass only scores the last point.
-        for step in [*np.geomspace(1, 2 * _LAST_STEP, self._effort.steps), 0]:
+        centre, half_width = lower / 2 + upper / 2, upper / 2 - lower / 2
+        place, widening = self._starts(lower.shape, first)
+        best, lowest, heading = place.copy(), np.full(len(rows), np.inf), np.zeros_like(place)
+        for step, power in self._schedule():
+            scale = widening**power
+            with np.errstate(over="ignore", invalid="ignore"):
+                x = centre + half_width * (scale[:, None] * place)
             margins, gradient = self._evaluate(x, cases, weights[:, :-1])
             least = margins.min(axis=1)
-            better = least < lowest
-            best[better], lowest[better] = x[better], least[better]
+            better = (least < lowest) & (scale == 1)
+            best[better], lowest[better] = place[better], least[better]
             heading *= _MOMENTUM
             heading += (gradient > 0).view(np.int8) - (gradient < 0).view(np.int8)  # NaN gives 0
-            with np.errstate(over="ignore"):
-                x = (x - step * half_width * heading).clip(*box)
-        return best, lowest
+            place = (place - step * heading).clip(-1, 1)
+        share = (best.astype(np.float64) + 1) / 2  # this form reaches each face exactly
+        return (lower * (1 - share) + upper * share).clip(lower, upper), lowest
+
+    def _starts(self, shape: tuple[int, ...], first: Mask) -> tuple[Singles, Singles]:
+        """Places in [-1, 1]^d, half of them on faces, and how much wider each box is to begin with.
+
+        A `first` descent is plain PGD from the centre.
+        """
+        places = (4 * self._rng.random(shape, np.float32) - 2).clip(-1, 1)
+        widening = _WIDEST ** self._rng.uniform(-0.5, 1, len(first)).clip(0).astype(np.float32)
+        places[first], widening[first] = 0, 1
+        return places, widening
+
+    def _schedule(self) -> list[tuple[float, float]]:
+        """Each step's length, in half-widths, and the power of the widening that is left."""
+        shrinking = self._effort.steps // 3
+        powers = np.linspace(1, 0, shrinking, endpoint=False).tolist()
+        lengths = np.geomspace(1, 2 * _LAST_STEP, self._effort.steps - shrinking).tolist()
+        # The last entry only scores the last point.
+        return [(1, power) for power in powers] + [(length, 0) for length in [*lengths, 0]]
 
     def _evaluate(self, x: Floats, cases: Indices, weights: Floats) -> tuple[Floats, Floats]:
         with np.errstate(over="ignore", invalid="ignore"):

@@ -19,7 +19,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 
 EXACT_LIMIT = 20_000  # operations in a forward pass: a tenth of a second in fractions
 
-_fractions = np.frompyfunc(Fraction, 1, 1)
+_fractions: Any = np.frompyfunc(Fraction, 1, 1)
 
 
 class Prover:
@@ -46,7 +46,7 @@ class Prover:
             lower, upper = (ends.reshape(points.shape) for ends in floats_around(points.flat))
         least, most = self._enclosure.differences(lower, upper, self.claim, cases)
         fails = np.where(self.claim.ties_hold, most < self._gap_below, most <= self._gap_below)
-        refuted = fails.any(axis=1)
+        refuted = np.asarray(fails.any(axis=1))
         too_close = ~refuted & (least <= self._gap_above).any(axis=1)
         if too_close.any() and _operations(self._net) <= EXACT_LIMIT:
             refuted[too_close] = self._fails_exactly(points[too_close], cases[too_close])

@@ -1,0 +1,52 @@
+"""Handing examples over to a complete verifier, in VNN-COMP's layout."""
+
+from collections.abc import Iterable
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from pathlib import Path
+
+from ibpbench.errors import InputError
+from ibpbench.suite.certification.attack import Problem
+from ibpbench.suite.certification.rounding import outer_box
+from ibpbench.suite.files import replacing
+from ibpbench.suite.formats.vnnlib import Comparison, Property, property_text
+
+MODEL_FILE = "model.onnx"
+INSTANCES_FILE = "instances.csv"
+
+
+def robustness_property(problem: Problem, index: int, eps: float) -> Property:
+    """Some point near example `index` at which a rival class ties with its own, or beats it.
+
+    The decimals are rounded outwards, so the box contains the exact one however they are read.
+    """
+    lower, upper = (
+        tuple(map(Context(prec=17, rounding=rounding).create_decimal_from_float, ends.tolist()))
+        for ends, rounding in zip(
+            outer_box(problem.x[index], eps, problem.clip),
+            (ROUND_FLOOR, ROUND_CEILING),
+            strict=True,
+        )
+    )
+    if not all(end.is_finite() for end in lower + upper):
+        raise InputError(f"the box of example {index} overflows at eps={eps!r}: lower eps")
+    own = int(problem.classes[index])
+    rivals = problem.claim.behind[own].tolist()
+    comparisons = tuple(Comparison(own, rival, Decimal(0), strict=False) for rival in rivals)
+    return Property(lower, upper, len(rivals) + 1, comparisons)
+
+
+def write_instances(
+    problem: Problem, chosen: Iterable[tuple[int, float]], folder: Path, timeout: float
+) -> int:
+    """Write a property for each (example, ε) and the list of them, and return how many."""
+    lines = []
+    for index, eps in chosen:
+        name = f"example_{index}_eps_{eps!r}.vnnlib"
+        clipped = "" if problem.clip is None else f", clipped to {list(problem.clip)}"
+        comment = f"Example {index}, of class Y_{problem.classes[index]}, at eps = {eps!r}{clipped}"
+        text = property_text(robustness_property(problem, index, eps), comment)
+        (folder / name).write_text(text, encoding="utf-8")
+        lines.append(f"{MODEL_FILE},{name},{timeout:.15g}\n")
+    with replacing(folder / INSTANCES_FILE) as temporary:  # last: what it lists is complete
+        temporary.write_text("".join(lines), encoding="utf-8")
+    return len(lines)

@@ -1,0 +1,77 @@
+"""Each example's largest certified radius, to four significant digits.
+
+The radii come from a fixed ladder of decimals, so that a printed radius is itself certified, and
+every backend arrives at the same one.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TypeAlias
+
+import numpy as np
+
+from ibpbench.backends.inputs import box_around
+from ibpbench.backends.memory import blocks
+from ibpbench.backends.registry import REFERENCE
+from ibpbench.suite.certification.attack import Problem
+from ibpbench.suite.certification.claims import Indices
+from ibpbench.suite.certification.prover import Mask
+from ibpbench.suite.certification.rounding import Floats, outer_box
+from ibpbench.suite.training.evaluation import is_certified
+
+# (examples, a rung of the ladder for each) → whether each is certified at that radius
+Test: TypeAlias = Callable[[Indices, Indices], Mask]
+
+_BLOCK = 2048
+
+
+def largest_radii(problem: Problem) -> Floats:
+    """(n,): a radius that is certified while the next is not, or 0 if even 1e-12 is not."""
+    rows = np.arange(len(problem.x))
+    rungs = [_highest_rungs(problem, rows[block]) for block in blocks(len(rows), _BLOCK)]
+    return _ladder()[np.concatenate(rungs)]
+
+
+@cache
+def _ladder() -> Floats:
+    """0, then 1.000e-12, 1.001e-12, ..., 9.999e11, each as the float nearest to it."""
+    digits = np.arange(1000.0, 10000.0)
+    decades = [digits / 10**-power if power < 0 else digits * 10**power for power in range(-15, 9)]
+    return np.concatenate([[0], *decades])
+
+
+def _highest_rungs(problem: Problem, rows: Indices) -> Indices:
+    """The backend searches, and two proofs confirm. Where they do not, proofs alone search on."""
+    proves = partial(_proves, problem)
+    low, high = np.zeros(len(rows), np.int64), np.full(len(rows), len(_ladder()))
+    if problem.backend.name != REFERENCE:  # which is no quicker than a proof
+        guesses = _bisect(partial(_seems_certified, problem), rows, low.copy(), high.copy())
+        for rungs in (guesses, guesses + 1):
+            _narrow(proves, rows, rungs, low, high)
+    return _bisect(proves, rows, low, high)
+
+
+def _bisect(test: Test, rows: Indices, low: Indices, high: Indices) -> Indices:
+    while (high - low > 1).any():
+        _narrow(test, rows, (low + high) // 2, low, high)
+    return low
+
+
+def _narrow(test: Test, rows: Indices, rungs: Indices, low: Indices, high: Indices) -> None:
+    """Raise `low` to the `rungs` that pass, and lower `high` to those that fail."""
+    between = np.flatnonzero((low < rungs) & (rungs < high))
+    if between.size:
+        passed = test(rows[between], rungs[between])
+        for end, moved in ((low, between[passed]), (high, between[~passed])):
+            end[moved] = rungs[moved]
+
+
+def _proves(problem: Problem, rows: Indices, rungs: Indices) -> Mask:
+    box = outer_box(problem.x[rows], _ladder()[rungs, None], problem.clip)
+    return is_certified(problem.prover.margins(*box, problem.classes[rows]))
+
+
+def _seems_certified(problem: Problem, rows: Indices, rungs: Indices) -> Mask:
+    with np.errstate(over="ignore"):
+        box = box_around(problem.x[rows], _ladder()[rungs, None], problem.clip)
+        return is_certified(problem.model.box_margins(*box, problem.classes[rows]))
