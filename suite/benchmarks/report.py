@@ -53,7 +53,8 @@ def write_invented_runs(folder: Path, grid: dict[str, list[Any]]) -> None:
 
     data = DataSummary("invented", "invented numbers", "0" * 64, ["a", "b"], 11_379, 1_924)
     place, radii = Environment("cpu", "no hardware", "float32", {}), grid["eps"]
-    shared = asdict(Architecture(width=1)) | asdict(Recipe(epochs=EPOCHS)) | {"method": "steps"}
+    shared: dict[str, Any] = asdict(Architecture(width=1)) | asdict(Recipe(epochs=EPOCHS))
+    shared["method"] = "steps"
     shared |= {"dtype": "float32", "eval_eps": radii, "attack": False, "diagnostics": True}
     names = ["loss", "certified_error", "clean_error", *GRAM]
     names += [f"layer1_{quantity}" for quantity in LAYER_QUANTITIES]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ibpbench.suite.reports.panels import (
     value_axis,
 )
 from ibpbench.suite.reports.settings import is_standard
-from ibpbench.suite.reports.sizes import size_axes
+from ibpbench.suite.reports.sizes import main_axis
 from ibpbench.suite.reports.style import series_style
 from ibpbench.suite.runs.record import RunRecord
 
@@ -28,7 +29,7 @@ _KINDS = {True: "standard", False: "IBP"}
 
 def speed_chart(groups: Sequence[Group]) -> Chart | None:
     """Time against size, with a panel for each kind of hardware and a colour for each backend."""
-    axis = size_axes(groups)[0]
+    axis = main_axis(groups)
     origins = {
         replace(group, settings={**group.settings, "hardware": hardware}): group
         for group in axis.groups
@@ -38,7 +39,7 @@ def speed_chart(groups: Sequence[Group]) -> Chart | None:
         return None
     parts, note = facets(list(origins), [*axis.settings, *_SAME_WORK])
     kinds = sorted({is_standard(group.settings) for group in origins})
-    styles = {
+    styles: dict[tuple[str, bool], dict[str, Any]] = {
         (backend, standard): series_style(index + 1)
         | {"linewidth": 1, "linestyle": "--" if standard else "-"}
         | {"fillstyle": "none" if standard else "full"}
@@ -77,14 +78,14 @@ def agreement_chart(groups: Sequence[Group]) -> Chart | None:
     )
     if not pairs:
         return None
-    legend = {
+    keys: dict[str, dict[str, Any]] = {
         names: series_style(index + 1) | {"linestyle": "none", "fillstyle": "none"}
         for index, names in enumerate(sorted(pairs))
     }
     titles = ["Certified training error", "Training loss"]
-    sheet = Sheet("Agreement between backends", titles, legend)
+    sheet = Sheet("Agreement between backends", titles, keys)
     left, right = sheet.panels
-    for names, style in legend.items():
+    for names, style in keys.items():
         errors, losses = (_finals(pairs[names], name) for name in ("certified_error", "loss"))
         left.plot(errors.mean(axis=1), np.ptp(errors, axis=1), **style)
         scale = np.maximum(losses.max(axis=1), np.finfo(float).tiny)
@@ -98,7 +99,7 @@ def agreement_chart(groups: Sequence[Group]) -> Chart | None:
         error_axis(axes, "IBP-certified training error, mean of the two", along="x")
     caption = (
         "After training, from the same weights and batches. In float32 a pre-activation near 0 can "
-        "fall on either side, after which two runs drift apart; `ibpbench check` compares float64."
+        "fall on either side, after which two runs drift apart."
     )
     return Chart("agreement", sheet.figure, caption)
 

@@ -22,9 +22,9 @@ class Column(NamedTuple):
     cells: list[str]
 
 
-def label_columns(groups: Sequence[Group]) -> list[Column]:
-    """What tells the rows apart: every setting that varies, then the width and the training."""
-    names = differing(groups, ["width", *TRAINING])
+def label_columns(groups: Sequence[Group], among: Sequence[Group] = ()) -> list[Column]:
+    """What names the rows: each setting that varies in them or `among`, width, and training."""
+    names = differing([*among, *groups], ["width", *TRAINING])
     names.sort(key=lambda name: name not in NETWORK)
     if any(group.settings.get("width") for group in groups):
         names.append("width")

@@ -1,6 +1,7 @@
 """Figures of the errors: against size, as a map, along training, and the overview of a sweep."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -20,20 +21,26 @@ from ibpbench.suite.reports.panels import (
     progress_axis,
 )
 from ibpbench.suite.reports.settings import TRAINING, phrase, shown, training_label
-from ibpbench.suite.reports.sizes import SizeAxis, size_axes
+from ibpbench.suite.reports.sizes import SizeAxis, main_axis
 from ibpbench.suite.reports.style import COLOUR_MAP
 from ibpbench.suite.reports.table import percent
 
 _TRAIN = error("certified", "train")
 _TRAIN_LABEL = "IBP-certified training error"
 _SHADES = SymLogNorm(1e-3, linscale=0.6, vmin=0, vmax=1)
-_COLLAPSED = {"marker": "o", "markersize": 11, "color": "0.3", "fillstyle": "none", "linewidth": 0}
+_COLLAPSED: dict[str, Any] = {
+    "marker": "o",
+    "markersize": 11,
+    "color": "0.3",
+    "fillstyle": "none",
+    "linewidth": 0,
+}
 _OVERVIEW_ROWS = 6
 
 
 def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
     """Error against size, the largest network's learning curves, and its robustness by radius."""
-    axis = size_axes(groups)[0]
+    axis = main_axis(groups)
     rows, note = facets(axis.groups, [*axis.settings, *TRAINING], _OVERVIEW_ROWS)
     split, radii = convergence.held_out(groups), convergence.common_radii(groups)
     titles, largest = [], []
@@ -41,7 +48,7 @@ def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
         largest.append(max(split_by(row, axis.settings), key=lambda s: (len(s), axis.index(s[0]))))
         at = phrase(largest[-1][0].settings, axis.settings[:2])
         parts = ["After training, at own ε", f"During training, {at}", f"At common radii, {at}"]
-        titles += [f"{title}: {part}" if title else part for part in parts[: 2 + bool(radii)]]
+        titles += [f"{title}\n{part}" if title else part for part in parts[: 2 + bool(radii)]]
     data = "" if "data" in differing(groups) else f" on {groups[0].settings['data']}"
     legend = trainings.legend(axis.groups) | _collapse_key(axis.groups)
     heading = f"Certified error by training radius{data}{note}"
@@ -66,7 +73,10 @@ def size_chart(axis: SizeAxis, trainings: Trainings) -> Chart:
     sheet = Sheet(f"Error against {axis.name}{note}", [title for title, _ in parts], legend)
     for axes, (_, part) in zip(sheet.panels, parts, strict=True):
         _draw_against_size(axes, part, axis, trainings)
-    caption = "Each run at its own ε, after training. Bars are a standard deviation over seeds."
+    caption = (
+        "Each run at its own ε, after training. Bars are a standard deviation over seeds, and a "
+        "ring means that at least one run collapsed."
+    )
     return Chart(f"error-by-{axis.name}", sheet.figure, caption)
 
 
@@ -112,7 +122,7 @@ def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
     return Chart("learning-curves", sheet.figure, caption)
 
 
-def _collapse_key(groups: Sequence[Group]) -> dict[str, dict[str, object]]:
+def _collapse_key(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
     return {"collapsed": _COLLAPSED} if any("collapsed" in g.statuses() for g in groups) else {}
 
 
@@ -125,7 +135,7 @@ def _draw_against_size(
         _draw_points(axes, points, trainings, joined=axis.name != "model")
         for x, group, _ in points:
             if "collapsed" in group.statuses():
-                axes.plot(x, group.mean(_TRAIN), **_COLLAPSED)
+                axes.plot(x, np.array(group.mean(_TRAIN), dtype=float), **_COLLAPSED)
     axis.label(axes)
     error_axis(axes, _TRAIN_LABEL)
 

@@ -1,6 +1,6 @@
 """Plain sentences about groups of one data set and method. Each is computed, or is not said.
 
-A comparison is only ever between two rows of the table that differ in the one thing compared.
+The effect of ε, the ramp or the width is only ever read from rows that differ in nothing else.
 """
 
 from collections import Counter
@@ -48,8 +48,8 @@ def _delay(groups: Sequence[Group]) -> Iterator[str]:
                 _compare_times(g, baseline) for g in rivals if all(map(is_sound, g.runs))
             )
     if verdicts:
-        counts = ", ".join(f"{word} in {counted(n, 'row')}" for word, n in sorted(verdicts.items()))
-        yield f"Where standard training reached 0%, IBP at the same size did so {counts}."
+        counts = _joined([f"{word} in {counted(n, 'row')}" for word, n in sorted(verdicts.items())])
+        yield f"Where standard training reached 0%, IBP on the same network {counts}."
 
 
 def _time_to_zero(group: Group) -> float | None:
@@ -61,8 +61,8 @@ def _time_to_zero(group: Group) -> float | None:
 def _compare_times(group: Group, baseline: float) -> str:
     time = _time_to_zero(group)
     if time is None:
-        return "not at all" if group.mean(first_zero) is None else "with only some runs"
-    return "later" if time > baseline else "sooner" if time < baseline else "as soon"
+        return "had not by the end" if group.mean(first_zero) is None else "did in only some runs"
+    return "did so " + ("later" if time > baseline else "sooner" if time < baseline else "as soon")
 
 
 def _collapse(groups: Sequence[Group]) -> Iterator[str]:
@@ -115,7 +115,7 @@ def _width(groups: Sequence[Group]) -> Iterator[str]:
             change = at[max(widths)] - at[min(widths)]
             verdicts["rose" if change > 0 else "fell" if change < 0 else "did not change"] += 1
     if verdicts:
-        counts = ", ".join(f"{word} in {count}" for word, count in verdicts.most_common())
+        counts = _joined([f"{word} in {count}" for word, count in verdicts.most_common()])
         yield (
             f"From width {min(widths)} to {max(widths)}, certified training error {counts} of "
             f"{counted(verdicts.total(), 'IBP setting')} that did not collapse."
@@ -160,6 +160,10 @@ def row_name(group: Group, groups: Sequence[Group]) -> str:
     """What tells `group` from the other `groups`."""
     rest = phrase(group.settings, differing(groups, TRAINING))
     return ", ".join(filter(None, [training_label(group.settings), rest]))
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
 def _ending(groups: Sequence[Group], status: str) -> list[Group]:

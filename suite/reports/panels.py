@@ -19,7 +19,7 @@ from ibpbench.suite.reports.style import DPI, literal, series_style, style_axes
 MAX_PANELS = 20  # more would be illegible, and slow to draw
 _LINEAR_BELOW = 1e-3
 # Inches. Placing panels by hand takes half the time of a layout engine, which measures every tick.
-_LEFT, _RIGHT, _BOTTOM, _LINE = 0.85, 0.15, 0.6, 0.19
+_LEFT, _RIGHT, _BOTTOM, _LINE = 0.9, 0.1, 0.6, 0.19
 _CHARACTERS_PER_INCH = 12
 
 
@@ -47,7 +47,8 @@ class Sheet:
         columns = columns or math.ceil(len(titles) / math.ceil(len(titles) / 4))
         rows = math.ceil(len(titles) / columns)
         across, down = panel or {1: (6.0, 3.2), 2: (3.8, 2.8)}.get(columns, (2.7, 2.1))
-        titles = [literal(title, int(across * _CHARACTERS_PER_INCH)) for title in titles]
+        room = int(across * _CHARACTERS_PER_INCH)
+        titles = ["\n".join(literal(line, room) for line in title.split("\n")) for title in titles]
         pitch = _LEFT + across + _RIGHT, _BOTTOM + down + 0.1 + _height(titles)
         width = columns * pitch[0]
         heading = literal(heading, int(width * (_CHARACTERS_PER_INCH - 2)))
@@ -139,10 +140,11 @@ def value_axis(axes: Axes, label: str, *, log: bool = True) -> None:
         axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=6))
         axes.yaxis.set_minor_locator(NullLocator())
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(4))
-        if low >= 0:
-            axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        if 0 <= low <= high > 0:
+            axes.set_ylim(-0.04 * high, 1.06 * high)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_label_coords(-0.68 * DPI / axes.bbox.width, 0.5)  # these ticks can be long
     axes.set_ylabel(label)
 
 
@@ -167,7 +169,7 @@ def draw_history(axes: Axes, group: Group, column: str, style: dict[str, Any]) -
         return
     x = curves[0][0]
     if not all(np.array_equal(curve[0], x) for curve in curves):
-        axes.plot(*joined(curves), **style | {"linewidth": 0.9})
+        axes.plot(*joined(curves), **style)[0].set_linewidth(0.9)
         return
     ys = np.array([curve[1] for curve in curves])
     axes.plot(x, ys.mean(axis=0), **style)

@@ -1,13 +1,13 @@
 """An axis along which networks differ: their width, their depth or their architecture."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
 from ibpbench.suite.reports.groups import Group, split_by
 from ibpbench.suite.reports.settings import phrase
-from ibpbench.suite.reports.style import literal
 
 _SETTINGS = {"width": ("width",), "depth": ("depth",), "model": ("model", "depth", "init")}
 _MAX_TICKS = 6
@@ -25,7 +25,7 @@ class SizeAxis:
         if name == "model":
             inits = {settings.get("init") for settings in firsts} - {None}
             shown = self.settings if len(inits) > 1 else self.settings[:2]
-            self.labels = [literal(phrase(settings, shown), 10) for settings in firsts]
+            self.labels = [re.sub(", | (?=#)", "\n", phrase(s, shown)) for s in firsts]
         else:
             self.labels = [str(settings[name]) for settings in firsts]
         self._places = [
@@ -44,8 +44,11 @@ class SizeAxis:
 
     def label(self, axes: Axes) -> None:
         """Make this the x axis."""
-        step = math.ceil(len(self.labels) / _MAX_TICKS)
-        axes.set_xticks(self._places[::step], self.labels[::step])
+        crowding = math.ceil(len(self.labels) / _MAX_TICKS)
+        if self.name == "model":  # a name that is left out could not be guessed
+            axes.set_xticks(self._places, self.labels, fontsize=9 if crowding == 1 else 6)
+        else:
+            axes.set_xticks(self._places[::crowding], self.labels[::crowding])
         margin = self.extent * (0.1 if len(self.labels) > 1 else 0.5)
         axes.set_xlim(self._places[0] - margin, self._places[-1] + margin)
         axes.set_xlabel("" if self.name == "model" else self.name)
@@ -58,3 +61,8 @@ def size_axes(groups: Sequence[Group]) -> list[SizeAxis]:
     if len({group.settings["model"] for group in groups}) > 1:
         found.append(model)
     return found or [width if width.groups else model]
+
+
+def main_axis(groups: Sequence[Group]) -> SizeAxis:
+    """The first of `size_axes` that leaves no group out."""
+    return next(axis for axis in size_axes(groups) if len(axis.groups) == len(groups))

@@ -39,9 +39,7 @@ def _blocks(groups: Sequence[Group], form: str) -> Iterator[str]:
         ("Intervals by layer", diagnostics.layer_columns, diagnostics.LAYER_LEGEND),
     ):
         if measured := [group for group in groups if columns_of([group])]:
-            labels = label_columns(groups)
-            rows = [groups.index(group) for group in measured]
-            labels = [c._replace(cells=[c.cells[row] for row in rows]) for c in labels]
+            labels = label_columns(measured, among=groups)
             yield paragraphs([f"{title}, as last recorded:"], form)
             yield from (t.render(form) for t in tables(labels, columns_of(measured), narrow=narrow))
             yield paragraphs([legend], form)

@@ -25,8 +25,8 @@ class Table:
     """Rows of cells under headers. Every cell is shown as `str` gives it, and None as empty.
 
     Nothing is parsed as a number or as markup. A column whose cells mostly begin with a number is
-    aligned to the right. A newline in a header breaks it in text and HTML. An empty row is a gap
-    between groups of rows in text, and is left out of the rest. CSV has no `title` or `notes`.
+    aligned to the right. A newline in a header breaks it where the format can. An empty row is a
+    gap between groups of rows in text, and is left out elsewhere. CSV has no `title` or `notes`.
     `spans`, if given, has a heading for each column, and equal neighbours share theirs.
     """
 
@@ -64,7 +64,7 @@ class Table:
 
     def _flat_headers(self, escape: Callable[[str], str]) -> list[str]:
         pairs = zip_longest(self.spans, self.headers, fillvalue="")
-        return [escape(", ".join(filter(None, pair)).replace("\n", " ")) for pair in pairs]
+        return [escape(" ".join(filter(None, pair)).replace("\n", " ")) for pair in pairs]
 
     def _runs_of_spans(self) -> list[tuple[str, int]]:
         return [(span, len(list(run))) for span, run in groupby(self.spans)]
@@ -104,10 +104,10 @@ class Table:
         return self._tabulate(self._cells(escape), self._flat_headers(escape), "pipe")
 
     def _latex(self) -> str:
-        headers = [escaping.latex(header.replace("\n", " ")) for header in self.headers]
+        headers = list(map(_stacked, self.headers))
         grid = self._tabulate(self._cells(escaping.latex), headers, "latex_raw")
         above = " & ".join(
-            rf"\multicolumn{{{count}}}{{c}}{{{escaping.latex(' '.join(span.splitlines()))}}}"
+            rf"\multicolumn{{{count}}}{{c}}{{{_stacked(span)}}}"
             for span, count in self._runs_of_spans()
         )
         return grid.replace("\\hline\n", f"\\hline\n {above} \\\\\n", 1) if above else grid
@@ -152,6 +152,11 @@ def _html(text: str) -> str:
 
 def _broken(heading: str) -> str:
     return "<br>".join(map(_html, heading.split("\n")))
+
+
+def _stacked(heading: str) -> str:
+    lines = r"\\".join(map(escaping.latex, heading.split("\n")))
+    return rf"\shortstack{{{lines}}}" if "\n" in heading else lines
 
 
 def _alignment(column: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from ibpbench.suite.reports import backend_charts, diagnostic_charts, error_char
 from ibpbench.suite.reports.figures import charts, write_overview
 from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.reports.panels import Trainings, facets
-from ibpbench.suite.reports.sizes import size_axes
+from ibpbench.suite.reports.sizes import main_axis, size_axes
 from ibpbench.suite.reports.style import literal, new_figure, series_style
 from tests.suite.reports.records import DATA, default_sweep, record
 
@@ -93,6 +93,7 @@ def test_depth_and_model_are_axes_as_width_is():
     assert list(axes) == ["depth", "model"]
     assert axes["depth"] == ["2", "3"]
     assert len(set(axes["model"])) == 4
+    assert len(main_axis(group_runs(runs)).groups) == 4
 
 
 def test_settings_that_are_left_out_are_owned_up_to():

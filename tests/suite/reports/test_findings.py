@@ -12,13 +12,13 @@ def test_the_findings_of_a_sweep():
         "Standard training converged in 6 of 6 runs, first reaching 0% at epoch 1.",
         "IBP training converged in 6 of 24 runs (ε=0.001), first reaching 0% at epoch 2; "
         "12 ended unfinished, at 1.00% to 6.00% certified error.",
-        "Where standard training reached 0%, IBP at the same size did so later in 3 rows, "
-        "not at all in 9 rows.",
+        "Where standard training reached 0%, IBP on the same network did so later in 3 rows and "
+        "had not by the end in 9 rows.",
         "Training collapsed: IBP ε=0.04 in 6 of 6 runs.",
         "Ramping ε avoided the collapse in 3 of 3 rows: certified training error 4.00% to 6.00%, "
         "in place of 100%.",
-        "From width 128 to 2048, certified training error rose in 2, did not change in 1 of 3 IBP "
-        "settings that did not collapse.",
+        "From width 128 to 2048, certified training error rose in 2 and did not change in 1 of 3 "
+        "IBP settings that did not collapse.",
         "Lowest certified test error at ε=0.04: 5.00% (IBP), against 5.00% (standard training).",
         "The backends end with the same status in 15 of 15 cases, and their errors are identical.",
     ]

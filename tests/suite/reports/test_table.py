@@ -77,8 +77,8 @@ def test_commands_stay_text_in_latex():
     assert paragraphs([r"\input{x} 5% a_b & $ [1] ε±"], "latex") == (
         r"\textbackslash{}input\{x\} 5\% a\_b \& \$ {[}1{]} $\varepsilon$$\pm$"
     )
-    text = Table(["a", "b"], [[1, 2]], spans=["50%", "50%"]).render("latex")
-    assert text.splitlines()[2] == r" \multicolumn{2}{c}{50\%} \\"
+    text = Table(["a", "b"], [[1, 2]], spans=["50%\nx", "50%\nx"]).render("latex")
+    assert text.splitlines()[2] == r" \multicolumn{2}{c}{\shortstack{50\%\\x}} \\"
 
 
 def test_only_exactly_none_or_all_reads_so():
