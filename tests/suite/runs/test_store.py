@@ -1,0 +1,81 @@
+import json
+import math
+import zlib
+from dataclasses import replace
+
+import pytest
+
+from ibpbench.errors import InputError
+from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
+from ibpbench.suite.runs.store import read_records, write_record
+
+RECORD = RunRecord(
+    key="one",
+    settings={"eps": 0.1, "clip": [0.0, 1.0], "ramp": 0.0},
+    data=DataSummary("données.csv", "<b>", "digest", ["猫", "dog"], 10, 0),
+    environment=Environment("cpu", "a processor", "float32", {"numpy": "2"}),
+    status="unfinished",
+    history={"epoch": [0.0, 1.0], "loss": [0.1 + 0.2, 1e300], "seconds": [0.0, 0.25]},
+    scores=[Score("train", 0.1, 0.0, 1 / 3, 2.0, 0.25)],
+)
+
+
+def test_a_record_comes_back_exactly(tmp_path):
+    write_record(RECORD, tmp_path / "new")
+    assert read_records(tmp_path / "new") == [RECORD]
+
+
+def test_what_is_not_finite_is_kept_in_strict_json(tmp_path):
+    scores = [replace(RECORD.scores[0], loss=math.inf)]
+    record = replace(RECORD, history={"loss": [math.nan, -math.inf]}, scores=scores)
+    json.loads(write_record(record, tmp_path).read_text(), parse_constant=pytest.fail)
+    assert repr(read_records(tmp_path)) == repr([record])
+
+
+def test_a_file_laid_out_anew_is_not_damaged(tmp_path):
+    path = write_record(RECORD, tmp_path)
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True, ensure_ascii=False)
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_records(tmp_path) == [RECORD]
+
+
+def test_fields_that_a_later_release_adds_are_passed_over(tmp_path):
+    path = write_record(RECORD, tmp_path)
+    run = json.loads(path.read_text())["run"] | {"energy": 3}
+    checksum = zlib.crc32(json.dumps(run, sort_keys=True, separators=(",", ":")).encode())
+    path.write_text(json.dumps({"format": 1, "crc32": checksum, "run": run}))
+    assert read_records(tmp_path) == [RECORD]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9],
+        lambda text: text.replace(b"0.25", b"0.26"),
+        lambda text: b"",
+        lambda text: b"[1]",
+        lambda text: b'{"format": "one"}',
+        lambda text: b"\xff\x00\xfe",
+        lambda text: b"[" * 100_000,
+    ],
+)
+def test_a_damaged_file_is_named_and_the_rest_are_read(tmp_path, capsys, damage):
+    write_record(RECORD, tmp_path)
+    path = write_record(replace(RECORD, key="two"), tmp_path)
+    path.write_bytes(damage(path.read_bytes()))
+    assert read_records(tmp_path) == [RECORD]
+    assert f"{path} is damaged" in capsys.readouterr().err
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "one.run.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match=r"one\.run\.json: it has format 2.*upgrade"):
+        read_records(tmp_path)
+
+
+def test_a_folder_without_runs_is_refused(tmp_path):
+    (tmp_path / "report.json").write_text("[]")
+    with pytest.raises(InputError, match="holds no saved runs"):
+        read_records(tmp_path)
+    with pytest.raises(InputError, match="is not a folder"):
+        read_records(tmp_path / "missing")

@@ -1,0 +1,214 @@
+"""Experiment files and flags, as far as the list of runs."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ibpbench.errors import InputError
+from ibpbench.suite.runs.store import read_records
+from ibpbench.suite.sweep import settings
+from ibpbench.suite.sweep.experiment import load_experiment, shipped_names
+from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.training.recipe import Recipe, setting
+from tests.suite.sweep.commands import ROOT, TINY, sweep
+
+GRIDS = """
+format = 1
+backend = "numpy"
+width = [8, 16]
+lr = 2
+
+[[grid]]
+eps = [0, 0.04]
+
+[[grid]]
+eps = 0.04
+ramp = [0, 8]
+width = 16
+seeds = 2
+"""
+
+
+def runs_of(text, *names, **flags):
+    Path("study.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    specs = expand(load_experiment("study.toml").overridden(flags))
+    return [tuple(spec.settings().get(name) for name in names) for spec in specs]
+
+
+def test_grids_are_united_and_a_repeated_run_counts_once():
+    assert runs_of(GRIDS, "width", "eps", "ramp", "seed") == [
+        (8, 0, 0, 0),
+        (8, 0.04, 0, 0),
+        (16, 0, 0, 0),
+        (16, 0.04, 0, 0),
+        (16, 0.04, 0, 1),
+        (16, 0.04, 8, 0),
+        (16, 0.04, 8, 1),
+    ]
+
+
+def test_flags_override_every_grid():
+    runs = runs_of(GRIDS, "width", "eps", "ramp", "seed", "lr", width=[4], seed=[7], lr=[3])
+    assert runs == [(4, 0, 0, 7, 3), (4, 0.04, 0, 7, 3), (4, 0.04, 8, 7, 3)]
+
+
+def test_a_file_saved_on_windows_means_the_same():
+    saved = GRIDS.replace("\n", "\r\n").encode("utf-8-sig")
+    assert runs_of(saved, "width", "eps") == runs_of(GRIDS, "width", "eps")
+
+
+@pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("clip = [0, 1]", [[0, 1]]),
+        ('clip = [[0, 1], "none"]', [[0, 1], None]),
+        ('batch_size = [32, "none"]', [32, None]),
+        ('lr_decay = ["none", "cosine"]', ["none", "cosine"]),
+        ("lr = [10, 10.0]", [10]),
+        ('model = [{type = "dense"}]', [[{"type": "dense"}]]),
+        ('model = ["mlp", [{type = "dense"}]]', ["mlp", [{"type": "dense"}]]),
+        ('diagnostics = ["drift", "eigenvalues"]', [["eigenvalues", "drift"]]),
+        ("diagnostics = [false, true]", [False, True]),
+    ],
+)
+def test_a_list_is_an_axis_unless_it_is_one_value(line, values):
+    assert runs_of(line, line.split()[0]) == [(value,) for value in values]
+
+
+def test_a_setting_multiplies_only_the_runs_that_take_it():
+    text = 'method = ["steps", "flow"]\nlr = [1, 2]\ntime = 3'
+    assert runs_of(text, "lr", "time") == [(1, None), (2, None), (None, 3)]
+    text = 'model = ["two-layer", "mlp"]\ndepth = [1, 3]'
+    assert runs_of(text, "depth") == [(None,), (1,), (3,)]
+
+
+def test_a_flag_may_change_the_method_of_a_file():
+    assert runs_of("lr = [1, 2]", "method", method=["flow"]) == [("flow",)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("widht = 8", "study.toml: unknown key 'widht': did you mean 'width'"),
+        ("[[grid]]\nbatch-size = 8", "did you mean 'batch_size'"),
+        ("[[grids]]\neps = 0", "did you mean 'grid'"),
+        ("[[grid]]\nattack = true", "move it above the first [[grid]]"),
+        ("grid = 3", "under a line [[grid]]"),
+        ("format = 2\nnovelty = 1", "format 2, and this release reads up to 1"),
+        ("eps = 0,01", "not valid TOML"),
+        ("eps = []", "eps is an empty list"),
+        ("eps = nan", "eps must be a finite number"),
+        ('eps = "0.01"', "eps must be a finite number"),
+        ("eval_eps = [-1]", "eval_eps must be a finite number"),
+        ("width = 0", "width must be a whole number"),
+        ("seeds = [0, 1]", "list the seeds themselves as seed"),
+        ("seeds = 2\nseed = 1", "list the seeds themselves as seed"),
+        ("seeds = 10_000_000_000", "past the limit"),
+        ("seeds = 60_000\neps = [0, 1]", "120,000 runs, past the limit"),
+        ("time = 2", "time is a setting of the method 'flow'"),
+        ("depth = 2", "depth is a setting of the model 'mlp'"),
+        ("diagnostic_examples = 2", "a setting of runs with diagnostics"),
+        ('attack = "yes"', "attack must be true or false"),
+        ("data = 3", "data must be a name or a path"),
+        ('model = [{type = "avgpool", kernel = 2026-01-01}]', "a date or a time"),
+        pytest.param("eps = 0".encode("utf-16"), "save it as UTF-8", id="utf-16"),
+        pytest.param("#" * 1_000_001, "past the limit of 1,000,000 bytes", id="huge"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        runs_of(text)
+
+
+def test_a_files_data_is_found_beside_it(tmp_path):
+    (tmp_path / "study").mkdir()
+    np.savez(tmp_path / "study/mine.npz", x=np.eye(4), y=[0, 1, 0, 1])
+    (tmp_path / "study/own.toml").write_text('data = "mine.npz"\nbackend = "numpy"\nepochs = 1')
+    assert sweep("study/own.toml").status == 0
+    assert [record.data.name for record in read_records("runs/own")] == ["mine.npz"]
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_experiment_is_described_and_valid(name):
+    experiment = load_experiment(name)
+    assert experiment.description
+    assert expand(experiment)
+
+
+def test_without_a_grid_of_its_own_the_sweep_is_the_default_experiment():
+    assert sweep("--data synthetic --limit 8 --backend numpy --epochs 1").status == 0
+    expected = expand(load_experiment("default").overridden({"backend": "numpy", "epochs": 1}))
+    records = read_records("runs/default")
+    assert {r.key for r in records} == {spec.key(records[0].data.digest) for spec in expected}
+    assert any(record.settings["ramp"] for record in records)
+
+
+def test_a_grid_of_flags_is_exactly_their_product():
+    assert sweep(f"{TINY} --eps 0 0.01 --seeds 2").status == 0
+    found = [
+        [r.settings[name] for name in ("eps", "seed", "ramp")] for r in read_records("runs/custom")
+    ]
+    assert sorted(found) == [[0, 0, 0], [0, 1, 0], [0.01, 0, 0], [0.01, 1, 0]]
+
+
+def key_of(digest="digest", **given):
+    return RunSpec.from_settings(given).key(digest)
+
+
+def test_keys_never_change():
+    """A change here makes every user's saved runs start again."""
+    assert key_of() == "torch-width256-eps0-seed0-54763e785fd692c4"
+    assert (
+        key_of(backend="jax", model="mlp", eps=0.1, clip=[0, 1], lr=1, seed=2)
+        == "jax-width256-eps0.1-seed2-fc2bb79eadb873e4"
+    )
+    assert (
+        key_of(method="flow", time=3, diagnostics=True)
+        == "torch-width256-eps0-seed0-16abf9cd2cbc6be1"
+    )
+
+
+def test_a_key_outlives_a_new_setting_with_a_default(monkeypatch):
+    before = key_of(lr=3)
+    later = dataclasses.make_dataclass(
+        "Later",
+        [("decay", float, setting(0.0, "a novelty"))],
+        bases=(Recipe,),
+        frozen=True,
+        kw_only=True,
+    )
+    monkeypatch.setitem(settings.METHODS, "steps", later)
+    assert key_of(lr=3) == before != key_of(lr=3, decay=0.1)
+
+
+def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
+    others = {
+        "backend": "jax",
+        "device": "cuda",
+        "dtype": "float64",
+        "model": "cnn",
+        "init": "he",
+        "method": "flow",
+        "clip": [0, 1],
+        "ramp_shape": "smooth",
+        "optimizer": "adam",
+        "lr_decay": "step",
+        **dict.fromkeys(["kappa", "kappa_end", "momentum"], 0.5),
+        **dict.fromkeys(["stop_early", "tf32"], True),
+        "diagnostics": ["drift"],
+    }
+    for name in settings.AXES.keys() - {"seeds"}:
+        method = "flow" if "flow" in settings.AXES[name].scope else "steps"
+        base = {"model": "mlp", "diagnostics": True, "method": method}
+        assert key_of(**base) != key_of(**base | {name: others.get(name, 3)}), name
+    assert key_of("one") != key_of("another")
+    assert key_of(device="cuda") == key_of(device="cuda:1")
+
+
+def test_the_manual_names_every_setting():
+    manual = (ROOT / "docs/sweeps.md").read_text(encoding="utf-8")
+    assert [name for name in (*settings.AXES, *settings.OPTIONS) if f"`{name}`" not in manual] == []
