@@ -75,6 +75,8 @@ def _experiment(document: dict[str, Any], path: Path) -> Experiment:
         raise InputError(
             f"it has format {version}, and this release reads up to {FORMAT}: upgrade ibpbench"
         )
+    if not document:
+        raise InputError("it holds no settings: write some, such as width = [128, 512]")
     for key in document:
         require_known("key", key, [*_HEADING, *OPTIONS, *AXES])
     description = document.get("description", "")

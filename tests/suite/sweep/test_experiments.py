@@ -97,6 +97,7 @@ def test_a_flag_may_change_the_method_of_a_file():
         ("[[grid]]\nbatch-size = 8", "did you mean 'batch_size'"),
         ("[[grids]]\neps = 0", "did you mean 'grid'"),
         ("[[grid]]\nattack = true", "move it above the first [[grid]]"),
+        ("# to be written", "it holds no settings"),
         ("grid = 3", "under a line [[grid]]"),
         ("format = 2\nnovelty = 1", "format 2, and this release reads up to 1"),
         ("eps = 0,01", "not valid TOML"),
