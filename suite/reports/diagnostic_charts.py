@@ -36,7 +36,7 @@ def gram_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
     groups = [g for g in groups if any(diagnostics.recorded([g], name) for name in names)]
     if not groups:
         return None
-    rows, note = facets(groups, TRAINING, _ROWS)
+    rows, note = _rows(groups)
     legend = trainings.legend(groups, markers=False)
     legend |= {"noise floor": _FLOOR} if "lambda_min" in names else {}
     titles = [title for title, _ in rows for _ in names]
@@ -63,7 +63,7 @@ def layer_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
     groups = [group for group in groups if diagnostics.recorded([group], "layer1_width")]
     if not groups:
         return None
-    rows, note = facets(groups, TRAINING, _ROWS)
+    rows, note = _rows(groups)
     quantities = diagnostics.LAYER_QUANTITIES
     titles = [title for title, _ in rows for _ in quantities]
     deep = len(diagnostics.layer_numbers(groups)) > 1
@@ -82,6 +82,12 @@ def layer_chart(groups: Sequence[Group], trainings: Trainings) -> Chart | None:
                 axes.set(ylim=(-0.05, 1.05), ylabel=f"{quantity} ReLUs")
     caption = f"Means over seeds and backends. {diagnostics.LAYER_LEGEND}"
     return Chart("layers", sheet.figure, caption)
+
+
+def _rows(groups: Sequence[Group]) -> tuple[list[tuple[str, list[Group]]], str]:
+    """Every setting if they are few. Otherwise the first and the last, as rows are slow to draw."""
+    rows, note = facets(groups, TRAINING, _ROWS)
+    return facets(groups, TRAINING, 2) if note else (rows, note)
 
 
 def _draw_by_layer(axes: Axes, row: Sequence[Group], quantity: str, trainings: Trainings) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ibpbench.suite.reports import backend_charts, diagnostic_charts, error_charts
-from ibpbench.suite.reports.groups import Group, group_runs
+from ibpbench.suite.reports.groups import Group, differing, group_runs
 from ibpbench.suite.reports.panels import Chart, Trainings
-from ibpbench.suite.reports.sizes import size_axes
+from ibpbench.suite.reports.settings import TRAINING
+from ibpbench.suite.reports.sizes import main_axis, size_axes
 from ibpbench.suite.reports.style import save_figure
 from ibpbench.suite.runs.record import RunRecord
 
@@ -21,7 +22,9 @@ def write_overview(records: Iterable[RunRecord], folder: str | Path) -> Path:
 def charts(groups: Sequence[Group]) -> Iterator[Chart]:
     """Every figure that `groups` have the data for, each drawn when it is asked for."""
     trainings = Trainings(groups)
-    yield error_charts.overview_chart(groups, trainings)
+    # With a row for each of several settings, the overview would only repeat the figures below.
+    if not differing(groups, [*main_axis(groups).settings, *TRAINING]):
+        yield error_charts.overview_chart(groups, trainings)
     for axis in size_axes(groups):
         yield error_charts.size_chart(axis, trainings)
         yield error_charts.map_chart(axis)
