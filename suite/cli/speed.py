@@ -1,0 +1,89 @@
+"""`ibpbench speed`."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from ibpbench.backends.precision import probe_precision
+from ibpbench.checks import whole_number
+from ibpbench.errors import require_known
+from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.cli.backend_options import add_device_option
+from ibpbench.suite.reports.table import Table, paragraphs
+
+if TYPE_CHECKING:
+    from ibpbench.suite.speed.races import Races
+
+# Each race, and the widths at which it runs unless others are given.
+WIDTHS = {
+    "step": [2048, 16384],
+    "gram": [2048],
+    "cnn": [256],
+    "mlp": [512],
+    "scaling": [16384, 163840],
+}
+DEFAULT_RACES = ["step", "gram", "cnn"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "races",
+        nargs="*",
+        default=DEFAULT_RACES,
+        metavar="RACE",
+        help=f"any of {', '.join(WIDTHS)} (default: {' '.join(DEFAULT_RACES)})",
+    )
+    parser.add_argument("--width", nargs="+", type=int, help="in place of each race's own widths")
+    parser.add_argument("--depth", nargs="+", type=int, default=[2], help="the MLP's hidden layers")
+    parser.add_argument(
+        "--rounds", type=int, default=9, help="turns for each contender (default: 9)"
+    )
+    add_device_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    for race in args.races:
+        require_known("race", race, WIDTHS)
+    for name, values in (
+        ("width", args.width or []),
+        ("depth", args.depth),
+        ("rounds", [args.rounds]),
+    ):
+        for value in values:
+            whole_number(name, value)
+    from ibpbench.suite.speed.races import DisagreementError, Races  # imports both frameworks
+
+    races = Races(args.device, args.rounds)
+    for backend in races.backends:
+        print(
+            f"{backend.name} {version(backend.name)} on {backend.device} "
+            f"({backend.runtime.hardware()}), with {probe_precision(backend)} products"
+        )
+    legend = (
+        f"Each figure is the median of {args.rounds} interleaved rounds, with its quartiles, and "
+        "ratios are taken within a round. Results are compared before they are timed: 'differs by' "
+        "is the distance from the first row's, over its norm. auto_LiRPA and bound_propagation "
+        "take part if they can be imported."
+    )
+    print(paragraphs([legend]))
+    try:
+        for table in _tables(races, args):
+            print(f"\n{table}", flush=True)
+    except DisagreementError as error:
+        print(f"ibpbench speed: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _tables(races: "Races", args: argparse.Namespace) -> Iterator[Table]:
+    for race in args.races:
+        widths = args.width or WIDTHS[race]
+        if race == "scaling":
+            yield races.scaling(widths)
+        elif race in ("step", "gram"):
+            yield from map(races.step if race == "step" else races.gram, widths)
+        else:
+            depths = args.depth if race == "mlp" else [None]
+            yield from (races.deep(Architecture(race, w, d)) for w in widths for d in depths)

@@ -1,0 +1,181 @@
+"""The comparisons that `ibpbench speed` offers. Each is checked, then timed, then tabulated."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.registry import get_backend
+from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.reports.table import Table
+from ibpbench.suite.speed import jax_baselines, torch_baselines
+from ibpbench.suite.speed.floor import floor_contenders
+from ibpbench.suite.speed.timing import interleaved, median_and_spread
+from ibpbench.suite.speed.workload import (
+    Contender,
+    Workload,
+    deep_workload,
+    our_gram,
+    our_steps,
+    two_layer_workload,
+)
+
+# Of the result's norm. In float32 a few units fall on the other side of their kinks, each of which
+# changes a whole term; a missing or wrong term of the formula changes the result by far more.
+AGREEMENT = 5e-3
+FLOOR = "floor"
+
+
+class DisagreementError(Exception):
+    """Two contenders computed different numbers, so their times cannot be compared."""
+
+
+@dataclass(frozen=True)
+class Races:
+    """Races on one `device`, each of so many `rounds`."""
+
+    device: str
+    rounds: int
+
+    @property
+    def backends(self) -> list[Backend]:
+        return [get_backend(name, self.device) for name in ("torch", "jax")]
+
+    def step(self, width: int) -> Table:
+        """One SGD step of the two-layer network."""
+        torch, jax = (backend.runtime for backend in self.backends)
+
+        def contenders(work: Workload) -> list[Contender]:
+            return [
+                *(our_steps(work, backend) for backend in self.backends),
+                torch_baselines.autograd_steps(work, torch),
+                jax_baselines.grad_steps(work, jax),
+                *_if_importable(
+                    "auto_LiRPA", lambda: torch_baselines.auto_lirpa_steps(work, torch)
+                ),
+                *_if_importable(
+                    "bound_propagation",
+                    lambda: torch_baselines.bound_propagation_steps(work, torch),
+                ),
+            ]
+
+        work = two_layer_workload(width, self._steps(cpu=65536 // width))
+        differences = _step_differences(work, contenders)
+        standard = [
+            our_steps(replace(work, eps=0.0), backend, f"ibpbench {backend.name}, standard step")
+            for backend in self.backends
+        ]
+        floors = floor_contenders(work, self.backends)
+        title = f"One IBP step of the two-layer network: width {width:,}, batch 128"
+        seconds = interleaved(contenders(work) + standard + floors, self.rounds, title)
+        floor_seconds = {floor.name: seconds.pop(floor.name) for floor in floors}
+        best = min(floor_seconds, key=lambda name: np.median(floor_seconds[name]))
+        seconds[FLOOR] = floor_seconds[best]
+        note = f"The floor is the step's two dense products alone, at the best rate found: {best}."
+        return replace(_table(title, seconds, len(work.batches), differences), notes=[note])
+
+    def gram(self, width: int, count: int = 256) -> Table:
+        """The Gram matrix of the two-layer network."""
+        work = two_layer_workload(width, 1, batch=count)
+        contenders = [our_gram(work, backend) for backend in self.backends]
+        contenders.append(torch_baselines.per_example_gram(work, self.backends[0].runtime))
+        title = f"The Gram matrix of {count} examples: width {width:,}"
+        differences = _differences(contenders, [0])
+        return _table(title, interleaved(contenders, self.rounds, title), 1, differences)
+
+    def deep(self, architecture: Architecture) -> Table:
+        """One Adam step of a general network."""
+        torch = self.backends[0].runtime
+
+        def contenders(work: Workload) -> list[Contender]:
+            return [
+                *(our_steps(work, backend) for backend in self.backends),
+                *_if_importable(
+                    "auto_LiRPA", lambda: torch_baselines.auto_lirpa_steps(work, torch)
+                ),
+            ]
+
+        work = deep_workload(architecture, self._steps(cpu=12))
+        depth = f", depth {architecture.depth}" if architecture.depth else ""
+        size = f"width {architecture.width:,}{depth}, batch 256"
+        title = f"One IBP Adam step of the {str(architecture.model).upper()}: {size}"
+        differences = _step_differences(work, contenders)
+        seconds = interleaved(contenders(work), self.rounds, title)
+        return _table(title, seconds, len(work.batches), differences)
+
+    def scaling(self, widths: Sequence[int]) -> Table:
+        """Whether the time per neuron stays flat. Each width gets the same number of neuron-steps."""
+        longest = self._steps(cpu=1) * max(widths)
+        works = [two_layer_workload(width, max(1, longest // width)) for width in widths]
+        entries = [(backend, work) for backend in self.backends for work in works]
+        contenders = [our_steps(work, b, str(index)) for index, (b, work) in enumerate(entries)]
+        title = "The IBP step's time per neuron: batch 128"
+        seconds, rows = interleaved(contenders, self.rounds, title), []
+        for index, (backend, work) in enumerate(entries):
+            width = widths[index % len(widths)]
+            each = seconds[str(index)] / (width * len(work.batches))
+            if work is works[0]:
+                first = each
+            spreads = median_and_spread(each * 1e9), median_and_spread(each / first)
+            rows.append([backend.name, f"{width:,}", *spreads])
+        return Table(["backend", "width", "ns per neuron", f"÷ width {widths[0]:,}"], rows, title)
+
+    def _steps(self, cpu: int) -> int:
+        """How many steps make a run: enough that starting and waiting for it hardly count."""
+        return max(1, min(cpu, 32)) if self.backends[0].device == "cpu" else 64
+
+
+def _if_importable(package: str, make: Callable[[], Contender]) -> list[Contender]:
+    if importlib.util.find_spec(package) is None:
+        return []
+    try:
+        return [make()]
+    except (ImportError, AttributeError) as error:  # old releases fail on NumPy 2 in either way
+        print(f"warning: {package} is installed but left out: {error!r}", file=sys.stderr)
+        return []
+
+
+def _step_differences(
+    work: Workload, contenders: Callable[[Workload], list[Contender]]
+) -> dict[str, float]:
+    """Compare the changes that the first step makes to the weights."""
+    return _differences(contenders(replace(work, batches=work.batches[:1])), work.net.parameters)
+
+
+def _differences(contenders: Sequence[Contender], start: Sequence[Any]) -> dict[str, float]:
+    """How far each contender's result, less `start`, is from the first's. Too far is an error."""
+    differences, expected = {}, None
+    for contender in contenders:
+        contender.run()
+        pairs = zip(contender.result(), start, strict=True)
+        found = np.concatenate([(after - before).ravel() for after, before in pairs])
+        expected = found if expected is None else expected
+        difference = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+        if not difference <= AGREEMENT:
+            raise DisagreementError(
+                f"{contender.name} differs from {contenders[0].name} by {difference:.1e} of the "
+                f"result's norm, and {AGREEMENT:.0e} is allowed"
+            )
+        differences[contender.name] = difference
+    return differences
+
+
+def _table(
+    title: str, seconds: dict[str, NDArray[Any]], steps: int, differences: dict[str, float]
+) -> Table:
+    yardsticks = [name for name in (FLOOR, "ibpbench torch", "ibpbench jax") if name in seconds]
+    rows = [
+        [
+            name,
+            median_and_spread(times / steps * 1e3),
+            *(median_and_spread(times / seconds[y]) if y != name else "" for y in yardsticks),
+            f"{differences[name]:.0e}" if differences.get(name) is not None else "",
+        ]
+        for name, times in seconds.items()
+    ]
+    return Table(["", "ms", *(f"÷ {name}" for name in yardsticks), "differs by"], rows, title)

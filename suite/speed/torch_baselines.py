@@ -1,0 +1,139 @@
+"""The same work as a PyTorch user would write it, with autograd or with another tool."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ibpbench.backends.inputs import box_around
+from ibpbench.backends.layers import Conv, Dense, Flatten, ReLU
+from ibpbench.backends.seam import Runtime
+from ibpbench.suite.speed.workload import Contender, Workload, remembering
+
+Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # a batch's mean loss
+
+
+def autograd_steps(work: Workload, runtime: Runtime) -> Contender:
+    """The two-layer margin formula under plain autograd."""
+    w, a = _two_layer_arrays(work, runtime)
+    w.requires_grad_()
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        return functional.softplus(-_margins(w, a, x, y, work.eps)).mean()
+
+    return _steps("torch autograd", work, runtime, [w], loss)
+
+
+def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
+    """As in auto_LiRPA's training example, less its clean forward pass, which this loss lacks."""
+    with warnings.catch_warnings(action="ignore"):
+        from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+
+        shape, device = work.net.input_shape, runtime.device
+        example = torch.zeros(work.batches.shape[1], *shape, device=device)
+        module, trained = _module(work, runtime)
+        model = BoundedModule(module, example, device=device)
+    identity = torch.eye(work.net.outputs, device=device)
+    rivals = [[k for k in range(len(identity)) if k != label] for label in range(len(identity))]
+    differences = torch.stack(
+        [row - identity[ks] for row, ks in zip(identity, rivals, strict=True)]
+    )
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = x.view(-1, *shape)
+        lower, upper = box_around(x, work.eps, work.clip)
+        box = BoundedTensor(
+            x, PerturbationLpNorm(norm=math.inf, eps=work.eps, x_L=lower, x_U=upper)
+        )
+        spec = y[:, None, None] if work.net.outputs == 1 else differences[y]
+        margins, _ = model.compute_bounds(x=(box,), IBP=True, C=spec, method=None)
+        first = torch.zeros(len(x), dtype=torch.long, device=device)
+        return functional.cross_entropy(-functional.pad(margins, (1, 0)), first)
+
+    params = list(model.parameters())
+    for frozen in params[len(trained) :]:
+        frozen.requires_grad_(False)
+    return _steps("auto_LiRPA", work, runtime, params[: len(trained)], loss)
+
+
+def bound_propagation_steps(work: Workload, runtime: Runtime) -> Contender:
+    """As in bound_propagation's README, for a network with one output."""
+    with warnings.catch_warnings(action="ignore"):
+        from bound_propagation import BoundModelFactory, HyperRectangle
+
+    module, trained = _module(work, runtime)
+    model = BoundModelFactory().build(module)
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        bounds = model.ibp(HyperRectangle.from_eps(x, work.eps))
+        margins = torch.where(y > 0, bounds.lower[:, 0], -bounds.upper[:, 0])
+        return functional.softplus(-margins).mean()
+
+    return _steps("bound_propagation", work, runtime, trained, loss)
+
+
+def per_example_gram(work: Workload, runtime: Runtime) -> Contender:
+    """The two-layer Gram matrix of the first batch, from `torch.func`'s per-example gradients."""
+    w, a = _two_layer_arrays(work, runtime)
+    x, y = runtime.put(work.x[work.batches[0]]), runtime.put(work.y[work.batches[0]])
+
+    def margin(w: Tensor, example: Tensor, label: Tensor) -> Tensor:
+        return _margins(w, a, example[None], label[None], work.eps)[0]
+
+    def gram() -> Any:
+        with runtime.scope():
+            jacobian = torch.func.vmap(torch.func.grad(margin), (None, 0, 0))(w, x, y).flatten(1)
+            return runtime.get(jacobian @ jacobian.T)
+
+    return remembering("torch.func", gram)
+
+
+def _two_layer_arrays(work: Workload, runtime: Runtime) -> tuple[Tensor, Tensor]:
+    net: Any = work.net
+    return runtime.put(net.w), runtime.put(net.a)
+
+
+def _margins(w: Tensor, a: Tensor, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    s = torch.outer(y, a)
+    return (s * torch.relu(x @ w.T - s * eps * w.abs().sum(1))).sum(1) / math.sqrt(len(a))
+
+
+def _module(work: Workload, runtime: Runtime) -> tuple[nn.Sequential, list[Tensor]]:
+    """The network as `torch.nn` layers, and its trained parameters."""
+    modules: list[nn.Module] = []
+    for layer in work.net.as_network().layers:
+        if not isinstance(layer, Dense | Conv):
+            modules.append({ReLU: nn.ReLU, Flatten: nn.Flatten}[type(layer)]())
+            continue
+        outputs, inputs, *kernel = layer.weight.shape
+        module: Any = (
+            nn.Conv2d(inputs, outputs, tuple(kernel), layer.stride, layer.padding, bias=False)
+            if isinstance(layer, Conv)
+            else nn.Linear(inputs, outputs, bias=False)
+        )
+        module.weight = nn.Parameter(runtime.put(layer.weight), not layer.frozen)
+        if layer.bias is not None:
+            module.bias = nn.Parameter(runtime.put(layer.bias), not layer.frozen)
+        modules.append(module)
+    stack = nn.Sequential(*modules)
+    return stack, [parameter for parameter in stack.parameters() if parameter.requires_grad]
+
+
+def _steps(name: str, work: Workload, runtime: Runtime, params: list[Any], loss: Loss) -> Contender:
+    rule = torch.optim.Adam if work.optimizer.name == "adam" else torch.optim.SGD
+    optimizer = rule(params, lr=work.lr)
+    batches = [(runtime.put(work.x[rows]), runtime.put(work.y[rows])) for rows in work.batches]
+
+    def run() -> None:
+        with runtime.scope():
+            for x, y in batches:
+                optimizer.zero_grad()
+                loss(x, y).backward()
+                optimizer.step()
+            runtime.wait(params)
+
+    return Contender(name, run, lambda: [runtime.get(param) for param in params])

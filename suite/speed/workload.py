@@ -1,0 +1,90 @@
+"""The work that is timed, and our backends' way of doing it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.inputs import Clip
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.datasets.load import load_dataset
+from ibpbench.suite.architectures import Architecture
+
+EPS = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Training steps on the `batches` (steps, batch) of the examples `x` (n, d) and labels `y`."""
+
+    net: Net
+    x: NDArray[Any]
+    y: NDArray[Any]
+    batches: NDArray[np.int64]
+    eps: float
+    lr: float
+    optimizer: Optimizer
+    clip: Clip = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`run` does the work and waits for the device. `result` is what its first run computed."""
+
+    name: str
+    run: Callable[[], object]
+    result: Callable[[], Sequence[NDArray[Any]]] = tuple
+
+
+def two_layer_workload(width: int, steps: int, eps: float = EPS, batch: int = 128) -> Workload:
+    """SGD on MNIST 2 v 5."""
+    data = load_dataset("mnist-2v5")
+    net, batches = TwoLayerNet.random(width, data.x.shape[1]), _batches(len(data), steps, batch)
+    return Workload(net, data.x, data.y, batches, eps, lr=10, optimizer=Optimizer())
+
+
+def deep_workload(architecture: Architecture, steps: int, eps: float = EPS) -> Workload:
+    """Adam at batch 256 on clipped boxes. The shipped images get ten arbitrary labels."""
+    data = load_dataset("mnist-2v5")
+    net, labels = architecture.build(data.shape, 10, seed=0), np.arange(len(data)) % 10
+    batches = _batches(len(data), steps, 256)
+    return Workload(net, data.x, labels, batches, eps, 1e-3, Optimizer("adam"), clip=(0, 1))
+
+
+def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Contender:
+    """The steps as `train` takes them. The first run compiles them."""
+    trainer = Trainer(backend, work.net, work.x, work.y, work.optimizer, clip=work.clip)
+    steps = Steps.constant(len(work.batches), eps=work.eps, lr=work.lr, order=work.batches.ravel())
+
+    def weights() -> Sequence[NDArray[Any]]:
+        net = trainer.network()
+        return () if net is None else net.parameters
+
+    return Contender(name or f"ibpbench {backend.name}", lambda: trainer.advance(steps), weights)
+
+
+def our_gram(work: Workload, backend: Backend) -> Contender:
+    """The Gram matrix of the first batch through the public interface, transfers included."""
+    x, y = work.x[work.batches[0]], work.y[work.batches[0]]
+    return remembering(
+        f"ibpbench {backend.name}", lambda: backend.gram(work.net, x, y, eps=work.eps)
+    )
+
+
+def remembering(name: str, compute: Callable[[], NDArray[Any]]) -> Contender:
+    """A contender whose result is what `compute` last returned."""
+    latest: list[NDArray[Any]] = []
+
+    def run() -> None:
+        latest[:] = [compute()]
+
+    return Contender(name, run, lambda: latest)
+
+
+def _batches(examples: int, steps: int, batch: int) -> NDArray[np.int64]:
+    return np.resize(np.random.default_rng(0).permutation(examples), (steps, batch))
