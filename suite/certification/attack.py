@@ -4,17 +4,18 @@ from functools import cached_property
 
 import numpy as np
 
-from ibpbench.backends.inputs import Clip, check_clip, check_examples
+from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.networks import Net
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.claims import Claim, Indices, true_classes
+from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
 from ibpbench.suite.certification.prover import Mask, Prover
 from ibpbench.suite.certification.rounding import Floats, inner_box
+from ibpbench.suite.training.evaluation import labels_for
 
 
 class Problem:
@@ -23,9 +24,11 @@ class Problem:
     def __init__(self, net: Net, data: Dataset, clip: Clip, backend: Backend) -> None:
         if not isinstance(data, Dataset):
             raise InputError(f"data must be a Dataset, not {type(data).__name__}")
+        if not isinstance(backend, Backend):
+            raise InputError(f"backend must come from get_backend, not be {backend!r}")
         self.x = check_examples(net, data.x, data.name)
         self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
-        self.classes = true_classes(net, data)
+        self.classes = check_labels(net, labels_for(net, data), len(data))
         self.claim = Claim.of_classifier(net.outputs)
 
     @cached_property
@@ -73,7 +76,7 @@ def attack_error(
     """
     eps, effort = non_negative("eps", eps), Effort(seed=seed)
     problem = Problem(net, data, clip, backend)
-    labels = data.y if net.outputs == 1 else problem.classes
+    labels = labels_for(net, data)
     clean, robust = backend.rival_margins(net, problem.x, labels, radii=[0, eps], clip=clip)
     wrong = problem.misclassified(~(clean > 0).all(axis=1))
     found = problem.counterexamples(eps, ~(robust > 0) & ~wrong[:, None], effort)

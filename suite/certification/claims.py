@@ -7,11 +7,6 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import check_labels
-from ibpbench.backends.networks import Net
-from ibpbench.datasets.dataset import Dataset
-from ibpbench.suite.training.evaluation import labels_for
-
 Indices: TypeAlias = NDArray[np.int64]
 
 
@@ -40,21 +35,3 @@ class Claim:
         """(n, comparisons): the left sides, from `outputs` (n, outputs)."""
         y, rows = np.hstack([outputs, np.zeros_like(outputs[:, :1])]), np.arange(len(cases))
         return y[rows[:, None], self.ahead[cases]] - y[rows[:, None], self.behind[cases]]
-
-
-def true_classes(net: Net, data: Dataset) -> Indices:
-    """(n,): the class that `net` should give each example, as a case of `Claim.of_classifier`."""
-    labels = check_labels(net, labels_for(net, data), len(data))
-    return np.array(class_outputs(net, data))[labels]
-
-
-def class_outputs(net: Net, data: Dataset) -> list[int]:
-    """The output that stands for each class of `data`: its position, as in training.
-
-    The exception is data with only some of the network's classes, named by their outputs' numbers,
-    such as the digits 2 and 5 for a network that knows all ten.
-    """
-    numbers = {str(output): output for output in range(net.outputs)}
-    if len(data.classes) < net.outputs and all(name in numbers for name in data.classes):
-        return [numbers[name] for name in data.classes]
-    return list(range(len(data.classes)))

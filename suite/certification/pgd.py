@@ -32,8 +32,8 @@ _WIDEST = 16  # times the true box
 class Effort:
     """How hard to search: up to `restarts` descents of `steps` steps in each box."""
 
-    restarts: int = 10
-    steps: int = 30
+    restarts: int = 20
+    steps: int = 20
     seed: int = 0
 
     def __post_init__(self) -> None:

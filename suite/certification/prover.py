@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layers import Conv, Dense, layer_arrays
+from ibpbench.backends.layers import Conv, Dense, Layer, layer_arrays
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.numpy.layered import Kernels
+from ibpbench.checks import finite_array
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.enclosure import Enclosure
 from ibpbench.suite.certification.rounding import Floats, floats_around
@@ -53,16 +54,23 @@ class Prover:
         return refuted
 
     def _fails_exactly(self, points: NDArray[Any], cases: Indices) -> Mask:
-        layers = tuple(
-            replace(layer, **{name: _fractions(a) for name, a in layer_arrays(layer).items()})
-            for layer in self._net.layers
-        )
-        # A ReLU's zeros are ints, whose mean would be a float.
         x = points.reshape(-1, *self._net.input_shape)
-        for layer in layers:
-            x = Kernels().outputs((layer,), _fractions(x))
+        for layer in self._net.layers:
+            x = _apply_exactly(layer, x)
         margins = self.claim.differences(x, cases) - _fractions(np.array(self.claim.gaps))
         return np.where(self.claim.ties_hold, margins < 0, margins <= 0).any(axis=1)
+
+
+def _apply_exactly(layer: Layer, x: NDArray[Any]) -> NDArray[Any]:
+    """The reference's own rule, on fractions alone: a mean of ints would be a float."""
+    changes = {
+        name: _fractions(finite_array(name, array)) for name, array in layer_arrays(layer).items()
+    }
+    x = _fractions(x)
+    if isinstance(layer, Conv):  # the reference would pad with int64, which can overflow
+        borders = [(side, side) for side in (0, 0, *layer.padding)]
+        x, changes["padding"] = np.pad(x, borders, constant_values=_fractions(0)), (0, 0)
+    return Kernels().outputs((replace(layer, **changes),), x)
 
 
 def _operations(net: Network) -> int:

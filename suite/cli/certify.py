@@ -13,7 +13,6 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.certification import report
 from ibpbench.suite.certification.attack import Problem
-from ibpbench.suite.certification.claims import class_outputs
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.properties import PROPERTY_EFFORT, check_property
 from ibpbench.suite.certification.verdicts import certify_at
@@ -95,8 +94,7 @@ def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[Problem, D
     problem = Problem(net, data, args.clip, backend_from_options(args))
     sentences = [f"{args.model.name} on {data.description}"]
     if len(data.classes) < net.outputs:
-        outputs = ", ".join(map(str, class_outputs(net, data)))
-        sentences.append(f"The classes are outputs {outputs} of the model's {net.outputs}.")
+        sentences.append(f"Each class is the output of that number, among {net.outputs}.")
     clipped = "not clipped" if problem.clip is None else "clipped to [{:g}, {:g}]"
     sentences.append(f"Boxes are {clipped.format(*problem.clip or ())}.")
     return problem, data, " ".join(sentences)

@@ -1,0 +1,108 @@
+import csv
+import json
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.networks import Network
+from ibpbench.suite.cli.main import main
+from ibpbench.suite.formats.models import load_model, save_model
+from ibpbench.suite.formats.vnnlib import read_property
+
+DATA = "net.safetensors --data data.npz --backend numpy"
+VERDICTS = ["certified", "undecided", "attacked", "misclassified"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run a command beside a model, and test examples that earn one verdict each at ε = 0.1."""
+    monkeypatch.chdir(tmp_path)
+    net = Network((1,), [Dense([[1.0], [1.0]]), ReLU(), Dense([[1.0, -0.5]], [-0.25])])
+    save_model(net, "net.safetensors")
+    test = {"x_test": [[0.9], [0.7], [0.55], [0.4]], "y_test": ["=big"] * 4}
+    np.savez("data.npz", x_train=[[1.0], [0.0]], y_train=["=big", "small"], **test)
+
+    def run(command, status=0):
+        assert main(command.split()) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_the_table_brackets_the_error_and_names_the_methods(run):
+    printed = run(f"certify {DATA} --eps 0.1 0")
+    rows = [line.split() for line in printed.splitlines()]
+    assert ["0", "3", "0", "0", "1", "25.00%", "25.00%"] in rows
+    assert ["0.1", "1", "1", "1", "1", "50.00%", "75.00%"] in rows
+    for words in ("at least (PGD)", "at most (IBP)", "not clipped", "20 restarts", "radius"):
+        assert words in printed
+    assert "PGD" not in run(f"certify {DATA} --eps 0.1 --no-attack")
+
+
+def test_json_and_the_choice_of_split(run):
+    printed = json.loads(run(f"certify {DATA} --eps 0.1 --format json"))
+    assert printed["results"][0]["verdicts"] == VERDICTS
+    assert printed["radii"] == [0.1333, 0.06666, 0.01666, 0]
+    printed = json.loads(run(f"certify {DATA} --eps 0.1 --clip 0 1 --split train --format json"))
+    assert printed["results"][0]["certified"] == 2
+
+
+def test_the_saved_files(run):
+    run(f"certify {DATA} --eps 0.1 0.3 --out out")
+    rows = list(csv.DictReader(Path("out/examples.csv").read_text().splitlines()))
+    assert [row["verdict_0.1"] for row in rows] == VERDICTS
+    assert (rows[0]["class"], rows[0]["certified_radius"]) == ("'=big", "0.1333")
+    assert float(rows[0]["margin_0.1"]) == pytest.approx(0.05)
+    saved = np.load("out/counterexamples.npz")
+    assert (saved["example"].tolist(), saved["eps"].tolist()) == ([1, 2], [0.3, 0.1])
+    np.testing.assert_allclose(saved["x"], [[0.4], [0.45]])
+    assert Path("out/certified_accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_export_hands_over_the_undecided(run):
+    assert "1 property" in run(f"export {DATA} --eps 0.1 --out out --timeout 60")
+    assert Path("out/instances.csv").read_text() == "model.onnx,example_1_eps_0.1.vnnlib,60\n"
+    spec = read_property("out/example_1_eps_0.1.vnnlib")
+    assert 0 <= Fraction(0.7) - Fraction(0.1) - Fraction(spec.lower[0]) < 2e-16
+    assert 0 <= Fraction(spec.upper[0]) - Fraction(0.7) - Fraction(0.1) < 2e-16
+
+
+def test_exported_properties_get_the_examples_verdicts(run):
+    run(f"export {DATA} --eps 0.1 --out out --all")
+    answers = [
+        run(f"certify out/{model} --property out/{name} --backend numpy --restarts 2").split()[0]
+        for model, name, _ in csv.reader(Path("out/instances.csv").read_text().splitlines())
+    ]
+    assert answers == ["unsat", "unknown", "sat", "sat"]
+
+
+def test_export_converts_a_model_alone(run):
+    run("export net.safetensors --out folder")
+    run("export folder/model.onnx --out again.safetensors")
+    assert load_model("again.safetensors").outputs == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"certify {DATA}", "--eps E"),
+        (f"certify {DATA} --eps -1", "--eps must be"),
+        (f"certify {DATA} --eps 0.1 --clip 0 0.5", "outside the clip range"),
+        (f"certify {DATA} --eps 0.1 --steps 0", "steps must be"),
+        (f"certify {DATA} --property p.vnnlib", "--data does not go with --property"),
+        ("certify net.safetensors --property p.vnnlib", "p.vnnlib"),
+        ("certify absent.onnx --eps 0.1", "absent.onnx does not exist"),
+        (f"export {DATA} --out out", "add --eps"),
+        (f"export {DATA} --eps 0.1 --out net.onnx", "need a folder"),
+        (f"export {DATA} --eps 0.1 --out out --timeout 0", "--timeout must be"),
+        ("export net.safetensors --out net.safetensors", "the model itself"),
+    ],
+)
+def test_mistakes_are_one_line_and_write_nothing(run, command, message):
+    (line,) = run(command, status=2).splitlines()
+    assert message in line
+    assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "net.safetensors"]

@@ -1,0 +1,97 @@
+import json
+import sys
+import tracemalloc
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.errors import InputError, UnavailableError
+from ibpbench.suite.formats.models import load_model, save_model
+from ibpbench.suite.formats.native import pack, write_tensors
+from tests.suite.formats.samples import every_layer
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "net.safetensors"
+
+
+def assert_same(left, right):
+    assert type(left) is type(right)
+    for field in fields(left):
+        ours, theirs = getattr(left, field.name), getattr(right, field.name)
+        if field.name == "layers":
+            for pair in zip(ours, theirs, strict=True):
+                assert_same(*pair)
+        elif isinstance(ours, np.ndarray):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+        else:
+            assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    "net", [TwoLayerNet.random(5, 3), every_layer(), every_layer(dtype=np.float64)]
+)
+def test_everything_is_kept(net, path):
+    save_model(net, path)
+    assert_same(load_model(path), net)
+
+
+def test_a_file_may_carry_more(path):
+    tensors, metadata = pack(every_layer())
+    write_tensors(path, tensors | {"moment": np.ones(3)}, metadata | {"epoch": "3"})
+    assert_same(load_model(path), every_layer())
+
+
+def test_saving_does_not_copy_the_weights(path):
+    net = TwoLayerNet.random(1000, 1000)
+    tracemalloc.start()
+    save_model(net, path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < net.w.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda raw: b"",
+        lambda raw: raw[:-5],
+        lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]),
+        lambda raw: raw.replace(b"maxpool", b"avgpool"),
+        lambda raw: raw.replace(b"version", b"vers1on"),
+        lambda raw: raw.replace(b"network.9.bias", b"netw0rk.9.bias"),
+        lambda raw: b"\xff" * 8 + raw[8:],
+    ],
+)
+def test_damage_is_named(damage, path):
+    save_model(every_layer(), path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match=r"net\.safetensors.* damaged"):
+        load_model(path)
+
+
+def test_newer_and_foreign_files_are_refused(path):
+    write_tensors(path, {}, {"ibpbench.network": json.dumps({"version": 2})})
+    with pytest.raises(InputError, match=r"version 2.*upgrade"):
+        load_model(path)
+    write_tensors(path, {"weight": np.ones(1)}, {})
+    with pytest.raises(InputError, match="holds no ibpbench network"):
+        load_model(path)
+
+
+def test_bad_paths_are_named(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        load_model(tmp_path / "absent.onnx")
+    with pytest.raises(InputError, match="is a folder"):
+        load_model(tmp_path)
+    with pytest.raises(InputError, match=r"must end in \.safetensors or \.onnx"):
+        save_model(every_layer(), tmp_path / "net.pt")
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(UnavailableError, match=r"ibpbench\[onnx\]"):
+        save_model(every_layer(), tmp_path / "net.onnx")
