@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "stops as soon as every example is certified."
     )
     add = parser.add_argument
-    add("--width", type=int, default=256, help="hidden neurons (default: %(default)s)")
+    add("--width", type=int, default=128, help="hidden neurons (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the initial weights (default: %(default)s)")
     for field in fields(FlowRecipe):
         flag, meaning = "--" + field.name.replace("_", "-"), field.metadata["help"]

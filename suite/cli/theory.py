@@ -16,7 +16,7 @@ from ibpbench.suite.theory.proof import ProofGrid, measure_proof
 from ibpbench.suite.training.flow import FlowRecipe
 
 _EPS, _WIDTH = 0.001, 2048
-_PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (64, 256, 1024, 4096), 32
+_PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (32, 128, 512, 2048), 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--proof", action="store_true", help="follow flows across radii and widths, and draw them")
     add("--out", type=Path, metavar="DIR", help="for the figure and data (default: runs/proof)")
-    add("--time", type=float, default=1.0, help="the length of each flow (default: %(default)s)")
+    add("--time", type=float, default=2.0, help="the length of each flow (default: %(default)s)")
     add("--tol", type=float, default=FlowRecipe.tol, help="as for flow (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the initial weights (default: %(default)s)")
     add_flow_backend_options(parser)

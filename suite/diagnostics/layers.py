@@ -46,5 +46,4 @@ def _relu_means(lower: NDArray[Any], upper: NDArray[Any]) -> dict[str, float]:
 
 
 def _mean_width(lower: NDArray[Any], upper: NDArray[Any]) -> float:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return float(np.mean(upper - lower, dtype=np.float64))
+    return float(np.mean(upper - lower, dtype=np.float64))

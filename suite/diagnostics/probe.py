@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import Footprint, gram_bytes
@@ -73,6 +74,7 @@ class Instruments:
                 distance = spectral_distance(self._initial_gram, limit)
                 self._constants["gram_drift_infinite"] = distance
 
+    @np.errstate(over="ignore", invalid="ignore")  # a diverging run says so in its status
     def __call__(self, net: Net, step: float | None = None) -> dict[str, float]:
         """The figures of `net`. A flow passes its `step`, at which the descent is then measured."""
         figures = self._constants | self._gram_figures(net, step)

@@ -19,8 +19,8 @@ _HEADERS = {
 }
 _PANELS = {
     "gram_drift_infinite": r"Start: $\Vert H(0) - H^\infty \Vert_2$",
-    "gram_drift": r"Drift: $\max_t \Vert H(t) - H(0) \Vert_2$",
-    "movement_max": r"Movement: $\max_{t,r} \Vert w_r(t) - w_r(0) \Vert_2$",
+    "gram_drift": r"Largest drift: $\Vert H(t) - H(0) \Vert_2$",
+    "movement_max": r"Largest movement: $\Vert w_r(t) - w_r(0) \Vert_2$",
     "activation_flips": "Share of activations flipped",
 }
 
@@ -51,7 +51,7 @@ def history_table(proof: Proof) -> Table:
 
 def save_proof_figure(proof: Proof, folder: Path, title: str) -> Path:
     """Draw two panels against time and four against width, and return the path of the PNG."""
-    figure, panels = style.new_figure(2, 3)
+    figure, panels = style.new_figure(2, 3, panel=(4.2, 3.9))
     _against_time(panels[0], proof, "loss", "Mean loss")
     _against_time(panels[1], proof, "lambda_min", r"$\lambda_{\min}(H(t))$")
     panels[0].set_yscale("log")
@@ -59,8 +59,14 @@ def save_proof_figure(proof: Proof, folder: Path, title: str) -> Path:
     panels[1].set_ylim(bottom=min(0, panels[1].get_ylim()[0]))
     for axes, (name, heading) in zip(panels[2:], _PANELS.items(), strict=True):
         _against_width(axes, proof, name, heading)
-    for axes in panels:
-        axes.legend(fontsize="small", frameon=False)
+    for axes in panels:  # below, because inside a panel its markers would pass for data
+        axes.legend(
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.22),
+            ncols=2,
+            fontsize="small",
+            frameon=False,
+        )
     figure.suptitle(style.literal(title, width=140), fontsize="medium")
     return style.save_figure(figure, folder, "proof")
 
@@ -96,6 +102,11 @@ def _notes(proof: Proof) -> list[str]:
         "floor. Distances between matrices are spectral norms.",
         "Exponents are least-squares fits on logarithms, ± their standard error, from one seed.",
     ]
+    if unfinished := sum(flow.status == "unfinished" for flow in proof.flows.values()):
+        notes.append(
+            f"{unfinished} of the flows had not reached zero certified error. Their neurons have "
+            "further to go, so the exponents at their radii change with --time."
+        )
     if missed := sum(flow.peak("step_error") > recipe.tol for flow in proof.flows.values()):
         notes.append(f"{missed} of the flows did not reach tol = {recipe.tol:g}: see step error.")
     return notes

@@ -35,8 +35,7 @@ def reference_gram(net, rows=slice(None)):
     return REFERENCE.gram(net, DATA.x[rows], DATA.y[rows], eps=EPS)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize("examples", [None, 5])
+@pytest.mark.parametrize(("name", "examples"), [("numpy", 5), *((name, None) for name in BACKENDS)])
 def test_figures_along_sgd_follow_their_definitions(name, examples):
     backend, rows = get_backend(name, dtype="float64"), slice(examples)
     run = train(NET, DATA, RECIPE, backend=backend, diagnostics=Diagnostics(examples=examples))

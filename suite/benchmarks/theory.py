@@ -1,0 +1,35 @@
+"""λ0 and the separation radius of all the shipped digits. The target is five minutes and 4 GB."""
+
+import math
+
+# From an independent implementation.
+LAMBDA0, SEPARATION_RADIUS = 2.136604850500, 0.310179390905
+
+
+class FullTheory:
+    """What `ibpbench theory` works out for 11,379 examples. A wrong answer fails the benchmark."""
+
+    version = "1"
+    timeout = 600
+    number = 1
+    repeat = 1
+    rounds = 1
+    warmup_time = 0
+
+    def setup(self) -> None:
+        from functools import partial
+
+        from ibpbench.datasets.load import load_dataset
+        from ibpbench.suite.theory import assess
+
+        self.assess = partial(assess, load_dataset("mnist-2v5").x, eps=0.001, width=2048)
+
+    def time_assess(self) -> None:
+        found = self.assess()
+        values = (found.lambda0, LAMBDA0), (found.separation.radius, SEPARATION_RADIUS)
+        for value, expected in values:
+            if not math.isclose(value, expected, rel_tol=1e-10):
+                raise AssertionError(f"found {value!r} in place of {expected!r}")
+
+    def peakmem_assess(self) -> None:
+        self.assess()
