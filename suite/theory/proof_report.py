@@ -102,10 +102,10 @@ def _notes(proof: Proof) -> list[str]:
         "floor. Distances between matrices are spectral norms.",
         "Exponents are least-squares fits on logarithms, ± their standard error, from one seed.",
     ]
-    if unfinished := sum(flow.status == "unfinished" for flow in proof.flows.values()):
+    if unfinished := sum(flow.status != "converged" for flow in proof.flows.values()):
         notes.append(
-            f"{unfinished} of the flows had not reached zero certified error. Their neurons have "
-            "further to go, so the exponents at their radii change with --time."
+            f"{unfinished} of the flows had not reached zero certified error. Their neurons may "
+            "have further to go, so the exponents at their radii can change with --time."
         )
     if missed := sum(flow.peak("step_error") > recipe.tol for flow in proof.flows.values()):
         notes.append(f"{missed} of the flows did not reach tol = {recipe.tol:g}: see step error.")
