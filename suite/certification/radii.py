@@ -23,6 +23,7 @@ from ibpbench.suite.training.evaluation import is_certified
 Test: TypeAlias = Callable[[Indices, Indices], Mask]
 
 _BLOCK = 2048
+_NEAR = (0, 1, -1, 2, -4, 5, -32, 33)  # rungs from a guess; those past the answer are skipped
 
 
 def largest_radii(problem: Problem) -> Floats:
@@ -46,8 +47,8 @@ def _highest_rungs(problem: Problem, rows: Indices) -> Indices:
     low, high = np.zeros(len(rows), np.int64), np.full(len(rows), len(_ladder()))
     if problem.backend.name != REFERENCE:  # which is no quicker than a proof
         guesses = _bisect(partial(_seems_certified, problem), rows, low.copy(), high.copy())
-        for rungs in (guesses, guesses + 1):
-            _narrow(proves, rows, rungs, low, high)
+        for offset in _NEAR:
+            _narrow(proves, rows, guesses + offset, low, high)
     return _bisect(proves, rows, low, high)
 
 

@@ -148,6 +148,8 @@ class _Reader:
                 raise _unsupported(f"the command {_shown(command)}")
 
     def finish(self) -> Property:
+        if not self._declared:
+            raise InputError("it is empty, or declares no variables")
         inputs, outputs = self._count("X"), self._count("Y")
         for index in range(inputs):
             for side, ends in (("lower", self._lower), ("upper", self._upper)):

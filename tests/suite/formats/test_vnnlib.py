@@ -97,6 +97,9 @@ def test_unreadable_files_are_named(tmp_path, monkeypatch):
     path.write_bytes(gzip.compress(CLEAN.encode()))
     with pytest.raises(InputError, match=r"p\.vnnlib: it is not plain text"):
         read_property(path)
+    path.write_text("; nothing but a comment")
+    with pytest.raises(InputError, match="it is empty"):
+        read_property(path)
     monkeypatch.setattr(vnnlib, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="past the limit"):
         read_property(path)
