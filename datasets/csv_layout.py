@@ -17,7 +17,8 @@ from ibpbench.errors import InputError
 LABEL_NAMES = {"label", "labels", "class", "target", "digit", "category"}
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-"}
 ASK_FOR_LABELS = "give --label-column its name, its number from 1, 'first' or 'last'"
-_INDEX_NAME = re.compile(r"|id|index|unnamed: [\d.]+")
+_UNNAMED = re.compile(r"|unnamed: [\d.]+")
+_WHOLE = re.compile(r"[+-]?\d+([.,]0*)?")
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -150,17 +151,26 @@ def _lacks_index_name(header: Row, body: Sequence[Row]) -> bool:
 
 
 def _index_columns(names: list[str], body: Sequence[Row], used: list[int]) -> list[int]:
-    if not names:
-        counting = len(body) >= 5 and _counts([row.cell(used[0]) for row in body])
-        return used[:1] if counting and len(used) > 2 else []
-    index = []
-    for column in used:
-        if not _INDEX_NAME.fullmatch(names[column].casefold()):
-            break
-        if any(is_number(row.cell(column)) and not row.cell(column).isdecimal() for row in body):
-            break  # these are values, whatever their name
-        index.append(column)
+    """The columns that number or name the rows, which would give the labels away if sorted."""
+    index: list[int] = []
+    for position, column in enumerate(used):
+        name = names[column].casefold() if names else None
+        leading = position == len(index)
+        if name in ("id", "index") or (leading and name is not None and _UNNAMED.fullmatch(name)):
+            cells = (row.cell(column) for row in body)
+            # Fractions and negative numbers are values, whatever their name.
+            if all(cell.isdecimal() or not is_number(cell) for cell in cells):
+                index.append(column)
+        elif position == 0 and len(used) > 2 and _tells_rows_apart(column, body):
+            index.append(column)
     return index
+
+
+def _tells_rows_apart(column: int, body: Sequence[Row]) -> bool:
+    """Whether a column counts the rows or, as file names do, has another word in each."""
+    cells = [row.cell(column) for row in body]
+    words = len(cells) >= 20 and len(set(cells)) == len(cells) and not any(map(is_number, cells))
+    return words or (len(cells) >= 5 and _counts(cells))
 
 
 def _evident_label(names: list[str], body: Sequence[Row], columns: list[int]) -> int | None:
@@ -171,6 +181,8 @@ def _evident_label(names: list[str], body: Sequence[Row], columns: list[int]) ->
     # Beside an x, a y is as likely to be a coordinate.
     y = [column for column, name in enumerate(folded) if name == "y" and "x" not in folded]
     found = named or worded or y
+    # A y of whole numbers may be the true labels, which must not be taken for values.
+    found = sorted({*found, *(c for c in y if all(_WHOLE.fullmatch(r.cell(c)) for r in body))})
     if len(found) > 1:
         raise InputError(
             f"row {body[0].number}: column {found[0] + 1} or column {found[1] + 1} could hold "

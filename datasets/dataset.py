@@ -95,6 +95,8 @@ class Dataset:
         classes = f"{len(self.classes)} classes ({listed(self.classes)})"
         if len(self.classes) == 2:
             classes = f"class {self.classes[0]!r} is +1 and class {self.classes[1]!r} is -1"
+        if len(self) > 1 and np.ptp(self.labels) == 0:  # as a limit leaves data sorted by class
+            classes += f"; every example is of class {self.classes[self.labels[0]]!r}"
         scaling = "not scaled" if divisor == 1 else f"divided by {divisor:.15g}"
         return (
             f"{source}: {examples} of {size} values, {scaling}, "

@@ -40,7 +40,7 @@ def class_name(label: object) -> str:
         return text
     if not math.isfinite(number) or not number.is_integer():
         raise InputError(f"labels must be whole numbers or words, not {text}")
-    return str(int(text) if text.isdecimal() else int(number))
+    return str(int(text) if text.lstrip("+-").isdecimal() else int(number))
 
 
 def choose_classes(names: NDArray[np.str_], classes: Iterable[object] | None) -> tuple[str, ...]:
@@ -76,4 +76,4 @@ def listed(names: Sequence[str], most: int = 12) -> str:
 
 
 def _numbers_first(name: str) -> tuple[float, str]:
-    return (float(name) if name.removeprefix("-").isdecimal() else math.inf, name)
+    return (int(name) if name.removeprefix("-").isdecimal() else math.inf, name)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -123,15 +124,17 @@ def _reader(source: Source, label_column: str | int | None) -> tuple[str, Callab
     if isinstance(source, str) and source in NAMED:
         name, read = source, NAMED[source]
     elif path.is_dir():
-        name, read = path.resolve().name, lambda: read_idx_folder(path)
+        folder = path.resolve()  # torchvision's MNIST/raw is better known by its parent
+        name = (folder.parent if folder.name == "raw" else folder).name
+        read = partial(read_idx_folder, path)
     elif not path.is_file():
         if isinstance(source, str) and source == path.stem:
             require_known("data set or folder", source, NAMED)
         raise InputError(f"{source} is not a file or folder: check the path")
     elif path.suffix.lower() == ".npz":
-        name, read = path.name, lambda: read_npz(path)
+        name, read = path.name, partial(read_npz, path)
     elif path.suffix.lower() in _TABLE_SUFFIXES and "-ubyte" not in path.name:
-        return path.name, lambda: read_csv(path, label_column)
+        return path.name, partial(read_csv, path, label_column)
     else:
         raise InputError(
             f"cannot read {source}: give an uncompressed .csv file, an .npz file, "

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from itertools import product
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -14,7 +15,7 @@ from ibpbench.datasets.labels import listed
 from ibpbench.datasets.split import Split, Splits, require_within_limits
 from ibpbench.errors import InputError
 
-_PAIRS = [("x", "y"), ("x", "labels"), ("images", "labels"), ("data", "labels"), ("data", "target")]
+_PAIRS = list(product(["x", "images", "data", "features"], ["y", "labels", "target", "targets"]))
 _PATTERNS = {"train": ["{}_train", "train_{}", "{}"], "test": ["{}_test", "test_{}"]}
 _DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, TokenError, ValueError, zlib.error)
 

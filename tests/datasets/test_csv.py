@@ -115,12 +115,36 @@ def test_mnist_as_a_table(load, header):
         ("sep=;\na;label\n1,234;p\n2,5;q", None, [[1.234], [2.5]], "p q"),
         ("a\tlabel\n1,234\tp\n0,125\tq", None, [[1.234], [0.125]], "p q"),
         ("a, b, label\n 1, 2, p \n 3, 4, q", None, [[1, 2], [3, 4]], "p q"),
+        ("a,y,kind\n1,0.5,p\n0,1,q", None, [[1, 0.5], [0, 1]], "p q"),
+        (f"a,label\n1,-{2**53 + 1}\n2,-{2**53}", None, [[1], [2]], f"-{2**53 + 1} -{2**53}"),
         ("1,−\n2,+", None, [[1], [2]], "+ −"),
     ],
 )
 def test_labels_and_values_are_told_apart(load, text, label_column, x, classes):
     data = load(text, label_column=label_column, scale=1)
     assert (data.x.tolist(), data.classes) == (x, tuple(classes.split()))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("file,a,b,outcome", "img{i}.png,0.5,0.25,{label}"),
+        ("", "img{i}.png,0.5,0.25,{label}"),
+        ("PassengerId,a,b,label", "{i},0.5,0.25,{label}"),
+        ("a,b,label,ID", "0.5,0.25,{label},7{i}"),
+    ],
+)
+def test_what_numbers_or_names_the_rows_is_neither_a_value_nor_the_labels(load, header, row):
+    data = load("\n".join([header, *(row.format(i=i, label=i // 10) for i in range(20))]), scale=1)
+    assert data.x.tolist() == [[0.5, 0.25]] * 20
+    assert data.y.tolist() == [1] * 10 + [-1] * 10
+    assert "dropped as an index" in data.description
+
+
+def test_a_limit_that_leaves_one_class_says_so(load):
+    text = "a,label\n0.5,p\n0.25,p\n1,q"
+    assert load(text, limit=2).description.endswith("; every example is of class 'p'.")
+    assert "every example" not in load(text).description
 
 
 @pytest.mark.parametrize("bad", ["", "NA", "nan", "inf", "1e999", "#DIV/0!", "1_0", "5%", "1.2.3"])
@@ -184,6 +208,8 @@ BODY = "0.5,0.25,p\n0.75,0.5,q\n" * 2
         ("1,0.5,0\n0,0.5,1", "column 1 or column 3 could hold the labels.*--label-column"),
         ("x,y,z\n0.5,1,0\n0.5,0,1", "column 2 'y' or column 3 'z' could hold the labels"),
         ("u,0.5,p\nv,0.5,q", "column 1 or column 3 could hold the labels"),
+        ("a,sex,y\n0.5,m,0\n0.5,f,1", "column 2 or column 3 could hold the labels"),
+        ("a,category,y\n0.5,1,0\n0.5,0,1", "column 2 or column 3 could hold the labels"),
         ("0.5,0.25\n0.75,0.5", "no column is plainly the labels"),
         (b"PK\x03\x04\x00\x00\x81\x8d\x00", "not text"),
     ],

@@ -99,3 +99,10 @@ def test_the_folder_must_hold_one_whole_data_set(folder):
 def test_one_file_is_not_a_data_set(folder):
     with pytest.raises(InputError, match="the folder that holds IDX files"):
         load_dataset(folder / NAME)
+
+
+def test_torchvisions_raw_folder_takes_its_parents_name(tmp_path):
+    (raw := tmp_path / "FashionMNIST" / "raw").mkdir(parents=True)
+    for name, content in idx_files().items():
+        (raw / name).write_bytes(content)
+    assert load_dataset(raw).name == "FashionMNIST"

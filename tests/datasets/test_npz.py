@@ -28,7 +28,9 @@ def test_both_splits_load(path, keys):
     assert_miniature_loads(path)
 
 
-@pytest.mark.parametrize("keys", ["x y", "images labels", "data target", "arr_0 arr_1"])
+@pytest.mark.parametrize(
+    "keys", ["x y", "images labels", "data target", "features targets", "arr_0 arr_1"]
+)
 def test_one_pair_of_arrays_is_a_training_split(path, keys):
     np.savez(path, **dict(zip(keys.split(), [IMAGES, list("abbaba")], strict=True)))
     train, test = load_splits(path)
