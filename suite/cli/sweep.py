@@ -1,6 +1,7 @@
 """`ibpbench sweep`: train a grid of networks, save each run and print the convergence table."""
 
 import argparse
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.data_options import add_data_options
+from ibpbench.suite.reports.settings import ends_before_target, shown
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.sweep.cluster import ClusterPool
 from ibpbench.suite.sweep.data import SweepData
@@ -22,13 +24,30 @@ from ibpbench.suite.sweep.preflight import require_feasible
 from ibpbench.suite.sweep.processes import ProcessPool
 from ibpbench.suite.sweep.progress import say
 from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axis
+from ibpbench.suite.sweep.spec import RunSpec
 
 # With no experiment named, any of these describes a grid of the user's own.
 _OWN_GRID = "model", "width", "depth", "method", "eps"
+# What a flag's value is called in --help, where that is not the setting's own name.
+_METAVARS: dict[str, str | tuple[str, str]] = {
+    **dict.fromkeys(["width", "depth", "epochs", "batch_size", "seeds"], "N"),
+    **dict.fromkeys(["evaluations", "max_halvings", "diagnostic_examples"], "N"),
+    **dict.fromkeys(["ramp", "warmup", "eval_every"], "EPOCHS"),
+    **dict.fromkeys(["kappa", "kappa_end"], "WEIGHT"),
+    "lr": "RATE",
+    "train_eps": "EPS",
+    "grad_clip": "NORM",
+    "clip": ("LOW", "HIGH"),
+}
+_AXES_NOTE = (
+    "Several values after a flag make an axis of the grid. A flag overrides the experiment, and "
+    "the defaults apply where neither gives a value."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags. A setting that is not given is None, and leaves the file's."""
+    parser.usage = "%(prog)s [EXPERIMENT] [options]"
     parser.add_argument(
         "experiment",
         nargs="?",
@@ -48,9 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name, axis in AXES.items():
         if axis.scope not in groups:
-            note = None if groups else "Several values after a flag make an axis of the grid."
+            note = None if groups else _AXES_NOTE
             groups[axis.scope] = parser.add_argument_group(f"settings of {axis.scope}", note)
-        groups[axis.scope].add_argument(f"--{name.replace('_', '-')}", **_flag(axis))
+        groups[axis.scope].add_argument(f"--{name.replace('_', '-')}", **_flag(name, axis))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
     if experiment.description:
         say(f"Experiment {experiment.name}: {experiment.description}")
     say(f"Data: {data.summary.description}")
+    for warning in (*data.lopsided(), *_cut_short(specs)):
+        say(f"warning: {warning}")
     with closing(_pool(args, data, folder)) as pool:
         jobs = plan_jobs(experiment, specs, data, pool)
         if args.dry_run:
@@ -97,15 +118,16 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def _flag(axis: Axis) -> dict[str, Any]:
+def _flag(name: str, axis: Axis) -> dict[str, Any]:
     if axis.kind == "switch":
         return {"action": argparse.BooleanOptionalAction, "help": axis.help}
     if axis.kind == "set":
         return {"nargs": "*", "metavar": "NAME", "help": axis.help}
-    default = "" if axis.default is None else f" (default: {axis.default})"
-    metavar = {"word": "NAME", "number": "X", "pair": "END"}[axis.kind]
-    parse = str if axis.kind == "word" else _number
-    return {"nargs": "+", "type": parse, "metavar": metavar, "help": axis.help + default}
+    default = "" if axis.default is None else f" (default: {shown(name, axis.default)})"
+    if axis.kind == "word":
+        return {"nargs": "+", "metavar": "NAME", "help": axis.help + default}
+    metavar = _METAVARS.get(name, name.upper())
+    return {"nargs": "+", "type": _number, "metavar": metavar, "help": axis.help + default}
 
 
 def _number(word: str) -> int | float | str:
@@ -118,13 +140,20 @@ def _number(word: str) -> int | float | str:
 
 def _experiment(args: argparse.Namespace) -> Experiment:
     flags = {name: v for name in (*OPTIONS, *AXES) if (v := getattr(args, name)) is not None}
-    if flags.get("diagnostics") in ([], ["none"]):
-        flags["diagnostics"] = not flags["diagnostics"]
+    if flags.get("diagnostics") == []:
+        flags["diagnostics"] = True
     if args.experiment is None and flags.keys() & _OWN_GRID:
         return Experiment("custom").overridden(flags)
-    return load_experiment("default" if args.experiment is None else args.experiment).overridden(
-        flags
-    )
+    source = "default" if args.experiment is None else args.experiment
+    return load_experiment(source).overridden(flags)
+
+
+def _cut_short(specs: list[RunSpec]) -> Iterator[str]:
+    if count := sum(ends_before_target(spec.settings()) for spec in specs):
+        yield (
+            f"{count} of {len(specs)} runs end before their radius has risen to eps: "
+            "give more epochs, or a shorter warmup and ramp"
+        )
 
 
 def _pool(args: argparse.Namespace, data: SweepData, folder: RunFolder) -> Pool:

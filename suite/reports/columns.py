@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
@@ -67,9 +68,10 @@ def number_cell(found: Spread | None, digits: int = 3) -> str:
     """Such as "0.124", or "0.124±0.0051" where seeds differ."""
     if found is None:
         return ABSENT
-    return number(found.mean, digits) + (
-        f"±{number(found.deviation, 2)}" if found.deviation else ""
-    )
+    mean, deviation = number(found.mean, digits), number(found.deviation, 2)
+    if "e" not in mean and 1e-7 < found.deviation < 1:  # not 0.0059±1.9e-05
+        deviation = f"{Decimal(deviation):f}"
+    return f"{mean}±{deviation}" if found.deviation else mean
 
 
 def number(value: float, digits: int = 3) -> str:

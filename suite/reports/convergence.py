@@ -10,6 +10,7 @@ from ibpbench.suite.reports.groups import Group, Spread, runs_of, spread
 from ibpbench.suite.reports.measures import SPLITS, Measure, error, is_flow, is_sound
 from ibpbench.suite.reports.settings import radius_label
 from ibpbench.suite.reports.table import percent
+from ibpbench.suite.runs.record import UNKNOWN
 
 STATUSES = {
     "converged": "every training example certified",
@@ -18,6 +19,7 @@ STATUSES = {
     "diverged": "loss blown up",
     "failed": "stopped by an error",
 }
+_NEARLY_ALL = 0.95  # a clean error that guessing would not explain
 
 
 class ErrorColumn(NamedTuple):
@@ -100,7 +102,7 @@ def backend_gap(group: Group, errors: Sequence[ErrorColumn]) -> float | None:
 
 def hardware_marks(groups: Sequence[Group]) -> dict[str, str]:
     """A short mark for each kind of hardware, which is empty if there is only one."""
-    kinds = sorted({run.environment.hardware for group in groups for run in group.timed})
+    kinds = sorted({run.environment.hardware for g in groups for run in g.timed} - {UNKNOWN})
     marks = [*ascii_uppercase, *map(str, range(len(ascii_uppercase) + 1, len(kinds) + 1))]
     return dict(zip(kinds, marks if len(kinds) > 1 else [""], strict=False))
 
@@ -127,6 +129,8 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
     ]
     if any(group.settings.get("ramp") for group in groups):
         lines.insert(1, "ramp N: the radius of training rises from 0 to ε over N epochs.")
+    if any((group.mean(error("clean", "train")) or 0) > _NEARLY_ALL for group in groups):
+        lines.append("A tie counts as an error, so a network that outputs only 0 has 100% error.")
     if any(span.startswith("PGD") for span in spans):
         lines.append(
             "PGD attack error: misclassified, or with a counterexample found. The true robust "

@@ -83,4 +83,4 @@ def _flat(run: dict[str, Any]) -> dict[str, Any]:
         if radius in (run.get("eval_eps") or ()):
             figures.pop(f"{split}_clean_error", None)  # it does not depend on the radius
             row |= {f"{name}@{shown('eps', radius)}": value for name, value in figures.items()}
-    return row | measured
+    return row | {f"measured_{n}" if n in row else n: value for n, value in measured.items()}

@@ -10,7 +10,14 @@ from ibpbench.suite.reports import convergence
 from ibpbench.suite.reports.columns import counted, span_of
 from ibpbench.suite.reports.groups import Group, differing, partition, runs_of, split_by
 from ibpbench.suite.reports.measures import error, first_zero, is_flow, is_sound
-from ibpbench.suite.reports.settings import TRAINING, is_standard, phrase, shown, training_label
+from ibpbench.suite.reports.settings import (
+    TRAINING,
+    ends_before_target,
+    is_standard,
+    phrase,
+    shown,
+    training_label,
+)
 from ibpbench.suite.reports.table import percent
 
 _CERTIFIED = error("certified", "train")
@@ -84,6 +91,7 @@ def _ramp(groups: Sequence[Group]) -> Iterator[str]:
         for fixed, *others in split_by(groups, differing(groups, ["ramp"]))
         if not fixed.settings.get("ramp") and set(fixed.statuses()) == {"collapsed"}
         for ramped in others
+        if not ends_before_target(ramped.settings)  # it never met the radius that collapses
     ]
     rescued = [p for p in pairs if set(p[1].statuses()) <= {"converged", "unfinished"}]
     rescued = [pair for pair in rescued if _error(pair[1]) < _error(pair[0])]

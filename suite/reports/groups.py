@@ -104,7 +104,7 @@ def group_runs(records: Iterable[RunRecord]) -> list[Group]:
     records = sorted(records, key=lambda run: not is_sound(run))  # a repeat that worked comes first
     if not records:
         raise InputError("there are no runs to report")
-    names, optional = _data_names(records), _not_implied_by_backend(records)
+    names, optional = data_names(records), _not_implied_by_backend(records)
 
     def identity(run: RunRecord) -> frozenset[tuple[str, Any]]:
         return frozenset(_settings(run, names, optional).items())
@@ -130,7 +130,8 @@ def _group(settings: Settings, records: list[RunRecord]) -> Group:
     repeats = partition(records, lambda run: (run.settings["backend"], run.settings["seed"]))
     runs, timed = [], []
     for key in sorted(repeats):
-        by_hardware = partition(repeats[key], lambda run: run.environment.hardware)
+        ended = [run for run in repeats[key] if run.status != "failed"] or repeats[key][:1]
+        by_hardware = partition(ended, lambda run: run.environment.hardware)
         distinct = [_merged(copies) for copies in by_hardware.values()]
         runs.append(max(distinct, key=lambda run: (is_sound(run), len(run.scores))))
         timed += distinct
@@ -152,10 +153,10 @@ def _merged(copies: list[RunRecord]) -> RunRecord:
     return replace(first, settings=first.settings | asked, scores=best)
 
 
-def _settings(run: RunRecord, data_names: dict[str, str], optional: list[str]) -> Settings:
+def _settings(run: RunRecord, names: dict[str, str], optional: list[str]) -> Settings:
     own = {name: frozen(value) for name, value in run.settings.items() if name not in _APART}
     arithmetic = _arithmetic(run)
-    return own | {"data": data_names[run.data.digest]} | {n: arithmetic[n] for n in optional}
+    return own | {"data": names[run.data.digest]} | {n: arithmetic[n] for n in optional}
 
 
 def _arithmetic(run: RunRecord) -> Settings:
@@ -171,7 +172,7 @@ def _not_implied_by_backend(records: Sequence[RunRecord]) -> list[str]:
     return sorted({name for runs in backends for name in varying(map(_arithmetic, runs))})
 
 
-def _data_names(records: Sequence[RunRecord]) -> dict[str, str]:
+def data_names(records: Sequence[RunRecord]) -> dict[str, str]:
     """A name for each digest, with part of the digest where different data share a name."""
     names = {run.data.digest: run.data.name for run in reversed(records)}
     uses = Counter(names.values())

@@ -1,10 +1,13 @@
 """Choosing runs by their settings."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ibpbench.errors import InputError, require_known
+from ibpbench.suite.reports.groups import data_names
 from ibpbench.suite.reports.measures import device_kind
 from ibpbench.suite.reports.settings import Settings, frozen, shown, sort_key
 from ibpbench.suite.runs.record import RunRecord
@@ -18,7 +21,8 @@ def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunR
         if not equals:
             raise InputError(f"--where takes NAME=VALUE, such as lr=10, not {condition!r}")
         wanted[name.strip().replace("-", "_")].append(value.strip())
-    rows = [(run, _searchable(run)) for run in records]
+    names = data_names(records)
+    rows = [(run, _searchable(run, names[run.data.digest])) for run in records]
     for name, texts in wanted.items():
         require_known("setting", name, dict.fromkeys(key for _, row in rows for key in row))
         present = sorted({frozen(row.get(name)) for _, row in rows}, key=sort_key)
@@ -29,12 +33,15 @@ def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunR
     return [run for run, _ in rows]
 
 
-def _searchable(run: RunRecord) -> Settings:
-    return run.settings | {"data": run.data.name, "status": run.status, "device": device_kind(run)}
+def _searchable(run: RunRecord, data: str) -> Settings:
+    return run.settings | {"data": data, "status": run.status, "device": device_kind(run)}
 
 
 def _is(name: str, value: Any, text: str) -> bool:
-    try:
-        return bool(float(text) == value) or text == value
-    except ValueError:
-        return text.lower() in (str(value).lower(), shown(name, frozen(value)).lower())
+    with suppress(ValueError):
+        if float(text) == value:
+            return True
+    spellings = [str(value), shown(name, frozen(value))]
+    if name == "data":  # without its digest, a name stands for all the data that share it
+        spellings.append(re.sub(r" #[0-9a-f]{8}$", "", value))
+    return text.lower() in map(str.lower, spellings)

@@ -67,6 +67,14 @@ def is_standard(settings: Settings) -> bool:
     return bool((settings["eps"] if radius is None else radius) == 0)
 
 
+def ends_before_target(settings: Settings) -> bool:
+    """Whether IBP training is given too few epochs for its warm-up and ramp to finish."""
+    if is_standard(settings) or "epochs" not in settings:
+        return False
+    warmup, epochs = settings["warmup"], settings["epochs"]
+    return bool(warmup >= epochs or warmup + settings["ramp"] > epochs)
+
+
 def training_label(settings: Settings) -> str:
     """Such as "standard" or "IBP ε=0.04 ramp 8"."""
     words = ["standard" if is_standard(settings) else "IBP"]

@@ -1,6 +1,7 @@
 """The look of every figure. Nothing here uses pyplot or changes matplotlib's global settings."""
 
 import textwrap
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,9 @@ def save_figure(figure: Figure, folder: Path, name: str) -> Path:
     """Write `name`.png and `name`.pdf in `folder`, and return the path of the PNG."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.png"
-    figure.savefig(path, dpi=min(DPI, _MOST_PIXELS_ACROSS / figure.get_figwidth()))
-    figure.set_layout_engine("none")  # keep the layout just found, which is half the cost
-    figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
+        figure.savefig(path, dpi=min(DPI, _MOST_PIXELS_ACROSS / figure.get_figwidth()))
+        figure.set_layout_engine("none")  # keep the layout just found, which is half the cost
+        figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
     return path

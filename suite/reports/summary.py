@@ -8,7 +8,7 @@ from ibpbench.suite.reports.columns import counted, label_columns, tables
 from ibpbench.suite.reports.findings import findings, row_name
 from ibpbench.suite.reports.groups import Group, differing, group_runs, partition, runs_of, split_by
 from ibpbench.suite.reports.measures import SPLITS
-from ibpbench.suite.reports.settings import TRAINING, phrase
+from ibpbench.suite.reports.settings import TRAINING, ends_before_target, phrase
 from ibpbench.suite.reports.table import paragraphs
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.training.recipe import Recipe
@@ -114,6 +114,8 @@ def _problems(groups: Sequence[Group]) -> Iterator[str]:
 def _what_went_wrong(run: RunRecord) -> str | None:
     if measures.missed_tol(run):
         return f"did not reach tol {run.settings['tol']:g}, so the flow's figures are less exact"
+    if run.status == "unfinished" and ends_before_target(run.settings):
+        return "ended during the warm-up or ramp, and so never trained at the full radius"
     if measures.is_sound(run):
         return None
     fallback = "the loss blew up" if run.status == "diverged" else "no reason was recorded"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+UNKNOWN = "unknown"  # the hardware and precision of a run that failed without reporting them
+
 
 @dataclass(frozen=True)
 class DataSummary:

@@ -43,5 +43,9 @@ def read_records(folder: str | Path) -> list[RunRecord]:
         except DamagedError as error:
             print(f"warning: {error}: left out; repeat the sweep to replace it", file=sys.stderr)
     if not records:
-        raise InputError(f"{folder} holds no saved runs: give a folder that `ibpbench sweep` wrote")
+        below = min(folder.glob(f"*/[!.]*{SUFFIX}"), default=None)
+        raise InputError(
+            f"{folder} holds no saved runs: give a folder that `ibpbench sweep` wrote"
+            + (f", such as {below.parent}" if below else "")
+        )
     return records

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ibpbench.checks import whole_number
@@ -26,6 +27,15 @@ class SweepData:
     def attacked_split(self) -> str:
         """The held-out split, or the training split if there is no other."""
         return list(self.splits)[-1]
+
+    def lopsided(self) -> Iterator[str]:
+        """A warning for each split of one class, as cutting data sorted by class gives."""
+        for name, split in self.splits.items():
+            if (split.labels == split.labels[0]).all():
+                yield (
+                    f"every {name} example is of class {split.classes[split.labels[0]]!r}: limit "
+                    "and validation cut the data in its stored order, so shuffle it first"
+                )
 
 
 def split_for_sweep(train: Dataset, test: Dataset | None, validation: int = 0) -> SweepData:

@@ -37,17 +37,19 @@ class Outcome:
 
 def run_sweep(jobs: list[Job], data: SweepData, folder: RunFolder, pool: Pool) -> Outcome:
     """Do what `folder` lacks of `jobs`, once all of that is known to be feasible."""
-    outcome, pending, survey = Outcome(), [], Survey(folder, data)
+    outcome, pending, survey, to_score = Outcome(), [], Survey(folder, data), 0
     for job in jobs:
         task, record = survey.standing(job)
         if task == "nothing" and record:
             outcome.add(record)
         else:
             pending.append(job)
+            to_score += task == "score"
     if pending:
         pool.ask(require_feasible, [job.spec for job in pending])
         folder.path.mkdir(parents=True, exist_ok=True)
-    say(f"Runs: {len(jobs)} in {folder.path}; {len(outcome.records)} already finished.")
+    trained = f", and {to_score} trained but still to be scored" if to_score else ""
+    say(f"Runs: {len(jobs)} in {folder.path}; {len(outcome.records)} already finished{trained}.")
     if pending:
         with closing(Progress({job.key: _cost(job, data) for job in pending})) as progress:
             _Driver(data, folder, pool, outcome, progress).run(pending)

@@ -17,18 +17,20 @@ MAX_BYTES = 1_000_000
 SHIPPED = Path(__file__).parent / "experiments"
 
 _HEADING = ("format", "description", "grid")
+_SYNTAX = r"""write lines such as eps = [0, 0.01], backend = "jax" and data = 'C:\data.csv'"""
 
 
 @dataclass(frozen=True)
 class Experiment:
     """Grids whose runs are united, and the `options` that hold for all of them.
 
-    `overrides` are the axes that flags gave. They take the place of each grid's own.
+    A grid's own axes take the place of the `shared` ones, and the flags' `overrides` of both.
     """
 
     name: str
     description: str = ""
     options: dict[str, Any] = field(default_factory=dict)
+    shared: Axes = field(default_factory=dict)
     grids: tuple[Axes, ...] = ({},)
     overrides: Axes = field(default_factory=dict)
 
@@ -47,7 +49,8 @@ def load_experiment(source: str) -> Experiment:
     path = SHIPPED / f"{source}.toml" if source in shipped_names() else Path(source)
     if not path.is_file():
         if source == path.stem:
-            require_known("experiment", source, shipped_names())
+            here = [f"{source}.toml"] if Path(f"{source}.toml").is_file() else []
+            require_known("experiment", source, [*shipped_names(), *here])
         raise InputError(f"{source} is not a file: give a TOML file or a shipped experiment's name")
     try:
         return _experiment(_read_toml(path), path)
@@ -66,7 +69,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text, as TOML must be: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not valid TOML: {error}") from None
+        raise InputError(f"it is not valid TOML: {error}: {_SYNTAX}") from None
 
 
 def _experiment(document: dict[str, Any], path: Path) -> Experiment:
@@ -87,8 +90,8 @@ def _experiment(document: dict[str, Any], path: Path) -> Experiment:
         # A file and its data move together, wherever the command is given.
         source = options["data"]
         options["data"] = source if source.startswith("~") else path.parent / source
-    grids = tuple(axes_from(document) | axes_from(table) for table in _grid_tables(document))
-    return Experiment(path.stem, description, options, grids)
+    grids = tuple(map(axes_from, _grid_tables(document)))
+    return Experiment(path.stem, description, options, axes_from(document), grids)
 
 
 def _options(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,14 +12,18 @@ from ibpbench.suite.sweep.spec import RunSpec
 
 def expand(experiment: Experiment) -> list[RunSpec]:
     """The product of each grid's axes, in order, with every run once."""
-    grids = [grid | experiment.overrides for grid in experiment.grids]
+    grids = [experiment.shared | grid | experiment.overrides for grid in experiment.grids]
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
     if count > MAX_RUNS:
         raise InputError(f"the sweep has {count:,} runs, past the limit of {MAX_RUNS:,}: split it")
-    specs = list(dict.fromkeys(spec for grid in grids for spec in _product(grid)))
+    by_grid = [list(_product(grid)) for grid in grids]
+    specs = list(dict.fromkeys(itertools.chain(*by_grid)))
+    _require_used(experiment.overrides, specs, "the sweep")
     # A flag that changes the kind of run may leave the file's settings without a use.
-    changed_kind = experiment.overrides.keys() & {"method", "model", "diagnostics"}
-    _require_used(itertools.chain(*([experiment.overrides] if changed_kind else grids)), specs)
+    if not experiment.overrides.keys() & {"method", "model", "diagnostics"}:
+        _require_used(experiment.shared, specs, "the sweep")
+        for index, own in enumerate(experiment.grids):
+            _require_used(own, by_grid[index], f"grid {index + 1}")
     return specs
 
 
@@ -29,11 +33,11 @@ def _product(grid: Axes) -> Iterable[RunSpec]:
         yield RunSpec.from_settings(dict(zip(names, values, strict=True)))
 
 
-def _require_used(names: Iterable[str], specs: list[RunSpec]) -> None:
+def _require_used(names: Iterable[str], specs: list[RunSpec], where: str) -> None:
     """A setting that no run takes is a mistake, such as `time` without `method = "flow"`."""
     for name in names:
         if not any(spec.takes(name) for spec in specs):
             raise InputError(
-                f"{name} is a setting of {AXES[name].scope}, and the sweep has no such run: "
+                f"{name} is a setting of {AXES[name].scope}, and {where} has no such run: "
                 "add one, or leave it out"
             )

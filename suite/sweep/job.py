@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ibpbench.suite.diagnostics.probe import probe_for
-from ibpbench.suite.runs.record import Environment, RunRecord
+from ibpbench.suite.runs.record import UNKNOWN, Environment, RunRecord
 from ibpbench.suite.runs.weights import WeightFiles
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.scoring import Scoring
@@ -71,7 +71,7 @@ def failure(
     job: Job, data: SweepData, reason: str, environment: Environment | None = None
 ) -> RunRecord:
     """The record of a job that did not end well."""
-    environment = environment or Environment(job.spec.device, "unknown", "unknown", {})
+    environment = environment or Environment(job.spec.device, UNKNOWN, UNKNOWN, {})
     asked = {"eval_eps": list(job.scoring.radii), "attack": job.scoring.attack}
     settings = job.spec.settings() | asked
     return RunRecord(job.key, settings, data.summary, environment, "failed", reason)

@@ -85,7 +85,10 @@ def _axis_values(name: str, given: Any) -> list[Any]:
     if given == []:
         raise InputError(f"{name} is an empty list: give it a value, or leave it out")
     values = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
-    return [None if AXES[name].nullable and value == "none" else value for value in values]
+    if name == "diagnostics":
+        return [False if value in ("none", ["none"]) else value for value in values]
+    nullable = AXES[name].nullable
+    return [None if nullable and value in ("none", "None") else value for value in values]
 
 
 def _is_one_value(name: str, items: list[Any]) -> bool:

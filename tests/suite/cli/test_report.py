@@ -82,8 +82,9 @@ def test_users_text_stays_text(report, form, markup):
     assert markup not in text
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_the_page_is_self_contained_with_its_figures_beside_it(report, tmp_path):
-    data = replace(DATA, name=MARKUP, description=MARKUP, classes=[MARKUP, "b"])
+    data = replace(DATA, name=f"猫{MARKUP}", description=MARKUP, classes=[MARKUP, "b"])
     columns = {"lambda_min": [3, 2, 1], "layer1_width": [3, 2, 1]}
     runs = [
         record(backend=b, data=data, hardware=MARKUP, columns=columns) for b in ("jax", "torch")
@@ -107,6 +108,28 @@ def test_where_picks_runs(report):
     flags = ["--format=json", "--where=lr=1", "--where=lr=3e0", "--where=backend=jax"]
     found = json.loads(report(runs, flags=flags))
     assert [(run["lr"], run["backend"]) for run in found] == [(1, "jax"), (3, "jax")]
+
+
+@pytest.mark.parametrize(
+    ("condition", "seeds"),
+    [("data=digits", [0, 1]), ("data=digits #eeeeeeee", [1]), ("eval_eps=0.01", [0])],
+)
+def test_where_takes_values_as_the_report_shows_them(report, condition, seeds):
+    runs = [record(eval_eps=[0.01]), record(seed=1, data=replace(DATA, digest="e" * 64))]
+    found = json.loads(report(runs, flags=["--format=json", "--where", condition]))
+    assert [run["seed"] for run in found] == seeds
+
+
+def test_in_csv_a_diagnostic_does_not_replace_the_setting_of_its_name(report):
+    run = record(diagnostic_examples=256, columns={"diagnostic_examples": [32] * 3})
+    (row,) = csv.DictReader(io.StringIO(report([run], flags=["--format", "csv"])))
+    assert (row["diagnostic_examples"], row["measured_diagnostic_examples"]) == ("256", "32.0")
+
+
+def test_the_folder_above_a_sweep_points_to_it(tmp_path, capsys):
+    write_record(record(), tmp_path / "default")
+    assert main(["report", str(tmp_path)]) == 2
+    assert f"such as {tmp_path / 'default'}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

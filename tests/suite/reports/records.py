@@ -52,7 +52,7 @@ def default_sweep():
             record((0.9, 0.1, 0), eps=0.001, **shared),
             record((1, 0.2, 0.01 + index / 100), eps=0.01, **shared),
             record((1, 1, 1), eps=0.04, status="collapsed", **shared),
-            record((1, 0.3, 0.04 + index / 100), eps=0.04, ramp=8.0, **shared),
+            record((1, 0.3, 0.04 + index / 100), eps=0.04, ramp=2.0, **shared),
         ]
     return runs
 

@@ -51,7 +51,7 @@ def test_the_default_sweep_is_one_table_that_fits_a_page():
     lines = convergence_text(default_sweep()).splitlines()
     assert sum(line.startswith("-----") for line in lines) == 1
     assert max(map(len, lines)) <= 126
-    trainings = ["standard", "IBP ε=0.001", "IBP ε=0.01", "IBP ε=0.04", "IBP ε=0.04 ramp 8"]
+    trainings = ["standard", "IBP ε=0.001", "IBP ε=0.01", "IBP ε=0.04", "IBP ε=0.04 ramp 2"]
     assert table(default_sweep()[::-1])["training"] == trainings * 3
 
 
@@ -168,3 +168,27 @@ def test_diagnostics_are_tabulated_as_last_recorded():
     assert "128 standard 4.25 H is" in text
     assert "layer 2 width training unstable" in text
     assert "128 standard 12.50% A layer's" in text
+
+
+def test_a_failure_on_unknown_hardware_is_neither_a_machine_nor_a_repeat():
+    failed = {"status": "failed", "hardware": "unknown", "epochs": 2}
+    runs = [record(), record((), **failed), record((), seed=1, **failed)]
+    assert table(runs)["s/epoch torch"] == ["1"]
+    assert "unknown" not in prose(runs)
+    assert "Repeats" not in prose(runs)
+
+
+def test_a_run_that_ends_during_its_ramp_is_a_problem_and_no_rescue():
+    runs = [record((1, 1, 1), eps=0.04, status="collapsed"), record((1, 1, 0.5), eps=0.04, ramp=3)]
+    assert "1 run ended during the warm-up or ramp" in prose(runs)
+    assert "avoided the collapse" not in prose(runs)
+
+
+def test_the_legend_explains_a_clean_error_of_100_percent():
+    assert "A tie counts as an error" in prose([record(columns={"clean_error": [1, 1, 1]})])
+    assert "A tie" not in prose([record()])
+
+
+def test_a_small_spread_is_written_like_its_mean():
+    runs = [record(seed=seed, seconds=0.005 + 2e-5 * seed) for seed in range(3)]
+    assert table(runs)["s/epoch torch"] == ["0.005±0.00002"]

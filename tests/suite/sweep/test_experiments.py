@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ibpbench.errors import InputError
+from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep import settings
 from ibpbench.suite.sweep.experiment import load_experiment, shipped_names
@@ -73,6 +74,9 @@ def test_a_file_saved_on_windows_means_the_same():
         ('model = ["mlp", [{type = "dense"}]]', ["mlp", [{"type": "dense"}]]),
         ('diagnostics = ["drift", "eigenvalues"]', [["eigenvalues", "drift"]]),
         ("diagnostics = [false, true]", [False, True]),
+        ('diagnostics = "none"', [False]),
+        ('diagnostics = ["none", ["drift"]]', [False, ["drift"]]),
+        ('batch_size = "None"', [None]),
     ],
 )
 def test_a_list_is_an_axis_unless_it_is_one_value(line, values):
@@ -101,6 +105,11 @@ def test_a_flag_may_change_the_method_of_a_file():
         ("grid = 3", "under a line [[grid]]"),
         ("format = 2\nnovelty = 1", "format 2, and this release reads up to 1"),
         ("eps = 0,01", "not valid TOML"),
+        (
+            "backend = jax",
+            'line 1, column 11): write lines such as eps = [0, 0.01], backend = "jax"',
+        ),
+        ('[[grid]]\nmodel = "mlp"\n[[grid]]\ndepth = 3', "and grid 2 has no such run"),
         ("eps = []", "eps is an empty list"),
         ("eps = nan", "eps must be a finite number"),
         ('eps = "0.01"', "eps must be a finite number"),
@@ -123,6 +132,20 @@ def test_a_flag_may_change_the_method_of_a_file():
 def test_a_wrong_file_is_refused_with_its_cause(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         runs_of(text)
+
+
+def test_a_file_named_without_its_suffix_is_suggested():
+    Path("study.toml").write_text(GRIDS)
+    assert "did you mean 'study.toml'" in sweep("study").err
+
+
+def test_help_names_each_flags_value(capsys):
+    with pytest.raises(SystemExit):
+        main(["sweep", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.startswith("usage: ibpbench sweep [EXPERIMENT] [options]")
+    for words in "--width N", "--eps EPS", "--ramp EPOCHS", "--clip LOW", "(default: 10)":
+        assert words in text
 
 
 def test_a_files_data_is_found_beside_it(tmp_path):

@@ -1,7 +1,9 @@
 """Whole sweeps: what they compute, what they skip and what they refuse."""
 
 import os
+import re
 import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep import job
 from ibpbench.suite.sweep.data import split_for_sweep
 from ibpbench.suite.training.flow import gradient_flow
+from ibpbench.suite.training.history import History
 from ibpbench.suite.training.loop import train
 from ibpbench.suite.training.recipe import Recipe
 from tests.suite.sweep.commands import TINY, finals, results, stamps, sweep
@@ -99,6 +102,48 @@ def test_validation_holds_out_the_last_examples_and_leaves_the_test_set_alone(ou
     assert (data.train_size, data.validation_size, data.test_size) == (32, 16, 0)
 
 
+@pytest.mark.parametrize(
+    ("flags", "splits"),
+    [("--limit 4", ["train"]), ("--validation 2", ["validation"]), ("--limit 5", [])],
+)
+def test_cutting_sorted_data_down_to_one_class_is_warned_of(out, flags, splits):
+    np.savez("sorted.npz", x=np.eye(8), y=[0] * 4 + [1] * 4)
+    said = sweep(f"{TINY} --data sorted.npz {flags}", out).err
+    assert re.findall(r"warning: every (\w+) example is of class", said) == splits
+
+
+def test_a_ramp_longer_than_its_run_is_warned_of(out):
+    said = sweep(f"{TINY} --eps 0 0.01 --ramp 3 4", out).err
+    assert "warning: 1 of 4 runs end before their radius has risen" in said
+
+
+def test_nothing_is_compiled_while_the_training_clock_runs(out, monkeypatch):
+    """The warm-up, the ramp, the short last batch and the clean loss each need other code."""
+    running, compiled, timing = [None], [], History.timing
+
+    @contextmanager
+    def watched(history, clock):
+        running[0] = clock
+        with timing(history, clock):
+            yield
+        running[0] = None
+
+    def note(event, *_, **__):
+        if "compile" in event:
+            compiled.append(running[0])
+
+    monitoring = pytest.importorskip("jax").monitoring
+    monkeypatch.setattr(History, "timing", watched)
+    monitoring.register_event_duration_secs_listener(note)
+    try:
+        flags = "--backend jax --width 7 --batch-size 20 --eps 0.01 --warmup 1 --ramp 1 --kappa 1"
+        assert sweep(f"{TINY} {flags}", out).status == 0
+    finally:
+        monitoring.unregister_event_duration_listener(note)
+    assert "compile_seconds" in compiled
+    assert "seconds" not in compiled
+
+
 def test_a_repeat_computes_nothing_and_prints_the_same(out, forbid_training):
     first = sweep(f"{TINY} --eps 0 0.01", out)
     before = stamps(results(out) + finals(out))
@@ -129,7 +174,9 @@ def test_a_new_radius_or_the_attack_scores_the_saved_weights(out, forbid_trainin
     first = sweep(f"{TINY} --eps 0.01", out)
     (before,) = read_records(out)
     forbid_training()
-    assert sweep(f"{TINY} --eps 0.01 --eval-eps 0.2 --attack", out).status == 0
+    status, _, said = sweep(f"{TINY} --eps 0.01 --eval-eps 0.2 --attack", out)
+    assert status == 0
+    assert "1 trained but still to be scored" in said
     (after,) = read_records(out)
     added = scores(after)["test", 0.2]
     net = load_model(*finals(out))
