@@ -6,6 +6,7 @@ reading it fails with a message that names the cell.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import mode
@@ -18,7 +19,6 @@ LABEL_NAMES = {"label", "labels", "class", "target", "digit", "category"}
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-"}
 ASK_FOR_LABELS = "give --label-column its name, its number from 1, 'first' or 'last'"
 _UNNAMED = re.compile(r"|unnamed: [\d.]+")
-_WHOLE = re.compile(r"[+-]?\d+([.,]0*)?")
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -157,7 +157,7 @@ def _index_columns(names: list[str], body: Sequence[Row], used: list[int]) -> li
         name = names[column].casefold() if names else None
         leading = position == len(index)
         if name in ("id", "index") or (leading and name is not None and _UNNAMED.fullmatch(name)):
-            cells = (row.cell(column) for row in body)
+            cells = (_without_point(row.cell(column)) for row in body)
             # Fractions and negative numbers are values, whatever their name.
             if all(cell.isdecimal() or not is_number(cell) for cell in cells):
                 index.append(column)
@@ -168,7 +168,7 @@ def _index_columns(names: list[str], body: Sequence[Row], used: list[int]) -> li
 
 def _tells_rows_apart(column: int, body: Sequence[Row]) -> bool:
     """Whether a column counts the rows or, as file names do, has another word in each."""
-    cells = [row.cell(column) for row in body]
+    cells = [_without_point(row.cell(column)) for row in body]
     words = len(cells) >= 20 and len(set(cells)) == len(cells) and not any(map(is_number, cells))
     return words or (len(cells) >= 5 and _counts(cells))
 
@@ -182,7 +182,7 @@ def _evident_label(names: list[str], body: Sequence[Row], columns: list[int]) ->
     y = [column for column, name in enumerate(folded) if name == "y" and "x" not in folded]
     found = named or worded or y
     # A y of whole numbers may be the true labels, which must not be taken for values.
-    found = sorted({*found, *(c for c in y if all(_WHOLE.fullmatch(r.cell(c)) for r in body))})
+    found = sorted({*found, *(column for column in y if _holds_whole_numbers(column, body))})
     if len(found) > 1:
         raise InputError(
             f"row {body[0].number}: column {found[0] + 1} or column {found[1] + 1} could hold "
@@ -195,6 +195,18 @@ def _holds_words(column: int, body: Sequence[Row]) -> bool:
     cells = (row.cell(column) for row in body)
     words = sum(cell.casefold() not in MISSING and not is_number(cell) for cell in cells)
     return words > len(body) / 2
+
+
+def _holds_whole_numbers(column: int, body: Sequence[Row]) -> bool:
+    return all(_without_point(row.cell(column)).lstrip("+-").isdecimal() for row in body)
+
+
+def _without_point(cell: str) -> str:
+    """A whole number such as 7.0 or 7e+00 as "7", and any other cell as it is."""
+    with suppress(ValueError):
+        if (number := float(cell.replace(",", "."))).is_integer():
+            return str(int(number))
+    return cell
 
 
 def _chosen_label(choice: str | int, names: list[str], used: list[int]) -> int:

@@ -131,6 +131,8 @@ def test_labels_and_values_are_told_apart(load, text, label_column, x, classes):
         ("file,a,b,outcome", "img{i}.png,0.5,0.25,{label}"),
         ("", "img{i}.png,0.5,0.25,{label}"),
         ("PassengerId,a,b,label", "{i},0.5,0.25,{label}"),
+        ("id,a,b,label", "7{i}.0,0.5,0.25,{label}"),
+        ("", "{i:e},0.5,0.25,{label:e}"),
         ("a,b,label,ID", "0.5,0.25,{label},7{i}"),
     ],
 )
