@@ -1,10 +1,10 @@
 """The one interface to every backend: NumPy arrays in, checked, and NumPy arrays out."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.footprint import Footprint, gram_bytes, training_footprint
@@ -16,6 +16,16 @@ from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.seam import Examples, Model, Runtime
 from ibpbench.checks import non_negative
 from ibpbench.errors import InputError
+
+REFERENCE = "numpy"
+
+
+class Use(Enum):
+    """What a network is put on a device for."""
+
+    BOUNDS = "bounds"
+    GRADIENT = "gradients and training"
+    GRAM = "Gram matrices"
 
 
 class Backend:
@@ -42,7 +52,7 @@ class Backend:
         """IBP bounds on the outputs over n boxes: two of (n, outputs), or of (n,) for one output."""
         lower, upper = check_box(net, lower, upper)
         with self.runtime.scope():
-            low, high = self.load(net).bounds(lower, upper)
+            low, high = self.load(net, Use.BOUNDS).bounds(lower, upper)
         return (low[:, 0], high[:, 0]) if net.outputs == 1 else (low, high)
 
     def margins(
@@ -57,7 +67,7 @@ class Backend:
         """Σ_i log(1 + Σ_{k≠y_i} exp(-margin_ik)), and its gradient for each of `net.parameters`."""
         eps = non_negative("eps", eps)
         with self.runtime.scope():
-            model, examples = self._load_with(net, x, y, clip, needs="gradients")
+            model, examples = self._load_with(net, x, y, clip, Use.GRADIENT)
             loss, grads = model.loss_and_grad(examples, eps)
             return float(self.runtime.get(loss)), model.to_host(grads)
 
@@ -68,7 +78,7 @@ class Backend:
         eps = non_negative("eps", eps)
         self.require_room_for_gram(len(check_examples(net, x)))
         with self.runtime.scope():
-            model, examples = self._load_with(net, x, y, clip, needs="Gram matrices", fit=False)
+            model, examples = self._load_with(net, x, y, clip, Use.GRAM)
             return model.gram(examples, eps)
 
     def differentiable(self, net: Net) -> Differentiable:
@@ -82,30 +92,31 @@ class Backend:
         """(radii, n, rivals): the margin against each other class, in the order of the classes."""
         radii = [non_negative("eps", eps) for eps in radii]
         with self.runtime.scope():
-            model, examples = self._load_with(net, x, y, clip)
+            model, examples = self._load_with(net, x, y, clip, Use.BOUNDS)
             return model.margins(examples, radii)
 
-    def layered(self, net: Net) -> LayeredModel:
+    def layered(self, net: Net, clip: Clip = None) -> LayeredModel:
         """Either family as a stack of layers: for bounds by layer, any box, and input gradients."""
         with self.runtime.scope():
-            return self._loader("layered")(self.runtime, net.as_network(), None, None)
+            return self._module("layered").load(self.runtime, net.as_network(), clip)
 
-    def load(
-        self, net: Net, clip: Clip = None, x: NDArray[Any] | None = None, needs: str | None = None
-    ) -> Model:
-        """Put `net` on the device, with the kernels that suit it.
+    def load(self, net: Net, use: Use, clip: Clip = None, x: NDArray[Any] | None = None) -> Model:
+        """Put `net` on the device, with the kernels that suit it and its `use`.
 
         Given `x`, the model will see no other examples, and may fit its layout to their zeros.
-        `needs` names a use that takes derivatives.
         """
-        if needs and not net.parameters:
-            raise InputError(f"every layer of the network is frozen, which rules out {needs}")
+        if use is not Use.BOUNDS and not net.parameters:
+            raise InputError(f"every layer of the network is frozen, which rules out {use.value}")
         # The tuned closed forms hold for whole boxes only. The reference's hold for any.
-        if isinstance(net, TwoLayerNet) and (clip is None or self.name == "numpy"):
-            return self._loader("two_layer")(self.runtime, net, clip, x)
-        if needs:
-            self._require_autodiff(f"{needs} for a general network")
-        return self._loader("layered")(self.runtime, net.as_network(), clip, x)
+        if isinstance(net, TwoLayerNet) and (clip is None or self.name == REFERENCE):
+            tiling = self.runtime.tiling(net.w.shape[1])
+            neurons = (
+                min(tiling.neurons, tiling.gram_neurons) if use is Use.GRAM else tiling.neurons
+            )
+            return self._module("two_layer").load(self.runtime, net, clip, x, neurons)
+        if use is not Use.BOUNDS:
+            self._require_autodiff(f"{use.value} for a general network")
+        return self.layered(net, clip)
 
     def require_room_to_train(self, net: Net, x: NDArray[Any], optimizer: Optimizer) -> None:
         """Refuse to train `net`, which is already in main memory, unless the rest fits too."""
@@ -136,22 +147,16 @@ class Backend:
             require_memory(footprint.device, f"{task} on {self.device}", remedy, free=free)
 
     def _load_with(
-        self,
-        net: Net,
-        x: ArrayLike,
-        y: ArrayLike,
-        clip: Clip,
-        needs: str | None = None,
-        fit: bool = True,
+        self, net: Net, x: ArrayLike, y: ArrayLike, clip: Clip, use: Use
     ) -> tuple[Model, Examples]:
         x = check_examples(net, x)
-        labels: NDArray[np.int64] = check_labels(net, y, len(x))
-        model = self.load(net, check_clip(clip, x), x if fit else None, needs)
+        labels = check_labels(net, y, len(x))
+        model = self.load(net, use, check_clip(clip, x), x)
         return model, model.examples(x, labels)
 
-    def _loader(self, family: str) -> Callable[..., Any]:
-        return importlib.import_module(f"ibpbench.backends.{self.name}.{family}").load
+    def _module(self, family: str) -> Any:
+        return importlib.import_module(f"ibpbench.backends.{self.name}.{family}")
 
     def _require_autodiff(self, use: str) -> None:
-        if self.name == "numpy":
+        if self.name == REFERENCE:
             raise InputError(f"the numpy backend does not offer {use}: use torch or jax")

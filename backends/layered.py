@@ -65,8 +65,8 @@ class GradientKernels(LayerKernels, Protocol):
     def product(self, left: Array, right: Array) -> Array:
         """left rightᵀ."""
 
-    def compiled(self, step: Step) -> Step:
-        """`step` as one computation, where the framework gains by it."""
+    def compiled(self, method: Callable[..., State]) -> Callable[..., State]:
+        """A `Step`'s unbound `method` as one computation, where the framework gains by it."""
 
 
 class LayeredModel:
@@ -169,7 +169,7 @@ class LayeredModel:
 
     def step(self, kind: StepKind) -> Step:
         objective = _Objective(self.kernels, self._clip, self._block_size)
-        return self.kernels.compiled(_Step(objective, kind))
+        return _Step(objective, kind)
 
     def _map(self, kernel: Callable[..., Any], *arrays: NDArray[Any]) -> Iterator[Any]:
         for rows in blocks(len(arrays[0]), self._evaluation_size):
@@ -207,9 +207,16 @@ class _Step:
     kind: StepKind
 
     def __call__(self, state: State, fixed: Layers, batch: Examples, settings: Settings) -> State:
+        # Compiling a batch of many blocks as a whole would compile each block anew.
+        whole = len(batch.y) <= self.objective.block_size
+        take = self.objective.kernels.compiled(_Step._take) if whole else _Step._take
+        return take(self, state, fixed, batch, settings)
+
+    def _take(self, state: State, fixed: Layers, batch: Examples, settings: Settings) -> State:
         eps = settings.eps if self.kind.robust else None
         kappa = settings.kappa if self.kind.mixed else None
-        _, grads = self.objective(with_trained_arrays(fixed, state.params), batch, eps, kappa)
+        layers = with_trained_arrays(fixed, state.params)
+        _, grads = self.objective(layers, batch, eps, kappa)
         return self.kind.optimizer.update(state, [g / len(batch.y) for g in grads], settings.lr)
 
 

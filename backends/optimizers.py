@@ -1,12 +1,16 @@
 """Update rules, written once as arithmetic that works on any backend's arrays."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ibpbench.backends.layers import Array
 
 ADAM_BETAS = 0.9, 0.999
 ADAM_EPSILON = 1e-8
+
+# (one trained array, its gradient, its moments) → the array and its moments after a step
+_Rule: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 class State(NamedTuple):
@@ -43,33 +47,47 @@ class Optimizer:
         return self.moment_count == 0 and self.grad_clip is None
 
     def update(self, state: State, grads: list[Array], lr: Any) -> State:
-        """The state after one step along `grads`."""
+        """The state after one step along `grads`. Arrays that can be changed in place are."""
         if self.grad_clip is not None:
             norm: Array = sum((g * g).sum() for g in grads) ** 0.5
             factor = self.grad_clip / norm.clip(min=self.grad_clip)
             grads = [g * factor for g in grads]
         count = state.steps_taken + 1
         if self.name == "adam":
-            moments, directions = _adam(state.moments, grads, count)
-        elif self.momentum > 0:
-            (velocity,) = state.moments
-            directions = [self.momentum * v + g for v, g in zip(velocity, grads, strict=True)]
-            moments = [directions]
+            rule = _adam(lr, count)
         else:
-            moments, directions = [], grads
-        params = [w - lr * d for w, d in zip(state.params, directions, strict=True)]
+            rule = _momentum(lr, self.momentum) if self.momentum else lambda w, g: (w - lr * g,)
+        updated = map(rule, state.params, grads, *state.moments)
+        params, *moments = map(list, zip(*updated, strict=True))
         return State(params, moments, count)
 
 
-def _adam(
-    moments: list[list[Array]], grads: list[Array], count: Array
-) -> tuple[list[list[Array]], list[Array]]:
+def _momentum(lr: Any, momentum: float) -> _Rule:
+    def rule(w: Array, g: Array, velocity: Array) -> tuple[Array, ...]:
+        velocity *= momentum
+        velocity += g
+        w -= lr * velocity
+        return w, velocity
+
+    return rule
+
+
+def _adam(lr: Any, count: Array) -> _Rule:
+    """The moments are kept as decaying sums, and all their constant factors go into two scalars."""
     beta1, beta2 = ADAM_BETAS
-    first = [beta1 * m + (1 - beta1) * g for m, g in zip(moments[0], grads, strict=True)]
-    second = [beta2 * v + (1 - beta2) * g * g for v, g in zip(moments[1], grads, strict=True)]
-    bias1, bias2 = 1 - beta1**count, (1 - beta2**count) ** 0.5
-    directions = [
-        m / (v**0.5 * (bias1 / bias2) + ADAM_EPSILON * bias1)
-        for m, v in zip(first, second, strict=True)
-    ]
-    return [first, second], directions
+    to_mean, to_rms = (1 - beta1) / (1 - beta1**count), ((1 - beta2) / (1 - beta2**count)) ** 0.5
+    rate, floor = lr * to_mean / to_rms, ADAM_EPSILON / to_rms
+
+    def rule(w: Array, g: Array, first: Array, second: Array) -> tuple[Array, ...]:
+        first *= beta1
+        first += g
+        second *= beta2
+        second += g * g
+        size = second**0.5
+        size += floor
+        step = first / size
+        step *= rate
+        w -= step
+        return w, first, second
+
+    return rule

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.errors import InputError, UnavailableError, require_known
 
 # Each backend's folder, and its dtypes with the default first.
 BACKENDS = {
-    "numpy": ("float64",),
+    REFERENCE: ("float64",),
     "torch": ("float32", "float64"),
     "jax": ("float32", "float64"),
 }
-REFERENCE = "numpy"
 
 
 def get_backend(name: str = "torch", device: str = "cpu", dtype: str | None = None) -> Backend:

@@ -1,7 +1,7 @@
 """What a backend's folder provides. The rest of the package is written against these types.
 
 A folder has three modules: `runtime` (a `Runtime` class), and `two_layer` and `layered`, each with
-a function `load(runtime, net, clip, x) -> Model`.
+a function `load` that returns a `Model`.
 """
 
 from collections.abc import Callable, Sequence
@@ -64,9 +64,9 @@ class Tiling:
 
     workspace: int  # bytes that the temporaries of one operation may take
     examples: int = 256  # in one block
-    neurons: int = 2048  # in one tile of the two-layer network, for margins and training
+    neurons: int = 2048  # in one tile of the two-layer network
     gram_examples: int = 1024
-    gram_neurons: int = 2048  # in one tile for Gram matrices and bounds
+    gram_neurons: int = 2048  # in one product for a Gram matrix
 
 
 CPU_WORKSPACE = 2**28

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import Backend, Use
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.seam import Loop, StepKind
@@ -82,7 +82,7 @@ class Trainer:
         self._rebuild = _rebuilder(net)
         self._loops: dict[tuple[StepKind, tuple[int, ...]], Loop] = {}
         with self._runtime.scope():
-            self._model = backend.load(net, clip, x, needs="training")
+            self._model = backend.load(net, Use.GRADIENT, clip, x)
             self._examples = self._model.examples(x, labels)
             self._moments = [
                 [0 * array for array in self._model.params] for _ in range(optimizer.moment_count)

@@ -146,7 +146,9 @@ class TwoLayerModel:
     def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
         spans = blocks(len(examples.y), self._tiling.gram_examples)
         neurons, width = self._neurons(), self._shape[0]
-        return two_layer_gram(self._kernels, self._runtime, neurons, width, examples, eps, spans)
+        per_group = max(1, self._tiling.gram_neurons // self._size)
+        groups = [neurons[span] for span in blocks(len(neurons), per_group)]
+        return two_layer_gram(self._kernels, self._runtime, groups, width, examples, eps, spans)
 
     def step(self, kind: StepKind) -> Step:
         return _Step(self._sweeps, kind)

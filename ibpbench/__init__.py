@@ -1,3 +1,49 @@
-"""Certified robust training with interval bound propagation, on PyTorch and JAX."""
+"""Certified robust training with interval bound propagation, on PyTorch and JAX.
+
+Only what `__all__` names is public.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AvgPool",
+    "Backend",
+    "Conv",
+    "Dataset",
+    "Dense",
+    "Diagnostics",
+    "Flatten",
+    "InputError",
+    "MaxPool",
+    "Network",
+    "Normalize",
+    "ReLU",
+    "Recipe",
+    "Run",
+    "TwoLayerNet",
+    "build_network",
+    "certify",
+    "get_backend",
+    "gradient_flow",
+    "load_dataset",
+    "load_model",
+    "save_model",
+    "theory",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from ibpbench._public import *
+else:
+
+    def __getattr__(name: str) -> Any:
+        # On first use, so that `ibpbench --help` waits for no library.
+        if name not in __all__:
+            raise AttributeError(f"module 'ibpbench' has no attribute {name!r}")
+        return getattr(importlib.import_module("ibpbench._public"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

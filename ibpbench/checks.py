@@ -12,6 +12,7 @@ from ibpbench.errors import InputError
 
 def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
     """`value` as an int of at least `minimum`."""
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
     return int(value)
@@ -19,6 +20,7 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
 
 def non_negative(name: str, value: object) -> float:
     """`value` as a finite float that is not negative."""
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be a finite number that is not negative, not {value!r}")
     return float(value)
@@ -26,6 +28,7 @@ def non_negative(name: str, value: object) -> float:
 
 def positive(name: str, value: object) -> float:
     """`value` as a finite float above zero."""
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} must be a finite, positive number, not {value!r}")
     return float(value)
@@ -52,3 +55,8 @@ def finite_array(name: str, value: ArrayLike) -> NDArray[Any]:
             f"{name} must be finite, but holds NaN or infinity, first at {list(map(int, index))}"
         )
     return array
+
+
+def _unwrapped(value: object) -> object:
+    """The Python number in a NumPy scalar, or in an array without axes such as `np.load` gives."""
+    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value

@@ -13,6 +13,7 @@ from ibpbench.backends.layers import Layer, Shape
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.checks import whole_number
+from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, require_known
 
 FAMILIES = ("two-layer", "mlp", "cnn")
@@ -130,6 +131,22 @@ class Architecture:
                 raise InputError(f"layer {index} ({entry['type']}): {error}") from None
             layers.append(layer)
         return layers
+
+
+def build_network(
+    model: str | Sequence[Mapping[str, Any]],
+    data: Dataset,
+    *,
+    width: int | None = None,
+    depth: int | None = None,
+    init: str | None = None,
+    seed: int = 0,
+) -> Net:
+    """The untrained network for `data` that a sweep with these settings starts from.
+
+    `model` is "two-layer", "mlp", "cnn" or a list of layers, as in an experiment file.
+    """
+    return Architecture(model, width, depth, init).build(data.shape, len(data.classes), seed)
 
 
 def _blank_layer(entry: Mapping[str, Any], shape: Shape, classes: int) -> Layer:

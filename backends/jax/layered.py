@@ -5,8 +5,10 @@ Between layers an image is (n, height, width, channels), which XLA's convolution
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
+from operator import itemgetter
 from typing import Any, get_args
 
 import jax
@@ -14,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ibpbench.backends.inputs import Clip
-from ibpbench.backends.jax.products import product
+from ibpbench.backends.jax.products import convolution, product
 from ibpbench.backends.layered import LayeredModel, Layers
 from ibpbench.backends.layers import (
     AvgPool,
@@ -28,8 +30,10 @@ from ibpbench.backends.layers import (
     trained_arrays,
     with_trained_arrays,
 )
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Network
-from ibpbench.backends.seam import Examples, Runtime, Step
+from ibpbench.backends.optimizers import State
+from ibpbench.backends.seam import Examples, Runtime
 
 for _kind in get_args(Layer):  # so that layers can be the arguments of compiled functions
     _static = [field.name for field in fields(_kind) if field.name not in _kind.array_names]
@@ -37,15 +41,21 @@ for _kind in get_args(Layer):  # so that layers can be the arguments of compiled
 
 _kernel = partial(jax.jit, static_argnames="self")
 
+# On the CPU, XLA overlaps the convolutions of a batch's shares, whose images then fit in the cache.
+_CPU_SHARES, _SMALLEST_SHARE = 4, 64
 
-def load(runtime: Runtime, net: Network, clip: Clip, x: object) -> LayeredModel:
+
+def load(runtime: Runtime, net: Network, clip: Clip) -> LayeredModel:
     """The `Model` of `net`."""
-    return LayeredModel(Kernels(), runtime, net, clip)
+    convolves_on_cpu = runtime.device == "cpu" and any(isinstance(k, Conv) for k in net.layers)
+    return LayeredModel(Kernels(_CPU_SHARES if convolves_on_cpu else 1), runtime, net, clip)
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """See `layered.GradientKernels`."""
+    """See `layered.GradientKernels`. A gradient is summed over up to `shares` of its batch."""
+
+    shares: int
 
     @_kernel
     def outputs(self, layers: Layers, x: Array) -> Array:
@@ -80,16 +90,13 @@ class Kernels:
     def loss_and_grad(
         self, layers: Layers, batch: Examples, box: tuple[Array, Array] | None, kappa: Any
     ) -> tuple[Array, list[Array]]:
-        def clean(layers: Layers) -> Array:
-            logits = self.outputs((*layers[:-1], _logit_layer(layers[-1])), batch.x)
-            return _cross_entropy(logits, batch.y)
+        count = len(batch.y)
+        spans = blocks(count, max(_SMALLEST_SHARE, math.ceil(count / self.shares)))
 
         def loss(params: list[Array]) -> Array:
             trial = with_trained_arrays(layers, params)
-            if box is None:
-                return clean(trial)
-            robust = _cross_entropy(-self._class_margins(trial, *box, batch.y), batch.y)
-            return robust if kappa is None else kappa * clean(trial) + (1 - kappa) * robust
+            shares = [jax.tree.map(itemgetter(rows), (batch, box)) for rows in spans]
+            return jnp.stack([self._loss(trial, *share, kappa) for share in shares]).sum()
 
         return jax.value_and_grad(loss)(trained_arrays(layers))
 
@@ -107,8 +114,18 @@ class Kernels:
     def product(self, left: Array, right: Array) -> Array:
         return product(left, right)
 
-    def compiled(self, step: Step) -> Step:
-        return _compiled(step)
+    def compiled(self, method: Callable[..., State]) -> Callable[..., State]:
+        return _compiled(method)
+
+    def _loss(
+        self, layers: Layers, batch: Examples, box: tuple[Array, Array] | None, kappa: Any
+    ) -> Array:
+        logits = self.outputs((*layers[:-1], _logit_layer(layers[-1])), batch.x)
+        clean = _cross_entropy(logits, batch.y)  # XLA drops it where it is not used
+        if box is None:
+            return clean
+        robust = _cross_entropy(-self._class_margins(layers, *box, batch.y), batch.y)
+        return robust if kappa is None else kappa * clean + (1 - kappa) * robust
 
     def _class_margins(self, layers: Layers, lower: Array, upper: Array, labels: Array) -> Array:
         """(n, classes): lower bounds on logit[label] - logit[k], and 0 for k = label."""
@@ -126,8 +143,8 @@ class Kernels:
 
 
 @functools.cache
-def _compiled(step: Step) -> Step:
-    return jax.jit(step, donate_argnums=0)
+def _compiled(method: Callable[..., State]) -> Callable[..., State]:
+    return jax.jit(method, static_argnames="self", donate_argnames="state")
 
 
 def _logit_layer(head: Any) -> Dense:
@@ -169,10 +186,7 @@ def _affine(layer: Dense | Conv, x: Array, weight: Array, bias: Array | None) ->
     if isinstance(layer, Dense):
         sums = product(x, weight)
     else:
-        padding = [(side, side) for side in layer.padding]
-        sums = lax.conv_general_dilated(
-            x, weight, layer.stride, padding, dimension_numbers=("NHWC", "OIHW", "NHWC")
-        )
+        sums = convolution(x, weight, layer.stride, layer.padding)
     return sums if bias is None else sums + _by_channel(bias, sums)
 
 

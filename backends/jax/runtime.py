@@ -17,8 +17,8 @@ from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, 
 
 NO_GPU_REMEDY = "use the device cpu, or install this package's cuda extra on a machine with a GPU"
 
-# XLA's products gain from size, up to the 32 MB above which malloc maps fresh pages on every call.
-_CPU_TILE_BYTES = 26_000_000
+# XLA's products gain from size, but malloc hands much larger temporaries back after every call.
+_CPU_TILE_BYTES = 2048 * 784 * 4
 
 
 def gpu_count() -> int:

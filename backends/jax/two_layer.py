@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ibpbench.backends.gram import Neurons
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores, product
 from ibpbench.backends.networks import TwoLayerNet
@@ -27,11 +28,12 @@ _kernel = partial(jax.jit, static_argnames="self")
 _in_place = partial(jax.jit, static_argnames=("self", "proximal"), donate_argnames="tile")
 
 
-def load(runtime: Runtime, net: TwoLayerNet, clip: Clip, x: NDArray[Any] | None) -> TwoLayerModel:
-    """The `Model` of `net`, with kernels that suit the device and the examples `x`."""
+def load(
+    runtime: Runtime, net: TwoLayerNet, clip: Clip, x: NDArray[Any] | None, neurons: int
+) -> TwoLayerModel:
+    """The `Model` of `net`, in tiles of about `neurons`, fitted to the device and to `x`."""
     dim = net.w.shape[1]
-    tiling = runtime.tiling(dim)
-    size = tile_size(net.width, tiling.gram_neurons if x is None else tiling.neurons)
+    size = tile_size(net.width, neurons)
     is_used = np.ones(dim, bool) if x is None else x.any(axis=0)
     count = _FEATURE_MULTIPLE * max(1, -(-int(is_used.sum()) // _FEATURE_MULTIPLE))
     used, idle = np.split(np.argsort(~is_used, kind="stable"), [count])
@@ -127,14 +129,15 @@ class Kernels:
         return jnp.stack([_column_sums(middle - spread, a), _column_sums(middle + spread, a)])
 
     @_kernel
-    def gram_factors(self, tile: Tile, a: Array, examples: Examples, eps: Any) -> tuple[Array, ...]:
-        w, (x, y) = tile[0], examples
-        z = product(x, w)
+    def gram_factors(self, neurons: Neurons, examples: Examples, eps: Any) -> tuple[Array, ...]:
+        tile, a = jax.tree.map(lambda *parts: jnp.concatenate(parts), *neurons)
+        x, y = examples
+        z = product(x, tile[0])
         if eps is None:
             return ((z > 0).astype(z.dtype),)
         gates = (z - jnp.outer(y, eps * a * _norms(tile)) > 0).astype(z.dtype)
-        signs = jnp.sign(w)
-        q = jnp.outer(y, a) * product(x, signs) - eps / 2 * jnp.abs(signs).sum(1)[None]
+        signs = tuple(map(jnp.sign, tile))
+        q = jnp.outer(y, a) * product(x, signs[0]) - eps / 2 * _norms(signs)[None]
         return gates, q * gates
 
     def product(self, left: Array, right: Array) -> Array:

@@ -16,7 +16,7 @@ from ibpbench.backends.seam import Runtime
 Floats: TypeAlias = NDArray[np.float64]
 
 
-def load(runtime: Runtime, net: Network, clip: Clip, x: object) -> LayeredModel:
+def load(runtime: Runtime, net: Network, clip: Clip) -> LayeredModel:
     """The `Model` of `net`."""
     return LayeredModel(Kernels(), runtime, net, clip)
 

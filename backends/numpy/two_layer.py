@@ -19,8 +19,8 @@ from ibpbench.backends.seam import Examples, Runtime, Settings, Step, StepKind
 Floats: TypeAlias = NDArray[np.float64]
 
 
-def load(runtime: Runtime, net: TwoLayerNet, clip: Clip, x: object) -> "Reference":
-    """The `Model` of `net`."""
+def load(runtime: Runtime, net: TwoLayerNet, clip: Clip, x: object, neurons: int) -> "Reference":
+    """The `Model` of `net`. It has no tiles, and makes no use of the zeros of `x`."""
     return Reference(runtime, net, clip)
 
 

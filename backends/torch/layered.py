@@ -1,6 +1,8 @@
 """General networks in PyTorch: an affine layer maps a centre c to W c + b, and a radius r to |W| r."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,11 +24,16 @@ from ibpbench.backends.layers import (
     with_trained_arrays,
 )
 from ibpbench.backends.networks import Network
-from ibpbench.backends.seam import Examples, Runtime, Step
+from ibpbench.backends.optimizers import State
+from ibpbench.backends.seam import Examples, Runtime
 from ibpbench.backends.torch.products import product
 
+# A convolution with at most this many outputs leaves vector registers part empty. It is quicker as
+# one of twice the size, [[W⁺, W⁻], [W⁻, W⁺]], which maps corners straight to corners.
+_NARROW = 16
 
-def load(runtime: Runtime, net: Network, clip: Clip, x: object) -> LayeredModel:
+
+def load(runtime: Runtime, net: Network, clip: Clip) -> LayeredModel:
     """The `Model` of `net`."""
     return LayeredModel(Kernels(), runtime, net, clip)
 
@@ -43,15 +50,18 @@ class Kernels:
     def layer_bounds(
         self, layers: Layers, lower: Tensor, upper: Tensor
     ) -> list[tuple[Tensor, Tensor]]:
-        boxes = [(lower, upper)]
+        boxes = [_stacked(lower, upper)]
         for layer in layers:
-            boxes.append(_propagate(layer, *boxes[-1]))
-        return boxes[1:]
+            boxes.append(_propagate(layer, boxes[-1]))
+        return [_corners(box) for box in boxes[1:]]
 
     def bounds(self, layers: Layers, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        for layer in layers:
-            lower, upper = _propagate(layer, lower, upper)
-        return lower, upper
+        box = _stacked(lower, upper)
+        for before, layer in pairwise([None, *layers]):
+            # An affine layer's gradient does not need its output, which is the largest array here.
+            in_place = isinstance(layer, ReLU) and isinstance(before, Dense | Conv)
+            box = box.relu_() if in_place else _propagate(layer, box)
+        return _corners(box)
 
     def margins(self, layers: Layers, lower: Tensor, upper: Tensor, labels: Tensor) -> Tensor:
         by_class = self._class_margins(layers, lower, upper, labels)
@@ -97,8 +107,8 @@ class Kernels:
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return product(left, right)
 
-    def compiled(self, step: Step) -> Step:
-        return step
+    def compiled(self, method: Callable[..., State]) -> Callable[..., State]:
+        return method
 
     def _class_margins(
         self, layers: Layers, lower: Tensor, upper: Tensor, labels: Tensor
@@ -135,20 +145,37 @@ def _apply(layer: Layer, x: Tensor) -> Tensor:
         case ReLU():
             return x.relu()
         case Flatten():
-            return x.flatten(1)
+            return _flattened(x)
         case AvgPool(kernel, stride):
             return functional.avg_pool2d(x, kernel, stride)
         case MaxPool(kernel, stride):
             return functional.max_pool2d(x, kernel, stride)
 
 
-def _propagate(layer: Layer, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+def _propagate(layer: Layer, box: Tensor) -> Tensor:
+    """The box after `layer`. A box is its two corners, stacked along the channels."""
+    if isinstance(layer, Normalize):
+        return _apply(Normalize(layer.mean.repeat(2), layer.std.repeat(2)), box)
     if not isinstance(layer, Dense | Conv):  # it is increasing in every input
-        return _apply(layer, lower), _apply(layer, upper)
+        return _apply(layer, box)
     half = layer.weight / 2  # cheaper than halving the centre and the radius
+    if isinstance(layer, Conv) and len(half) <= _NARROW:
+        rising, falling = half + half.abs(), half - half.abs()
+        weight = torch.cat([torch.cat([rising, falling], 1), torch.cat([falling, rising], 1)])
+        return _affine(layer, box, weight, None if layer.bias is None else layer.bias.repeat(2))
+    lower, upper = _corners(box)
     centre = _affine(layer, upper + lower, half, layer.bias)
     radius = _affine(layer, upper - lower, half.abs(), None)
-    return centre - radius, centre + radius
+    return _stacked(centre - radius, centre + radius)
+
+
+def _stacked(lower: Tensor, upper: Tensor) -> Tensor:
+    return torch.cat([lower.movedim(1, -1), upper.movedim(1, -1)], dim=-1).movedim(-1, 1)
+
+
+def _corners(box: Tensor) -> tuple[Tensor, Tensor]:
+    lower, upper = box.chunk(2, dim=1)
+    return lower, upper
 
 
 def _affine(layer: Dense | Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -160,3 +187,11 @@ def _affine(layer: Dense | Conv, x: Tensor, weight: Tensor, bias: Tensor | None)
 def _channels_last(x: Tensor) -> Tensor:
     """`x`, stored so that convolutions need not reorder it. This spelling works under vmap."""
     return x.permute(0, 2, 3, 1).contiguous().view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+def _flattened(x: Tensor) -> Tensor:
+    """Spelt so that the gradient comes back channels last, as the layers before it need."""
+    if x.ndim == 2:
+        return x
+    pixels = x.permute(0, 2, 3, 1).flatten(1, 2)
+    return (pixels.flatten(1).view_as(pixels)).mT.flatten(1)

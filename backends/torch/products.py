@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_SMALL = 2**22  # multiplications, below which a convolution's set-up outweighs its speed
+_SMALL = 2**24  # multiplications, below which a convolution's set-up outweighs its speed
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -19,8 +19,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """
     if not left.is_cpu or left.dtype != torch.float32 or left.numel() * len(right) < _SMALL:
         return left @ right.T
-    image = left.contiguous()[None, :, None].permute(0, 3, 1, 2)  # n pixels, channels last
-    return functional.conv2d(image, right[:, :, None, None])[0, :, :, 0].T
+    image = left.contiguous()[None, None].permute(0, 3, 1, 2)  # n pixels, channels last
+    return functional.conv2d(image, right[:, :, None, None])[0, :, 0].T
 
 
 @dataclass(frozen=True)

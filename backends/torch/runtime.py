@@ -54,9 +54,11 @@ class Runtime:
             yield
 
     def put(self, array: NDArray[Any]) -> Tensor:
-        copy = np.array(array, self.dtype if array.dtype.kind == "f" else np.int64, order="C")
-        # On the CPU too it is copied again, into memory that torch has aligned for vector loads.
-        return torch.from_numpy(copy).to(self.device, copy=True)
+        dtype = getattr(torch, self.dtype.name) if array.dtype.kind == "f" else torch.int64
+        # torch's memory is aligned for vector loads. NumPy fills it, from an array of any strides.
+        tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
+        tensor.numpy()[...] = array
+        return tensor.to(self.device)
 
     def get(self, array: Tensor) -> NDArray[Any]:
         return array.numpy(force=True)

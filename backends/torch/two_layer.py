@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ibpbench.backends.gram import Neurons
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.seam import Examples, Runtime
@@ -27,10 +28,11 @@ SPARSE_DENSITY = 0.4
 SPARSE_WIDTH = 256
 
 
-def load(runtime: Runtime, net: TwoLayerNet, clip: Clip, x: NDArray[Any] | None) -> TwoLayerModel:
-    """The `Model` of `net`, with kernels that suit the device and the examples `x`."""
-    tiling = runtime.tiling(net.w.shape[1])
-    size = tile_size(net.width, tiling.gram_neurons if x is None else tiling.neurons)
+def load(
+    runtime: Runtime, net: TwoLayerNet, clip: Clip, x: NDArray[Any] | None, neurons: int
+) -> TwoLayerModel:
+    """The `Model` of `net`, in tiles of about `neurons`, fitted to the device and to `x`."""
+    size = tile_size(net.width, neurons)
     kernels = Kernels()
     if x is not None and runtime.dtype == np.float32:
         if runtime.device != "cpu":
@@ -90,10 +92,7 @@ class Kernels:
         self, tile: Tile, a: Tensor, batch: Batch, eps: Any, sums: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         (w,), a = tile, _by_panel(a, tile[0])
-        shifts = None if eps is None else _norms(w).mul_(a).mul_(eps)
-        z = batch.matrix.times(w)
-        if shifts is not None:
-            z.addcmul_(batch.y[:, None], shifts, value=-1)
+        z = _pre_activations(w, a, batch, eps)
         gates = z.relu_().bool()
         total = _row_sums(z, a)
         return total if sums is None else sums.add_(total), gates
@@ -142,21 +141,23 @@ class Kernels:
         return tile
 
     def bound_sums(self, tile: Tile, a: Tensor, centre: Tensor, radius: Tensor) -> Tensor:
-        w = tile[0][0].T
-        middle, spread = product(centre, w), product(radius, w.abs()).mul_(a)
+        w = tile[0][0]
+        middle, spread = centre @ w, (radius @ w.abs()).mul_(a)
         return torch.stack([(middle - spread).relu_() @ a, (middle + spread).relu_() @ a])
 
-    def gram_factors(
-        self, tile: Tile, a: Tensor, examples: Examples, eps: Any
-    ) -> tuple[Tensor, ...]:
-        w, (x, y) = tile[0][0].T.contiguous(), examples
-        z = product(x, w)
-        if eps is None:
-            return (z.gt_(0),)
-        gates = z.addr_(y, a * w.abs().sum(1), alpha=-eps).gt_(0)
-        signs = w.sign()
-        q = product(x * y[:, None], signs * a[:, None]).sub_(signs.abs().sum(1), alpha=eps / 2)
-        return gates, q.mul_(gates)
+    def gram_factors(self, neurons: Neurons, examples: Examples, eps: Any) -> tuple[Tensor, ...]:
+        batch, (panels, _, columns) = self.batch(examples), neurons[0][0][0].shape
+        shape = (1 if eps is None else 2, len(batch.y), len(neurons), panels, columns)
+        factors = batch.x.new_empty(shape)
+        for ((w,), a), slots in zip(neurons, factors.permute(2, 0, 3, 1, 4), strict=True):
+            gates = _pre_activations(w, _by_panel(a, w), batch, eps).gt_(0)
+            slots[0] = gates
+            if eps is not None:
+                signs = w.sign()
+                q = batch.matrix.times(signs).mul_(batch.y[:, None]).mul_(_by_panel(a, w))
+                q.sub_(signs.abs_().sum(1, keepdim=True), alpha=eps / 2)
+                torch.mul(q, gates, out=slots[1])
+        return tuple(factors.flatten(2))
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return product(left, right)
@@ -176,6 +177,14 @@ def _norms(w: Tensor) -> Tensor:
     if w.is_cpu:
         return w.abs().sum(1, keepdim=True)
     return torch.linalg.vector_norm(w, 1, dim=1, keepdim=True)
+
+
+def _pre_activations(w: Tensor, a: Tensor, batch: Batch, eps: Any) -> Tensor:
+    """z (panels, n, columns). The norms come first: their plain pass fetches `w` into the cache."""
+    if eps is None:
+        return batch.matrix.times(w)
+    shifts = _norms(w).mul_(a).mul_(eps)
+    return batch.matrix.times(w).addcmul_(batch.y[:, None], shifts, value=-1)
 
 
 def _row_sums(activations: Tensor, a: Tensor) -> Tensor:

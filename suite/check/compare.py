@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.precision import probe_precision
-from ibpbench.backends.registry import BACKENDS, REFERENCE, get_backend
+from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.suite.check.operations import Operation
 from ibpbench.suite.check.tolerances import TOLERANCES, relative_error
 from ibpbench.suite.reports.table import Table

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.inputs import Clip, box_around
+from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.layers import ReLU
 from ibpbench.backends.networks import Net, TwoLayerNet
-from ibpbench.backends.registry import REFERENCE, get_backend
+from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_dataset
 from ibpbench.suite.architectures import Architecture
 

@@ -4,7 +4,8 @@ import argparse
 
 from tqdm import tqdm
 
-from ibpbench.backends.registry import BACKENDS, REFERENCE
+from ibpbench.backends.interface import REFERENCE
+from ibpbench.backends.registry import BACKENDS
 from ibpbench.suite.check.compare import backends_to_check, compare, findings_table, imprecise
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.cli.backend_options import add_device_option

@@ -1,0 +1,26 @@
+"""Where each public name is defined."""
+
+from ibpbench.backends.interface import Backend as Backend
+from ibpbench.backends.layers import AvgPool as AvgPool
+from ibpbench.backends.layers import Conv as Conv
+from ibpbench.backends.layers import Dense as Dense
+from ibpbench.backends.layers import Flatten as Flatten
+from ibpbench.backends.layers import MaxPool as MaxPool
+from ibpbench.backends.layers import Normalize as Normalize
+from ibpbench.backends.layers import ReLU as ReLU
+from ibpbench.backends.networks import Network as Network
+from ibpbench.backends.networks import TwoLayerNet as TwoLayerNet
+from ibpbench.backends.registry import get_backend as get_backend
+from ibpbench.datasets.dataset import Dataset as Dataset
+from ibpbench.datasets.load import load_dataset as load_dataset
+from ibpbench.errors import InputError as InputError
+from ibpbench.suite import theory as theory
+from ibpbench.suite.architectures import build_network as build_network
+from ibpbench.suite.certification.verdicts import certify as certify
+from ibpbench.suite.diagnostics.request import Diagnostics as Diagnostics
+from ibpbench.suite.formats.models import load_model as load_model
+from ibpbench.suite.formats.models import save_model as save_model
+from ibpbench.suite.training.flow import gradient_flow as gradient_flow
+from ibpbench.suite.training.loop import train as train
+from ibpbench.suite.training.recipe import Recipe as Recipe
+from ibpbench.suite.training.run import Run as Run

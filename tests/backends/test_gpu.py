@@ -1,0 +1,101 @@
+"""What only a GPU can show. `ibpbench check --device cuda` compares every operation there."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import ibpbench as ib
+from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.precision import probe_precision
+from ibpbench.backends.trainer import Steps, Trainer
+from tests.backends.cases import assert_close, retiled, two_layer_case
+
+pytestmark = pytest.mark.gpu
+each_framework = pytest.mark.parametrize("name", ["torch", "jax"])
+
+NET, X, Y = two_layer_case(width=300, dim=130, count=150)
+DATA = ib.Dataset(X, Y)
+RECIPE = ib.Recipe(eps=0.002, epochs=3, batch_size=64, lr=0.05, ramp=2)
+
+
+def reference_weights(recipe):
+    return ib.train(NET, DATA, recipe, backend=ib.get_backend("numpy")).net.w
+
+
+@each_framework
+def test_auto_picks_the_gpu(name):
+    assert ib.get_backend(name, "auto").device == "cuda:0"
+
+
+@each_framework
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_captured_training_matches_the_reference(name, optimizer):
+    recipe = replace(RECIPE, optimizer=optimizer, kappa=0.5 * (optimizer == "adam"))
+    run = ib.train(NET, DATA, recipe, backend=ib.get_backend(name, "cuda", "float64"))
+    assert_close(run.net.w, reference_weights(recipe), 1e-9)
+
+
+@each_framework
+def test_fused_float32_steps_over_several_tiles_match_the_reference(name, monkeypatch):
+    backend = retiled(ib.get_backend(name, "cuda"), monkeypatch, neurons=128)
+    recipe = replace(RECIPE, epochs=1, lr=10, ramp=0.5)
+    change = ib.train(NET, DATA, recipe, backend=backend).net.w - NET.w
+    assert_close(change, reference_weights(recipe) - NET.w, 2e-5)
+
+
+def test_the_triton_kernel_loses_no_bit():
+    from ibpbench.backends.torch.fused import descend
+
+    weighted = torch.randn(64, 70, device="cuda") * torch.logspace(-20, 20, 70, device="cuda")
+    w, gates = torch.zeros(70, 64, device="cuda"), torch.eye(64, device="cuda").bool()
+    descend(w, torch.ones(64, device="cuda"), gates, weighted, None, False)
+    assert torch.equal(w, weighted.T)
+
+
+@each_framework
+def test_tf32_is_for_training_only(name):
+    backend = ib.get_backend(name, "cuda")
+    assert (probe_precision(backend, tf32=True), probe_precision(backend)) == ("tf32", "float32")
+    trainer = Trainer(backend, NET, X, Y, Optimizer(), tf32=True)
+    trainer.advance(Steps.constant(2, eps=0.002, lr=1))
+    exact = ib.get_backend("numpy").margins(trainer.network(), X, Y, eps=0.002)
+    assert_close(trainer.margins([0.002]).ravel(), exact, 2e-6)
+
+
+def test_the_callers_tf32_is_neither_used_nor_changed():
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert probe_precision(ib.get_backend("torch", "cuda")) == "float32"
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_torch_waits_for_the_gpu_only_at_the_end_of_an_epoch(monkeypatch):
+    backend = ib.get_backend("torch", "cuda")
+    trainer = Trainer(backend, NET, X, Y, Optimizer())
+    steps = Steps(np.full(3, 0.01), np.ones(3), np.zeros(3), np.arange(150), 64)
+    trainer.compile(steps)
+    waits = []
+    monkeypatch.setattr(backend.runtime, "wait", waits.append)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.advance(steps)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
+
+
+def test_jax_reads_nothing_back_during_an_epoch_and_leaves_the_card_to_others():
+    backend = ib.get_backend("jax", "cuda")
+    trainer = Trainer(backend, NET, X, Y, Optimizer())
+    steps = Steps.constant(3, eps=0.01, lr=1, order=np.arange(150))
+    trainer.compile(steps)
+    with jax.transfer_guard_device_to_host("disallow"):
+        trainer.advance(steps)
+    free, total = torch.cuda.mem_get_info()
+    assert free > total / 2
+    assert backend.runtime.peak_bytes() > NET.w.nbytes

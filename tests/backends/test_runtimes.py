@@ -1,0 +1,149 @@
+"""Precision, placement and the caller's settings, as far as they can be tested without a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import ibpbench as ib
+from ibpbench.backends.interface import Use
+from ibpbench.backends.jax.loops import ScanLoop, scan_steps
+from ibpbench.backends.jax.products import gated_sums_on_tensor_cores
+from ibpbench.backends.optimizers import Optimizer, State
+from ibpbench.backends.precision import probe_precision
+from ibpbench.backends.seam import Settings, StepKind
+from tests.backends.cases import assert_close, random_network, two_layer_case
+
+NET, X, Y = two_layer_case()
+RECIPE = ib.Recipe(eps=0.01, epochs=2, batch_size=8, lr=0.1, ramp=1)
+
+
+def global_settings():
+    return {
+        "torch": [
+            torch.get_default_dtype(),
+            torch.is_grad_enabled(),
+            torch.get_num_threads(),
+            torch.backends.mkldnn.matmul.fp32_precision,
+            torch.backends.mkldnn.conv.fp32_precision,
+            torch.backends.cuda.matmul.fp32_precision,
+            torch.random.get_rng_state().tolist(),
+        ],
+        "jax": [jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision],
+        "numpy": np.geterr(),
+        "environment": {k: v for k, v in os.environ.items() if k.startswith(("XLA", "JAX"))},
+    }
+
+
+def test_backends_take_turns_in_one_process_and_leave_the_settings_alone():
+    before = global_settings()
+    for name, dtype in ("jax", "float64"), ("torch", "float64"), ("jax", "float32"):
+        backend = ib.get_backend(name, "auto", dtype)
+        assert backend.margins(NET, X, Y, eps=0.1).dtype == dtype
+        assert ib.train(NET, ib.Dataset(X, Y), RECIPE, backend=backend).net.w.dtype == dtype
+        assert probe_precision(backend) == dtype
+        assert global_settings() == before
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        lambda: torch.device("meta"),
+    ],
+)
+def test_the_callers_torch_modes_do_not_reach_the_results(setting):
+    net, backend = NET.as_network(), ib.get_backend("torch")
+    expected = backend.loss_and_grad(net, X, Y, eps=0.1)
+    with setting():
+        np.testing.assert_equal(backend.loss_and_grad(net, X, Y, eps=0.1), expected)
+
+
+def test_the_jax_kernels_promote_no_rank_and_ignore_the_callers_x64():
+    backend = ib.get_backend("jax")
+    with jax.numpy_rank_promotion("raise"), jax.enable_x64(True):
+        for net, x, y in (NET, X, Y), random_network(0):
+            assert backend.gram(net, x, y, eps=0.1).dtype == np.float32
+            assert backend.loss_and_grad(net, x, y, eps=0.1)[1][0].dtype == np.float32
+
+
+def test_the_probe_sees_a_product_that_drops_bits(monkeypatch):
+    backend = ib.get_backend("torch")
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: a.half().float().mm(b))
+    assert probe_precision(backend) == "tf32"
+
+
+def test_a_framework_is_imported_only_when_it_is_asked_for():
+    program = (
+        "import sys, ibpbench as ib; assert 'numpy' not in sys.modules; ib.get_backend('numpy');"
+        "assert not {'torch', 'jax', 'pandas', 'matplotlib'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def step_and_arguments(backend, net, x, y, optimizer):
+    model = backend.load(net, Use.GRADIENT, None, x.reshape(len(x), -1))
+    moments = [[0 * array for array in model.params] for _ in range(optimizer.moment_count)]
+    state = State(model.params, moments, backend.runtime.put(np.zeros(())))
+    examples = model.examples(x, (y < 0).astype(int) if net.outputs == 1 else y)
+    return model.step(StepKind(optimizer, True, optimizer.name == "adam")), state, model.fixed, examples
+
+
+CASES = {"two-layer": ((NET, X, Y), Optimizer()), "deep": (random_network(0), Optimizer("adam"))}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_torch_step_stays_on_its_device_and_never_reads_from_it(case, monkeypatch):
+    # A tensor without data cannot be read, and fake ones refuse to mix with those of another device.
+    backend, (problem, optimizer) = ib.get_backend("torch", dtype="float64"), CASES[case]
+    with FakeTensorMode():
+        on_device = lambda a: torch.empty(a.shape, device="meta", dtype=_torch_dtype(a))  # noqa: E731
+        monkeypatch.setattr(backend.runtime, "put", on_device)
+        step, state, fixed, examples = step_and_arguments(backend, *problem, optimizer)
+        after = step(state, fixed, examples, Settings(*on_device(np.zeros(3))))
+    assert {tensor.device.type for tensor in after.params} == {"meta"}
+
+
+def _torch_dtype(array):
+    return torch.float64 if array.dtype.kind == "f" else torch.int64
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_jax_asks_a_gpu_for_full_precision_unless_told_otherwise(case, tf32):
+    backend, (problem, optimizer) = ib.get_backend("jax"), CASES[case]
+    with backend.runtime.scope(tf32=tf32):
+        step, *arguments = step_and_arguments(backend, *problem, optimizer)
+        exporter = jax.export.export(
+            jax.jit(lambda: jax.tree.leaves(scan_steps(step, *arguments, None, np.ones((2, 3))))),
+            platforms=["cuda"],
+        )
+        program = exporter().mlir_module()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program)
+    assert len(products) >= 2
+    assert {"HIGHEST" in line for line in products} == {not tf32}
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_the_loop_for_gpus_takes_the_same_steps_on_the_cpu(optimizer, monkeypatch):
+    backend, data = ib.get_backend("jax", dtype="float64"), ib.Dataset(X, Y)
+    recipe = replace(RECIPE, optimizer=optimizer)
+    expected = ib.train(NET, data, recipe, backend=ib.get_backend("numpy")).net.w
+    monkeypatch.setattr(backend.runtime, "loop", ScanLoop)
+    assert_close(ib.train(NET, data, recipe, backend=backend).net.w, expected, 1e-10)
+
+
+def test_three_bfloat16_pieces_lose_no_bit():
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(50, 30)) * 10.0 ** rng.integers(-20, 20, (50, 30))).astype(np.float32)
+    found = jax.jit(gated_sums_on_tensor_cores)(np.eye(50, dtype=bool), rows)
+    assert (np.asarray(found) == rows).all()

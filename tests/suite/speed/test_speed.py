@@ -1,0 +1,49 @@
+"""`ibpbench speed` compares like with like. How fast anything is belongs to the benchmarks."""
+
+import numpy as np
+import pytest
+
+from ibpbench.suite.cli.main import main
+from ibpbench.suite.speed import timing, torch_baselines
+from ibpbench.suite.speed.workload import Contender
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
+
+
+@pytest.mark.parametrize(
+    ("race", "rows"),
+    [
+        ("step", ["ibpbench torch", "torch autograd", "jax.grad", "standard step", "\nfloor"]),
+        ("gram", ["ibpbench jax", "torch.func"]),
+        ("mlp", ["depth 2", "ibpbench torch", "ibpbench jax"]),
+        ("scaling", ["ns per neuron"]),
+    ],
+)
+def test_each_race_prints_its_contenders_and_the_hardware(race, rows, capsys):
+    assert main(["speed", race, "--width", "16", "--rounds", "1"]) == 0
+    text = capsys.readouterr().out
+    assert [row for row in [*rows, "cores), with float32 products"] if row not in text] == []
+
+
+def test_a_contender_with_other_numbers_is_not_timed(monkeypatch, capsys):
+    right = torch_baselines._margins
+    monkeypatch.setattr(torch_baselines, "_margins", lambda *args: right(*args[:-1], 0.0))
+    assert main(["speed", "step", "--width", "16", "--rounds", "1"]) == 1
+    printed = capsys.readouterr()
+    assert "torch autograd differs from ibpbench torch" in printed.err
+    assert "÷" not in printed.out
+
+
+def test_contenders_warm_up_and_then_take_turns():
+    turns = []
+    contenders = [Contender(name, lambda name=name: turns.append(name)) for name in "abc"]
+    seconds = timing.interleaved(contenders, 4, "")
+    assert [sorted(turns[start : start + 3]) for start in range(0, 15, 3)] == [list("abc")] * 5
+    assert {name: times.shape for name, times in seconds.items()} == dict.fromkeys("abc", (4,))
+
+
+def test_the_spread_is_the_quartiles():
+    assert timing.median_and_spread(np.array([1, 2, 3, 4000, 9000])) == "3.00 (2.00-4,000)"

@@ -1,0 +1,153 @@
+"""`train`: its schedules, its history and its verdicts."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ibpbench as ib
+from ibpbench.suite.training.evaluation import labels_for
+from ibpbench.suite.training.schedule import epoch_steps
+from ibpbench.suite.training.status import LossTrend, judge
+
+NUMPY, TORCH = ib.get_backend("numpy"), ib.get_backend("torch")
+DATA = ib.load_dataset("synthetic")
+NET = ib.TwoLayerNet.random(16, DATA.x.shape[1])
+
+
+def test_the_history_has_the_start_each_evaluation_and_the_end(backend):
+    before = NET.w.copy()
+    run = ib.train(NET, DATA, ib.Recipe(eps=0.01, epochs=7, eval_every=3, lr=1), backend=backend)
+    history = run.history
+    assert (NET.w == before).all()
+    assert history["epoch"].tolist() == [0, 3, 6, 7]
+    assert {len(column) for column in history.values()} == {4}
+    assert history["seconds"][0] == history["compile_seconds"][0] == 0 < history["eval_seconds"][0]
+    assert (np.diff(history["seconds"]) > 0).all()
+    margins = NUMPY.margins(run.net, DATA.x, DATA.y, eps=0.01)
+    assert history["loss"][-1] == pytest.approx(np.logaddexp(0, -margins).mean(), rel=1e-12)
+    assert history["certified_error"][-1] == np.mean(margins <= 0)
+    assert history["clean_error"][0] == np.mean(NUMPY.margins(NET, DATA.x, DATA.y, eps=0) <= 0)
+
+
+def test_a_step_follows_the_mean_loss_and_keeps_the_short_batch(backend):
+    recipe, net = ib.Recipe(eps=0.01, epochs=1, batch_size=100, lr=2), NET
+    for rows in np.split(epoch_steps(recipe, 0, len(DATA)).order, [100, 200]):
+        _, (grad,) = NUMPY.loss_and_grad(net, DATA.x[rows], DATA.y[rows], eps=0.01)
+        net = ib.TwoLayerNet(net.w - 2 * grad / len(rows), net.a)
+    np.testing.assert_allclose(ib.train(NET, DATA, recipe, backend=backend).net.w, net.w, atol=1e-12)
+
+
+@pytest.mark.parametrize("general", [False, True])
+def test_kappa_weighs_the_clean_loss_and_train_eps_is_the_radius_trained_at(framework, general):
+    recipe = ib.Recipe(eps=0.01, train_eps=0.03, kappa_end=0.25, epochs=1, batch_size=None, lr=1)
+    run = ib.train(NET.as_network() if general else NET, DATA, recipe, backend=framework)
+    clean, robust = (NUMPY.loss_and_grad(NET, DATA.x, DATA.y, eps=eps)[1][0] for eps in (0, 0.03))
+    expected = NET.w - (0.25 * clean + 0.75 * robust) / len(DATA)
+    np.testing.assert_allclose(run.net.parameters[0], expected, atol=1e-12)
+
+
+def test_frozen_layers_stay_as_they_are(framework):
+    layers = [{"type": "dense", "units": 5, "frozen": True}, {"type": "relu"}, {"type": "dense"}]
+    net = ib.build_network(layers, DATA)
+    trained = ib.train(net, DATA, ib.Recipe(epochs=1, lr=0.1), backend=framework).net
+    assert (trained.layers[0].weight == net.layers[0].weight).all()
+    assert (trained.layers[2].weight != net.layers[2].weight).any()
+
+
+def schedule(name, **settings):
+    recipe = ib.Recipe(eps=1, epochs=5, batch_size=2, lr=1, **settings)
+    return np.concatenate([getattr(epoch_steps(recipe, epoch, 4), name) for epoch in range(5)])
+
+
+def test_schedules():
+    assert schedule("eps").tolist() == [1] * 10
+    assert schedule("eps", warmup=1, ramp=2).tolist() == [0, 0, 0, 0.25, 0.5, 0.75, 1, 1, 1, 1]
+    assert schedule("eps", ramp=2, ramp_shape="smooth")[:5].tolist() == [0, 5 / 32, 0.5, 27 / 32, 1]
+    assert schedule("kappa", ramp=1, kappa=1, kappa_end=0.5)[:4].tolist() == [1, 0.75, 0.5, 0.5]
+    assert schedule("lr", lr_decay="step") == pytest.approx([1] * 7 + [0.1, 0.1, 0.01])
+    assert schedule("lr", lr_decay="cosine")[[0, 5]] == pytest.approx([1, 0.5])
+
+
+def test_each_epoch_visits_every_example_once_in_its_own_order():
+    orders = [epoch_steps(ib.Recipe(seed=s), e, 300).order for s, e in [(0, 0), (0, 1), (1, 0)]]
+    assert all(sorted(order) == list(range(300)) for order in orders)
+    assert len({tuple(order) for order in orders}) == 3
+
+
+def test_training_stops_early_only_if_asked():
+    recipe = ib.Recipe(eps=0.01, epochs=30, lr=3)
+    full = ib.train(NET, DATA, recipe, backend=NUMPY)
+    early = ib.train(NET, DATA, replace(recipe, stop_early=True), backend=NUMPY)
+    assert full.status == early.status == "converged"
+    assert full.history["epoch"][-1] == 30
+    assert early.history["epoch"][-1] == np.argmax(full.history["certified_error"] == 0) < 30
+
+
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({"eps": 0, "lr": 40}, "converged"),
+        ({"eps": 0.04, "lr": 40}, "collapsed"),
+        ({"eps": 0.04, "lr": 40, "eval_every": 100}, "collapsed"),
+        ({"eps": 0.04, "lr": 40, "ramp": 6}, "unfinished"),
+        ({"eps": 0.04, "lr": 1e-4}, "unfinished"),  # nothing is certified, but the loss still falls
+        ({"eps": 0.3, "lr": 40, "ramp": 1000}, "unfinished"),
+    ],
+)
+def test_status_on_real_digits(settings, status):
+    data, net = ib.load_dataset("mnist-2v5", limit=1024), ib.TwoLayerNet.random(32, 784)
+    recipe = ib.Recipe(epochs=24, batch_size=32, **settings)
+    assert ib.train(net, data, recipe, backend=TORCH).status == status
+
+
+def test_a_run_that_overflows_is_diverged_and_stops(framework):
+    net = ib.build_network("mlp", DATA, width=8, depth=3, init="he")
+    run = ib.train(net, DATA, ib.Recipe(eps=0.01, lr=1e200, epochs=50), backend=framework)
+    assert (run.status, run.history["certified_error"][-1]) == ("diverged", 1)
+    assert run.history["epoch"][-1] < 50
+
+
+@pytest.mark.parametrize(
+    ("margins", "trend", "status"),
+    [
+        ([1, 1, 1, 1], (9, 9), "converged"),
+        ([1, 1, 1, np.inf], (9, 9), "diverged"),
+        ([1, 1, 1, np.nan], (9, 9), "diverged"),
+        ([1, 1, 1, -1e6], (9, 9), "diverged"),
+        ([0, 0, 0, 0], (9, 9), "collapsed"),
+        ([9, 9, 0, 0], (9, math.log(2) / 2), "collapsed"),
+        ([9, 9, 0, 0], (9, 2), "unfinished"),
+        ([9, 0, 9, 0], (9, math.log(2) / 2), "unfinished"),
+    ],
+)
+def test_status_by_hand(margins, trend, status):
+    column = np.array(margins, float)[:, None]
+    assert judge(column, np.array([0, 0, 1, 1]), LossTrend(*trend)) == status
+
+
+def test_a_sample_that_lacks_some_digits_keeps_their_numbers():
+    net = ib.Network(2, [ib.Dense(np.ones((10, 2)))])
+    assert labels_for(net, ib.Dataset.from_labels(np.ones((3, 2)), [9, 4, 9])).tolist() == [9, 4, 9]
+    with pytest.raises(ib.InputError, match="2 classes, but the network has 10 outputs"):
+        labels_for(net, ib.Dataset.from_labels(np.ones((2, 2)), ["cat", "dog"]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"eps": -1}, "eps must be"),
+        ({"lr": 0}, "lr must be"),
+        ({"epochs": 1.5}, "epochs must be a whole number"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"ramp": math.nan}, "ramp must be"),
+        ({"optimizer": "adma"}, "did you mean 'adam'"),
+        ({"optimizer": "adam", "momentum": 0.9}, "momentum belongs to SGD"),
+        ({"kappa": 2}, "between 0 and 1"),
+        ({"stop_early": "no"}, "true or false"),
+    ],
+)
+def test_a_bad_recipe_is_refused(settings, cause):
+    with pytest.raises(ib.InputError, match=cause):
+        ib.Recipe(**settings)
