@@ -1,0 +1,101 @@
+"""The time and memory of single operations. ε = 0 is standard training."""
+
+import functools
+import time
+from typing import Any, ClassVar
+
+from .common import CPU_PLACES, GPU_PLACES, PLACES, Once, backend_at, unit, widths
+
+STEPS = 8
+RADII = [0.0, 0.01]
+
+
+class _Operations:
+    """The operations on a network of the subclass's choice, compiled and warm."""
+
+    def __init__(self, place: str, work: Any) -> None:
+        from ibpbench.backends.inputs import box_around
+        from ibpbench.suite.speed.workload import our_gram, our_steps
+
+        self.backend = backend_at(place)
+        box = box_around(work.x[:256], work.eps, work.clip)
+        self.bounds = functools.partial(self.backend.bounds, work.net, *box)
+        self.gram, self.steps = our_gram(work, self.backend).run, our_steps(work, self.backend).run
+
+
+@functools.cache  # asv sets up again before every sample
+def _operations(place: str, network: int | str, eps: float) -> _Operations:
+    backend_at(place)
+    from ibpbench.suite.architectures import Architecture
+    from ibpbench.suite.speed.workload import deep_workload, two_layer_workload
+
+    if isinstance(network, int):
+        return _Operations(place, two_layer_workload(network, STEPS, eps))
+    model, _, depth = network.partition(" of depth ")
+    return _Operations(place, deep_workload(Architecture(model, 256, int(depth or 1)), STEPS, eps))
+
+
+class _Timed(Once):
+    repeat = 7
+
+    def setup(self, *parameters: Any) -> None:
+        self.operations = _operations(*parameters)
+
+
+class TwoLayer(_Timed):
+    """Bounds on 256 boxes, eight SGD steps at batch 128, and the Gram matrix of 128 examples."""
+
+    params: ClassVar = [PLACES, widths(512, 8192), RADII]
+    param_names: ClassVar = ["backend", "width", "eps"]
+    warmup_time = 0.1
+
+    def time_bounds(self, *_: object) -> None:
+        self.operations.bounds()
+
+    def time_8_steps(self, *_: object) -> None:
+        self.operations.steps()
+
+    def time_gram(self, *_: object) -> None:
+        self.operations.gram()
+
+    @unit("seconds")
+    def track_compile_time(self, *_: object) -> float:
+        """What the first steps in a process take beyond later ones."""
+        moments = [time.perf_counter()]
+        for _turn in range(2):
+            self.operations.steps()
+            moments.append(time.perf_counter())
+        return (moments[1] - moments[0]) - (moments[2] - moments[1])
+
+
+class Deep(_Timed):
+    """Bounds on 256 boxes, and eight Adam steps at batch 256, at width 256."""
+
+    params: ClassVar = [PLACES, ["mlp of depth 1", "mlp of depth 4", "cnn"], RADII]
+    param_names: ClassVar = ["backend", "model", "eps"]
+    warmup_time = 0.1
+
+    time_bounds = TwoLayer.time_bounds
+    time_8_steps = TwoLayer.time_8_steps
+
+
+class HostMemory(_Timed):
+    """The whole process's peak while it trains the two-layer network."""
+
+    params: ClassVar = [CPU_PLACES, widths(512, 8192), RADII]
+    param_names: ClassVar = TwoLayer.param_names
+
+    def peakmem_steps(self, *_: object) -> None:
+        self.operations.steps()
+
+
+class DeviceMemory(_Timed):
+    """The most that the framework held on the GPU while it trained the two-layer network."""
+
+    params: ClassVar = [GPU_PLACES, widths(512, 8192), RADII]
+    param_names: ClassVar = TwoLayer.param_names
+
+    @unit("bytes")
+    def track_steps(self, *_: object) -> float:
+        self.operations.steps()
+        return float(self.operations.backend.runtime.peak_bytes() or 0)
