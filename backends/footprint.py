@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.seam import Tiling
 
 _TEMPORARIES = 400_000_000  # the blocks in flight, and what compiling them takes
 
@@ -16,19 +17,36 @@ class Footprint(NamedTuple):
     device: int
 
 
+class StepShape(NamedTuple):
+    """What a step's memory depends on, beside its optimiser."""
+
+    batch_size: int
+    mixed: bool = False  # whether the clean loss has a share
+
+
 def training_footprint(
-    parameters: int, data_values: int, dtype: str, optimizer: Optimizer, *, fused: bool = True
+    parameters: int,
+    data_values: int,
+    dtype: str,
+    optimizer: Optimizer,
+    step: StepShape,
+    *,
+    tuned: bool,
 ) -> Footprint:
     """The footprint of training `parameters` numbers on data of `data_values` numbers.
 
-    The host holds one copy of the weights and moments: the start, a checkpoint or the result.
-    A step that is not `fused` also holds the gradient, the direction and the new state.
+    The host holds one copy of the weights and moments: the start, a checkpoint or the result. The
+    `tuned` two-layer kernels take a plain step in place, and store a gradient only to add up
+    blocks of examples. Any other step holds the gradient, the direction and the new state.
     """
     itemsize = np.dtype(dtype).itemsize
-    state = parameters * itemsize * (1 + optimizer.moment_count)
-    in_place = fused and optimizer.is_local
-    device = state if in_place else 2 * state + 2 * parameters * itemsize
-    return Footprint(state, device + data_values * itemsize + _TEMPORARIES)
+    weights = parameters * itemsize
+    state = weights * (1 + optimizer.moment_count)
+    if tuned and optimizer.is_local and not step.mixed:
+        spare = weights if step.batch_size > Tiling.examples else 0
+    else:
+        spare = state + 2 * weights
+    return Footprint(state, state + spare + data_values * itemsize + _TEMPORARIES)
 
 
 def gram_bytes(count: int, dtype: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.footprint import Footprint, gram_bytes, training_footprint
+from ibpbench.backends.footprint import Footprint, StepShape, gram_bytes, training_footprint
 from ibpbench.backends.inputs import Clip, check_box, check_clip, check_examples, check_labels
 from ibpbench.backends.layered import Differentiable, LayeredModel
 from ibpbench.backends.memory import require_memory
@@ -49,7 +49,7 @@ class Backend:
     def bounds(
         self, net: Net, lower: ArrayLike, upper: ArrayLike
     ) -> tuple[NDArray[Any], NDArray[Any]]:
-        """IBP bounds on the outputs over n boxes: two of (n, outputs), or of (n,) for one output."""
+        """IBP bounds on the outputs over n boxes: each (n, outputs), or (n,) for one output."""
         lower, upper = check_box(net, lower, upper)
         with self.runtime.scope():
             low, high = self.load(net, Use.BOUNDS).bounds(lower, upper)
@@ -118,10 +118,13 @@ class Backend:
             self._require_autodiff(f"{use.value} for a general network")
         return self.layered(net, clip)
 
-    def require_room_to_train(self, net: Net, x: NDArray[Any], optimizer: Optimizer) -> None:
+    def require_room_to_train(
+        self, net: Net, x: NDArray[Any], clip: Clip, optimizer: Optimizer, step: StepShape
+    ) -> None:
         """Refuse to train `net`, which is already in main memory, unless the rest fits too."""
         parameters = sum(array.size for array in net.parameters)
-        footprint = training_footprint(parameters, x.size, self.dtype, optimizer)
+        tuned = isinstance(net, TwoLayerNet) and clip is None
+        footprint = training_footprint(parameters, x.size, self.dtype, optimizer, step, tuned=tuned)
         self.require_room(
             footprint, "training this network", held=sum(a.nbytes for a in net.parameters)
         )

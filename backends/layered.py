@@ -130,7 +130,7 @@ class LayeredModel:
     def input_gradient(
         self, x: NDArray[Any], weights: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The outputs (n, outputs), and the gradient (n, d) of Σ weights ∘ outputs at `x` (n, d)."""
+        """The outputs (n, outputs), and the gradient of Σ weights ∘ outputs at `x` (n, d)."""
         parts = self._map(self.kernels.input_gradient, self.shaped(x), weights)
         outputs, gradient = map(np.concatenate, zip(*map(self.to_host, parts), strict=True))
         return outputs, gradient.reshape(x.shape)

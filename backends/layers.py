@@ -135,6 +135,8 @@ def trained_arrays(layers: Sequence[Layer]) -> list[Array]:
 
 def with_trained_arrays(layers: Sequence[Layer], arrays: Sequence[Array]) -> tuple[Layer, ...]:
     """`layers` with `arrays` in the place of their `trained_arrays`."""
+    if len(arrays) != (count := sum(len(_trained_names(layer)) for layer in layers)):
+        raise InputError(f"the network has {count} trained arrays, but {len(arrays)} were given")
     remaining = iter(arrays)
     return tuple(
         replace(layer, **{name: next(remaining) for name in _trained_names(layer)})

@@ -128,8 +128,9 @@ class TwoLayerNet:
 
     def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> "TwoLayerNet":
         """The same network with other trained arrays."""
-        (w,) = parameters
-        return TwoLayerNet(w, self.a)
+        if len(parameters) != 1:
+            raise InputError(f"the network has 1 trained array, but {len(parameters)} were given")
+        return TwoLayerNet(parameters[0], self.a)
 
     def as_network(self) -> Network:
         """The same function as a stack of layers, with a / √m rounded to float64."""

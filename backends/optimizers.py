@@ -43,7 +43,7 @@ class Optimizer:
 
     @property
     def is_local(self) -> bool:
-        """Whether a weight's step follows from its own gradient alone, so that kernels can fuse it."""
+        """Whether a weight's step follows from its own gradient alone, so kernels can fuse it."""
         return self.moment_count == 0 and self.grad_clip is None
 
     def update(self, state: State, grads: list[Array], lr: Any) -> State:

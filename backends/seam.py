@@ -43,7 +43,7 @@ class StepKind:
     mixed: bool  # ε > 0 and κ > 0
 
 
-# (state, the model's `fixed`, a batch, settings) → the next state, which may reuse the old's memory.
+# (state, the model's `fixed`, a batch, settings) → the next state, perhaps in the old's memory.
 Step: TypeAlias = Callable[[State, Any, Examples, Settings], State]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ibpbench.backends.footprint import StepShape
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
 from ibpbench.backends.interface import Backend, Use
 from ibpbench.backends.networks import Net, TwoLayerNet
@@ -70,14 +71,16 @@ class Trainer:
         *,
         clip: Clip = None,
         tf32: bool = False,
+        step: StepShape | None = None,
     ) -> None:
+        """There must be room for steps of the shape `step`: by default, on all the examples."""
         x = check_examples(net, x)
         labels, clip = check_labels(net, y, len(x)), check_clip(clip, x)
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
         if optimizer.name == "proximal" and not (isinstance(net, TwoLayerNet) and clip is None):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
-        backend.require_room_to_train(net, x, optimizer)
+        backend.require_room_to_train(net, x, clip, optimizer, step or StepShape(len(x)))
         self._runtime, self._optimizer, self._tf32 = backend.runtime, optimizer, tf32
         self._rebuild = _rebuilder(net)
         self._loops: dict[tuple[StepKind, tuple[int, ...]], Loop] = {}

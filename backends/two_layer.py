@@ -3,7 +3,9 @@
 With s = y aᵀ, z = X Wᵀ - ε s ∘ |w|₁, gates A = [z > 0] and p = sigmoid(-u):
 
     u_i      = m^-1/2 Σ_r s_ir relu(z_ir)
-    -∂L/∂w_r = b_r - μ_r sign(w_r),   b_r = m^-1/2 Σ_i p_i A_ir s_ir x_i,   μ_r = ε m^-1/2 Σ_i p_i A_ir
+    -∂L/∂w_r = b_r - μ_r sign(w_r)
+    b_r      = m^-1/2 Σ_i p_i A_ir s_ir x_i
+    μ_r      = ε m^-1/2 Σ_i p_i A_ir
 
 So a step is two sweeps over the tiles with one matrix product each: the first sums u and keeps the
 gates, and the second finds the drift (b, μ) and moves the tile. Only gates outlive their tile.

@@ -87,7 +87,7 @@ class Architecture:
         rng = np.random.default_rng(whole_number("seed", seed, minimum=0))
         for layer in affine:
             fan_in = layer.weight[0].size
-            # This deviation makes E|W| 1 = 2, which a ReLU halves: intervals neither grow nor shrink.
+            # This makes a row's expected |w|₁ 2, which a ReLU halves: intervals keep their width.
             for_ibp = self.init == "ibp" and layer is not affine[-1]
             deviation = math.sqrt(2 * math.pi) / fan_in if for_ibp else math.sqrt(2 / fan_in)
             rng.standard_normal(dtype=np.float32, out=layer.weight)
@@ -113,8 +113,9 @@ class Architecture:
         if not isinstance(self.model, str):
             return self.model
         relu, width = {"type": "relu"}, self.width or 0
-        hidden = [{"type": "dense", "units": width}, relu] * (self.depth or 1)
-        stem = []
+        dense: Mapping[str, Any] = {"type": "dense", "units": width}
+        hidden = [dense, relu] * (self.depth or 1)
+        stem: list[Mapping[str, Any]] = []
         for divisor in (32, 16) if self.model == "cnn" else ():
             channels = max(1, width // divisor)
             conv = {"type": "conv", "channels": channels, "kernel": 4, "stride": 2, "padding": 1}
@@ -155,7 +156,7 @@ def _blank_layer(entry: Mapping[str, Any], shape: Shape, classes: int) -> Layer:
     if kind in _UNTRAINED:
         return _UNTRAINED[kind](**options)
     if kind == "dense":
-        size = (whole_number("units", options.pop("units", classes)), shape[0])
+        size: Shape = (whole_number("units", options.pop("units", classes)), shape[0])
     else:
         channels = whole_number("channels", options.pop("channels"))
         size = (channels, shape[0], *kinds.pair("kernel", options.pop("kernel")))

@@ -1,4 +1,4 @@
-"""General networks in JAX: an affine layer maps a centre c to W c + b, and a radius r to |W| r.
+"""General networks in JAX: an affine layer maps a centre c to W c + b, a radius r to |W| r.
 
 Between layers an image is (n, height, width, channels), which XLA's convolutions prefer.
 """
@@ -96,7 +96,8 @@ class Kernels:
         def loss(params: list[Array]) -> Array:
             trial = with_trained_arrays(layers, params)
             shares = [jax.tree.map(itemgetter(rows), (batch, box)) for rows in spans]
-            return jnp.stack([self._loss(trial, *share, kappa) for share in shares]).sum()
+            losses = [self._loss(trial, part, its_box, kappa) for part, its_box in shares]
+            return jnp.stack(losses).sum()
 
         return jax.value_and_grad(loss)(trained_arrays(layers))
 

@@ -33,7 +33,7 @@ def gated_sums_on_tensor_cores(gates: Array, rows: Array) -> Array:
     """gates @ rows in float32, for boolean `gates` (t, n) and `rows` (n, d).
 
     The gates are 0 or 1, and a float32 is exactly the sum of three bfloat16s. So the tensor cores
-    multiply without any rounding, and add up in float32: nothing is lost, as it is in TF32.
+    multiply without any rounding, and add up in float32. Unlike TF32, this drops no bit.
     """
     pieces = []
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""General networks from the definitions: an affine layer splits into its positive and negative parts."""
+"""General networks from the definitions: a weight splits into its positive and negative parts."""
 
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -131,7 +131,7 @@ def _padded(x: Floats, padding: tuple[int, int]) -> Floats:
 
 def _windows(x: Floats, kernel: tuple[int, int], stride: tuple[int, int]) -> Floats:
     """(n, channels, rows, columns, *kernel): a view of every window of the images `x`."""
-    windows: Any = sliding_window_view(x, kernel, axis=(2, 3))  # type: ignore[call-overload]
+    windows: Any = sliding_window_view(x, kernel, axis=(2, 3))
     return windows[:, :, :: stride[0], :: stride[1]]
 
 

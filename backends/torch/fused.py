@@ -1,7 +1,7 @@
 """The second half of a float32 step as one Triton kernel, which reads and writes each weight once.
 
 The gates are 0 or 1, and a float32 is exactly the sum of three bfloat16s. So three products on the
-tensor cores multiply without any rounding, and add up in float32: nothing is lost, as it is in TF32.
+tensor cores multiply without any rounding, and add up in float32. Unlike TF32, this drops no bit.
 """
 
 from typing import Any

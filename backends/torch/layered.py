@@ -1,8 +1,7 @@
-"""General networks in PyTorch: an affine layer maps a centre c to W c + b, and a radius r to |W| r."""
+"""General networks in PyTorch: an affine layer maps a centre c to W c + b, a radius r to |W| r."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -57,7 +56,7 @@ class Kernels:
 
     def bounds(self, layers: Layers, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         box = _stacked(lower, upper)
-        for before, layer in pairwise([None, *layers]):
+        for before, layer in zip([None, *layers], layers, strict=False):
             # An affine layer's gradient does not need its output, which is the largest array here.
             in_place = isinstance(layer, ReLU) and isinstance(before, Dense | Conv)
             box = box.relu_() if in_place else _propagate(layer, box)

@@ -18,7 +18,7 @@ def take(examples: Examples, rows: Tensor | NDArray[np.int64]) -> Examples:
 
 
 class GraphLoop:
-    """See `seam.Loop`. A graph works on fixed addresses, so inputs are copied to its own tensors."""
+    """See `seam.Loop`. A graph works on fixed addresses, so inputs are copied to its own."""
 
     warm_up_steps: int | None = 2
 

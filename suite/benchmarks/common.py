@@ -27,7 +27,7 @@ class Once:
     number = 1
     repeat = 1
     rounds = 1
-    warmup_time = 0
+    warmup_time = 0.0
 
 
 def widths(*default: int) -> list[int]:

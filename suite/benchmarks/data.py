@@ -2,18 +2,13 @@
 
 from pathlib import Path
 
+from .common import Once
+
 ROWS = 60_000
 
 
-class LoadCsv:
+class LoadCsv(Once):
     """A header and 60,000 rows of a label and 784 pixels: the shipped digits, repeated."""
-
-    version = "1"
-    timeout = 180
-    number = 1
-    repeat = 1
-    rounds = 1
-    warmup_time = 0
 
     def setup_cache(self) -> str:
         from itertools import cycle, islice

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from .common import Once
+
 GRID: dict[str, list[Any]] = {
     "backend": ["jax", "torch"],
     "width": [128, 256, 512, 1024, 2048],
@@ -13,17 +15,11 @@ GRID: dict[str, list[Any]] = {
 EPOCHS = 70
 
 
-class Report:
+class Report(Once):
     """`ibpbench report` in a new process, so that imports and reading the files are counted."""
 
-    version = "1"
     params = (["table", "json", "html"],)
     param_names = ("format",)
-    timeout = 180
-    number = 1
-    repeat = 1
-    rounds = 1
-    warmup_time = 0
 
     def setup_cache(self) -> str:
         folder = Path("runs").resolve()  # asv runs this in a folder that it later removes

@@ -38,7 +38,8 @@ class WideSweep(Once):
     def peakmem_sweep(self, place: str) -> None:
         from ibpbench.suite.cli.main import main
 
-        flags = f"--width 1280000 --limit 2048 --epochs 1 --eps 0.01 --backend {place.split(':')[0]}"
+        backend = place.removesuffix(":cpu")
+        flags = f"--width 1280000 --limit 2048 --epochs 1 --eps 0.01 --backend {backend}"
         with tempfile.TemporaryDirectory() as folder:
             if main(["sweep", *flags.split(), "--out", folder]):
                 raise RuntimeError("the sweep failed")

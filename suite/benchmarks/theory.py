@@ -2,21 +2,17 @@
 
 import math
 
+from .common import Once, require_full_size
+
 # From an independent implementation.
 LAMBDA0, SEPARATION_RADIUS = 2.136604850500, 0.310179390905
 
 
-class FullTheory:
+class FullTheory(Once):
     """What `ibpbench theory` works out for 11,379 examples. A wrong answer fails the benchmark."""
 
-    version = "1"
-    timeout = 600
-    number = 1
-    repeat = 1
-    rounds = 1
-    warmup_time = 0
-
     def setup(self) -> None:
+        require_full_size()
         from functools import partial
 
         from ibpbench.datasets.load import load_dataset

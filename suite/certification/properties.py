@@ -6,9 +6,9 @@ from decimal import Decimal
 
 import numpy as np
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.networks import Net, Network
-from ibpbench.backends.registry import REFERENCE, get_backend
+from ibpbench.backends.registry import get_backend
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.pgd import Effort, Pgd, Targets

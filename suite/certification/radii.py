@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from ibpbench.backends.inputs import box_around
+from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.memory import blocks
-from ibpbench.backends.registry import REFERENCE
 from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.prover import Mask

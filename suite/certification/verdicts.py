@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.inputs import Clip
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.networks import Net
-from ibpbench.backends.registry import REFERENCE, get_backend
+from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.attack import Problem

@@ -52,7 +52,7 @@ def operations() -> Iterator[Operation]:
 
 def _two_layer_operations(problem: Problem) -> Iterator[Operation]:
     few, batch, many = problem.first(48), problem.first(100), problem.first(700)
-    single = {
+    single: dict[str, Compute] = {
         "bounds": partial(_bounds, many),
         "margins": partial(_margins, many, None),
         "margins, clipped": partial(_margins, many, problem.clip),
@@ -125,7 +125,7 @@ def _input_gradient(p: Problem, backend: Backend) -> NDArray[Any]:
 def _change(
     p: Problem, optimizer: Optimizer, backend: Backend, eps: float | None = None, kappa: float = 0.0
 ) -> NDArray[Any]:
-    """What one step adds to the weights. It is long, so that their own rounding does not hide it."""
+    """What one step adds to the weights. It is long, so that their rounding does not hide it."""
     trainer = Trainer(backend, p.net, p.x, p.y, optimizer)
     trainer.advance(Steps.constant(1, eps=p.eps if eps is None else eps, lr=1000, kappa=kappa))
     return _weights(trainer) - _flat(p.net.parameters)
@@ -167,9 +167,8 @@ def _differences(p: Problem, function: Callable[[Problem], Any]) -> NDArray[Any]
         return function(Problem(p.name, net, p.x, p.y, p.eps, p.clip))
 
     moves = _DIFFERENCE_STEP * np.eye(len(start))
-    return np.array([at(start + move) - at(start - move) for move in moves]) / (
-        2 * _DIFFERENCE_STEP
-    )
+    changes = np.array([at(start + move) - at(start - move) for move in moves])
+    return changes / (2 * _DIFFERENCE_STEP)
 
 
 def _weights(trainer: Trainer) -> NDArray[Any]:

@@ -6,14 +6,15 @@ from ibpbench.backends.interface import Backend
 from ibpbench.backends.registry import BACKENDS, get_backend
 
 
-def add_backend_options(parser: argparse.ArgumentParser, default: str = "torch") -> None:
-    """Add --backend, --device and --dtype."""
+def add_backend_options(parser: argparse.ArgumentParser, dtype: str | None = None) -> None:
+    """Add --backend, --device and --dtype, whose default is `dtype` or else the backend's own."""
     group = parser.add_argument_group("backend")
     group.add_argument(
-        "--backend", default=default, help=f"{', '.join(BACKENDS)} (default: %(default)s)"
+        "--backend", default="torch", help=f"{', '.join(BACKENDS)} (default: %(default)s)"
     )
     add_device_option(group)
-    group.add_argument("--dtype", help="float32 (the default, except on numpy) or float64")
+    default = dtype or "float32, except on numpy"
+    group.add_argument("--dtype", default=dtype, help=f"float32 or float64 (default: {default})")
 
 
 def add_device_option(parser: argparse._ActionsContainer) -> None:

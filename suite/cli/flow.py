@@ -12,9 +12,8 @@ from dataclasses import fields
 from tqdm import tqdm
 
 from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.registry import BACKENDS
 from ibpbench.errors import InputError
-from ibpbench.suite.cli.backend_options import add_device_option, backend_from_options
+from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.reports.table import FORMATS
@@ -56,15 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--format", choices=(*FORMATS, "json"), default="table", help="(default: %(default)s)")
     add_data_options(parser)
-    add_flow_backend_options(parser)
-
-
-def add_flow_backend_options(parser: argparse.ArgumentParser) -> None:
-    """The backend's flags, with float64 as the default: float32 rounds small steps away."""
-    group = parser.add_argument_group("backend")
-    group.add_argument("--backend", default="torch", help=f"{', '.join(BACKENDS)} (default: torch)")
-    add_device_option(group)
-    group.add_argument("--dtype", default="float64", help="float64 (the default) or float32")
+    add_backend_options(parser, "float64")  # float32 rounds small steps away
 
 
 def run(args: argparse.Namespace) -> int:

@@ -24,8 +24,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = _parser(words[0] if words else None).parse_args(words)
+    args = parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an encoding may lack ε, or a class's name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -42,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """The flags among `words`, and as `run` the command that takes them."""
     parser = argparse.ArgumentParser(
         prog="ibpbench",
         description="Certified robust training with interval bound propagation (IBP).",
@@ -51,8 +51,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name == chosen:  # importing only this one keeps --help quick
+        if name in words[:1]:  # importing only this one keeps --help quick
             module = importlib.import_module(f"ibpbench.suite.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser
+    return parser.parse_args(words)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.cli.backend_options import backend_from_options
+from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
-from ibpbench.suite.cli.flow import add_flow_backend_options, plain_warnings
+from ibpbench.suite.cli.flow import plain_warnings
 from ibpbench.suite.reports.table import FORMATS
 from ibpbench.suite.theory.assessment import assess, rescale, stretch
 from ibpbench.suite.theory.findings import assessment_table
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time", type=float, default=2.0, help="the length of each flow (default: %(default)s)")
     add("--tol", type=float, default=FlowRecipe.tol, help="as for flow (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the initial weights (default: %(default)s)")
-    add_flow_backend_options(parser)
+    add_backend_options(parser, "float64")
 
 
 def run(args: argparse.Namespace) -> int:

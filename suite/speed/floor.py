@@ -1,4 +1,4 @@
-"""The floor: a step's two dense float32 matrix products and nothing else, at the best rate found."""
+"""The floor: a step's two dense float32 matrix products alone, at the best rate found."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

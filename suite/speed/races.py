@@ -109,7 +109,7 @@ class Races:
         return _table(title, seconds, len(work.batches), differences)
 
     def scaling(self, widths: Sequence[int]) -> Table:
-        """Whether the time per neuron stays flat. Each width gets the same number of neuron-steps."""
+        """Whether the time per neuron stays flat. Each width gets as many neuron-steps."""
         longest = self._steps(cpu=1) * max(widths)
         works = [two_layer_workload(width, max(1, longest // width)) for width in widths]
         entries = [(backend, work) for backend in self.backends for work in works]

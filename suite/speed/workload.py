@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.footprint import StepShape
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
@@ -58,7 +59,8 @@ def deep_workload(architecture: Architecture, steps: int, eps: float = EPS) -> W
 
 def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Contender:
     """The steps as `train` takes them. The first run compiles them."""
-    trainer = Trainer(backend, work.net, work.x, work.y, work.optimizer, clip=work.clip)
+    step = StepShape(work.batches.shape[1])
+    trainer = Trainer(backend, work.net, work.x, work.y, work.optimizer, clip=work.clip, step=step)
     steps = Steps.constant(len(work.batches), eps=work.eps, lr=work.lr, order=work.batches.ravel())
 
     def weights() -> Sequence[NDArray[Any]]:

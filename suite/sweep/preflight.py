@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ibpbench.backends.footprint import Footprint, training_footprint
+from ibpbench.backends.footprint import Footprint, StepShape, training_footprint
 from ibpbench.backends.inputs import check_clip
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
@@ -10,6 +10,8 @@ from ibpbench.suite.diagnostics.probe import probe_for, require_room_for_spectru
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.evaluation import labels_for
+from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.training.schedule import step_shape
 
 
 def settle_devices(station: Station, specs: list[RunSpec]) -> list[RunSpec]:
@@ -25,9 +27,11 @@ def settle_devices(station: Station, specs: list[RunSpec]) -> list[RunSpec]:
 def footprint(spec: RunSpec, data: Dataset) -> Footprint:
     """The memory that a run takes at its peak."""
     parameters = spec.parameter_count(data)
-    fused = spec.architecture.model == "two-layer" and spec.clip is None
+    tuned = spec.architecture.model == "two-layer" and spec.clip is None
+    recipe, count = spec.recipe, len(data)
+    step = step_shape(recipe, count) if isinstance(recipe, Recipe) else StepShape(count)
     host, device = training_footprint(
-        parameters, data.x.size, spec.dtype, spec.optimizer, fused=fused
+        parameters, data.x.size, spec.dtype, spec.optimizer, step, tuned=tuned
     )
     if spec.method == "flow":  # two trajectories go side by side, and the start is kept
         return Footprint(2 * host, 2 * device)

@@ -19,7 +19,7 @@ from ibpbench.suite.training.evaluation import labels_for, mean_loss
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, optimizer_of
 from ibpbench.suite.training.run import Checkpoint, Run
-from ibpbench.suite.training.schedule import epoch_steps
+from ibpbench.suite.training.schedule import epoch_steps, step_shape
 from ibpbench.suite.training.status import LATE, LossTrend, judge
 
 
@@ -56,8 +56,9 @@ class Training:
     ) -> None:
         net = start.net if isinstance(start, Checkpoint) else start
         y, optimizer = labels_for(net, data), optimizer_of(recipe)
+        step = step_shape(recipe, len(y))
         self._trainer = Trainer(
-            backend, net, data.x, y, optimizer, clip=recipe.clip, tf32=recipe.tf32
+            backend, net, data.x, y, optimizer, clip=recipe.clip, tf32=recipe.tf32, step=step
         )
         self._labels, self._recipe, self._probe = data.labels, recipe, probe
         self.epoch, self.history, self._late_loss = 0, History(), math.nan

@@ -1,4 +1,4 @@
-"""The settings of training by steps. Flags, experiment files and a run's identity derive from them."""
+"""The settings of training by steps. Flags, experiment files and a run's key derive from them."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,10 +1,12 @@
 """The batches and scalars of each epoch. They come from NumPy, so every backend sees the same."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.footprint import StepShape
 from ibpbench.backends.trainer import Steps
 from ibpbench.suite.training.recipe import Recipe
 
@@ -12,8 +14,8 @@ _STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is 
 
 
 def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
-    """The steps of `epoch`, counted from 0. They depend on no earlier epoch, so a run can resume."""
-    size = min(recipe.batch_size or examples, examples)
+    """The steps of `epoch`, counted from 0. They depend on no earlier one, so a run can resume."""
+    size = step_shape(recipe, examples).batch_size
     count = math.ceil(examples / size)
     elapsed = epoch + np.arange(count) / count  # in epochs, at the start of each step
     progress = ramp_progress(recipe, elapsed)
@@ -28,6 +30,12 @@ def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
     )
 
 
+def step_shape(recipe: Recipe, examples: int) -> StepShape:
+    """The shape of the run's largest steps."""
+    size = min(recipe.batch_size or examples, examples)
+    return StepShape(size, mixed=bool(recipe.kappa or recipe.kappa_end))
+
+
 def ramp_progress(recipe: Recipe, elapsed: NDArray[np.float64]) -> NDArray[np.float64]:
     """0 until the warm-up ends, and 1 once the ramp has: t between, or 3t² - 2t³ if smooth."""
     if recipe.ramp == 0:
@@ -36,7 +44,7 @@ def ramp_progress(recipe: Recipe, elapsed: NDArray[np.float64]) -> NDArray[np.fl
     return t * t * (3 - 2 * t) if recipe.ramp_shape == "smooth" else t
 
 
-def _decay(kind: str, share: NDArray[np.float64]) -> NDArray[np.float64]:
+def _decay(kind: str, share: NDArray[np.float64]) -> NDArray[Any]:
     if kind == "cosine":
         return (1 + np.cos(np.pi * share)) / 2
     if kind == "step":

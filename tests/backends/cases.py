@@ -39,7 +39,10 @@ def random_network(seed):
         shape = ib.Network(input_shape, [*layers, ib.Flatten()]).shapes[-2]
     outputs = pick(1, 4)
     layers += [ib.Flatten(), ib.Dense(rng.normal(size=(5, np.prod(shape))) / 3, bias(5)), ib.ReLU()]
-    layers += [ib.Dense(rng.normal(size=(outputs, 5)), bias(outputs)), *[ib.ReLU()] * (seed % 5 == 4)]
+    layers += [
+        ib.Dense(rng.normal(size=(outputs, 5)), bias(outputs)),
+        *[ib.ReLU()] * (seed % 5 == 4),
+    ]
     y = rng.choice([-1, 1], 6) if outputs == 1 else rng.integers(0, outputs, 6)
     return ib.Network(input_shape, layers), rng.random((6, *input_shape)), y
 

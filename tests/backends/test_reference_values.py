@@ -52,7 +52,7 @@ def test_deep_network(backend, name):
 
 
 def test_a_neuron_that_opposes_the_label_is_subtracted(backend):
-    # At x = (1, 1) and ε = 0.5 the first neuron is at least 3 - 1.5, and the second at most 1 + 0.5.
+    # At x = (1, 1) and ε = 0.5 the first neuron is at least 3 - 1.5, the second at most 1 + 0.5.
     net = ib.TwoLayerNet([[2.0, 1.0], [1.0, 0.0]], [1, -1])
     margins = backend.margins(net, [[1, 1], [1, 1]], [1, -1], eps=0.5)
     assert_allclose(margins * np.sqrt(2), [1.5 - 1.5, 0.5 - 4.5], atol=1e-15)

@@ -1,5 +1,6 @@
 """Bad input is refused with its cause."""
 
+import re
 import sys
 
 import numpy as np
@@ -70,7 +71,10 @@ def test_networks_and_backends(make, cause):
     ("layers", "cause"),
     [
         ([ib.Dense(np.ones((2, 50)))], r"layer 0 \(Dense\).*put a Flatten before it"),
-        ([ib.Flatten(), ib.Dense(np.ones((2, 49)))], r"layer 1 \(Dense\).*49 inputs but is given 50"),
+        (
+            [ib.Flatten(), ib.Dense(np.ones((2, 49)))],
+            r"layer 1 \(Dense\).*49 inputs but is given 50",
+        ),
         ([ib.Flatten(), ib.Dense(np.ones((2, 50)), np.ones(3))], r"bias must have shape \(2,\)"),
         ([ib.Conv(np.ones((4, 3, 2, 2)))], r"layer 0 \(Conv\).*3 channels but is given 2"),
         ([ib.Conv(np.ones((4, 2, 6, 2)))], "window does not fit"),
@@ -104,6 +108,28 @@ def test_a_run_that_cannot_fit_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 10**6)
     with pytest.raises(ib.InputError, match=r"needs \d+ MB of memory, and 1 MB is free"):
         ib.train(NET, ib.Dataset(X, Y), ib.Recipe(), backend=ib.get_backend())
+
+
+@pytest.mark.parametrize(
+    ("settings", "copies"), [({"batch_size": None}, 2), ({"kappa": 1}, 4), ({"clip": (0, 1)}, 4)]
+)
+def test_a_step_that_stores_gradients_needs_room_for_them(monkeypatch, settings, copies):
+    net, data = ib.TwoLayerNet.random(2500, 1000), ib.Dataset(np.ones((300, 1000)), np.ones(300))
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 0)
+
+    def megabytes(**settings):
+        with pytest.raises(ib.InputError) as refusal:
+            ib.train(net, data, ib.Recipe(eps=0.01, **settings), backend=ib.get_backend())
+        return int(re.search(r"needs (\d+) MB", str(refusal.value))[1])
+
+    assert megabytes(**settings) - megabytes() == 10 * (copies - 1)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize("net", [NET, NET.as_network()])
+def test_the_wrong_number_of_trained_arrays_is_refused(net, count):
+    with pytest.raises(ib.InputError, match=f"1 trained arrays?, but {count} were given"):
+        net.with_parameters([NET.w] * count)
 
 
 def test_a_wholly_frozen_network_can_be_bounded_but_not_trained():

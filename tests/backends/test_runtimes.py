@@ -95,7 +95,12 @@ def step_and_arguments(backend, net, x, y, optimizer):
     moments = [[0 * array for array in model.params] for _ in range(optimizer.moment_count)]
     state = State(model.params, moments, backend.runtime.put(np.zeros(())))
     examples = model.examples(x, (y < 0).astype(int) if net.outputs == 1 else y)
-    return model.step(StepKind(optimizer, True, optimizer.name == "adam")), state, model.fixed, examples
+    return (
+        model.step(StepKind(optimizer, True, optimizer.name == "adam")),
+        state,
+        model.fixed,
+        examples,
+    )
 
 
 CASES = {"two-layer": ((NET, X, Y), Optimizer()), "deep": (random_network(0), Optimizer("adam"))}
@@ -103,7 +108,7 @@ CASES = {"two-layer": ((NET, X, Y), Optimizer()), "deep": (random_network(0), Op
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_torch_step_stays_on_its_device_and_never_reads_from_it(case, monkeypatch):
-    # A tensor without data cannot be read, and fake ones refuse to mix with those of another device.
+    # A tensor without data cannot be read, and fake ones of two devices refuse to mix.
     backend, (problem, optimizer) = ib.get_backend("torch", dtype="float64"), CASES[case]
     with FakeTensorMode():
         on_device = lambda a: torch.empty(a.shape, device="meta", dtype=_torch_dtype(a))  # noqa: E731

@@ -28,6 +28,7 @@ FOUR = Dataset([[0.9], [0.7], [0.55], [0.4]], [1, 1, 1, 1])
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
+    """In float32 where it is offered, as users screen and attack."""
     return get_backend(request.param)
 
 

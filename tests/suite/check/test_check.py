@@ -55,7 +55,9 @@ def test_the_problems_reach_both_kinds_of_product():
     from ibpbench.suite.check import problems
 
     runtime = ib.get_backend("torch").runtime
-    models = [two_layer.load(runtime, p.net, None, p.x, 512) for p in (problems.mnist(), problems.dense())]
+    models = [
+        two_layer.load(runtime, p.net, None, p.x, 512) for p in (problems.mnist(), problems.dense())
+    ]
     assert [bool(model._kernels.sparse_panels) for model in models] == [True, False]
     assert min(len(problems.mnist().y), len(problems.dense().y)) >= 700
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.registry import BACKENDS, get_backend
+from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic
@@ -18,11 +18,6 @@ EPS = 0.02
 DATA = synthetic(12, dim=8)
 NET = TwoLayerNet.random(24, 8, seed=1)
 REFERENCE = get_backend("numpy")
-
-
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return get_backend(request.param, dtype="float64")
 
 
 def follow(net, backend, *, time, steps, data=DATA, eps=EPS):

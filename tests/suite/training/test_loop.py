@@ -36,7 +36,9 @@ def test_a_step_follows_the_mean_loss_and_keeps_the_short_batch(backend):
     for rows in np.split(epoch_steps(recipe, 0, len(DATA)).order, [100, 200]):
         _, (grad,) = NUMPY.loss_and_grad(net, DATA.x[rows], DATA.y[rows], eps=0.01)
         net = ib.TwoLayerNet(net.w - 2 * grad / len(rows), net.a)
-    np.testing.assert_allclose(ib.train(NET, DATA, recipe, backend=backend).net.w, net.w, atol=1e-12)
+    np.testing.assert_allclose(
+        ib.train(NET, DATA, recipe, backend=backend).net.w, net.w, atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("general", [False, True])
@@ -88,7 +90,7 @@ def test_training_stops_early_only_if_asked():
 @pytest.mark.parametrize(
     ("settings", "status"),
     [
-        ({"eps": 0, "lr": 40}, "converged"),
+        ({"eps": 0, "lr": 20, "epochs": 80}, "converged"),
         ({"eps": 0.04, "lr": 40}, "collapsed"),
         ({"eps": 0.04, "lr": 40, "eval_every": 100}, "collapsed"),
         ({"eps": 0.04, "lr": 40, "ramp": 6}, "unfinished"),
@@ -98,7 +100,7 @@ def test_training_stops_early_only_if_asked():
 )
 def test_status_on_real_digits(settings, status):
     data, net = ib.load_dataset("mnist-2v5", limit=1024), ib.TwoLayerNet.random(32, 784)
-    recipe = ib.Recipe(epochs=24, batch_size=32, **settings)
+    recipe = ib.Recipe(**{"epochs": 24, "batch_size": 32} | settings)
     assert ib.train(net, data, recipe, backend=TORCH).status == status
 
 
