@@ -130,7 +130,9 @@ def _reader(source: Source, label_column: str | int | None) -> tuple[str, Callab
     elif not path.is_file():
         if isinstance(source, str) and source == path.stem:
             require_known("data set or folder", source, NAMED)
-        raise InputError(f"{source} is not a file or folder: check the path")
+        # An experiment file turns a misspelt name into a path beside itself.
+        names = "" if path.suffix else f", or name one of {', '.join(NAMED)}"
+        raise InputError(f"{source} is not a file or folder: check the path{names}")
     elif path.suffix.lower() == ".npz":
         name, read = path.name, partial(read_npz, path)
     elif path.suffix.lower() in _TABLE_SUFFIXES and "-ubyte" not in path.name:

@@ -1,6 +1,8 @@
 """`ibpbench report`: saved runs as a table, as data, or as a web page."""
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 from ibpbench.errors import InputError
@@ -43,6 +45,9 @@ def run(args: argparse.Namespace) -> int:
     if args.out and args.format != "html":
         raise InputError(f"--out is for --format html: {args.format} is printed, so use > FILE")
     records = [record for folder in args.folders for record in read_records(folder)]
+    if args.format not in ("table", "html") and isinstance(sys.stdout, io.TextIOWrapper):
+        # These are bound for files, which Windows would write in a code page that lacks ε.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     print(_report(select(records, args.where), args))
     return 0
 

@@ -29,7 +29,7 @@ from ibpbench.suite.sweep.spec import RunSpec
 # With no experiment named, any of these describes a grid of the user's own.
 _OWN_GRID = "model", "width", "depth", "method", "eps"
 # What a flag's value is called in --help, where that is not the setting's own name.
-_METAVARS: dict[str, str | tuple[str, str]] = {
+_METAVARS: dict[str, str] = {
     **dict.fromkeys(["width", "depth", "epochs", "batch_size", "seeds"], "N"),
     **dict.fromkeys(["evaluations", "max_halvings", "diagnostic_examples"], "N"),
     **dict.fromkeys(["ramp", "warmup", "eval_every"], "EPOCHS"),
@@ -37,7 +37,7 @@ _METAVARS: dict[str, str | tuple[str, str]] = {
     "lr": "RATE",
     "train_eps": "EPS",
     "grad_clip": "NORM",
-    "clip": ("LOW", "HIGH"),
+    "clip": "LOW HIGH",
 }
 _AXES_NOTE = (
     "Several values after a flag make an axis of the grid. A flag overrides the experiment, and "
@@ -45,9 +45,22 @@ _AXES_NOTE = (
 )
 
 
+class _BriefHelp(argparse.HelpFormatter):
+    """Writes "--lr RATE..." for "--lr RATE [RATE ...]", so that most flags take one line."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=26)
+
+    def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
+        if action.nargs != "+":
+            return super()._format_args(action, default_metavar)
+        return f"{action.metavar}{'...' * (action.dest != 'clip')}"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags. A setting that is not given is None, and leaves the file's."""
     parser.usage = "%(prog)s [EXPERIMENT] [options]"
+    parser.formatter_class = _BriefHelp
     parser.add_argument(
         "experiment",
         nargs="?",

@@ -67,7 +67,7 @@ def error_columns(groups: Sequence[Group]) -> list[ErrorColumn]:
     ] + [
         ErrorColumn(f"{name}\n{split} error at", radius_label(eps), error(kind, split, eps))
         for kind, name in common.items()
-        for eps in common_radii(groups)
+        for eps in _other_radii(groups)
     ]
     runs = runs_of(groups)
     return [c for c in columns if any(c.measure(run) is not None for run in runs)]
@@ -122,7 +122,7 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
     lines = [
         "IBP-certified error: the share of examples that interval bounds do not prove correct on "
         "the whole ε-box. Own ε is the row's, so 0 for standard training"
-        + ("; the common radii judge every row alike." if common_radii(groups) else "."),
+        + ("; the common radii judge every row alike." if _other_radii(groups) else "."),
         f"to 0%: the first recorded {unit} with no certified training error (>N: not within N). "
         "Times are of training alone.",
         " ".join(f"{name}: {meaning}." for name, meaning in STATUSES.items() if name in present),
@@ -150,6 +150,12 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
     if present & {"failed", "diverged"}:
         lines.append("Failed and diverged runs count in the status, and in no figure.")
     return lines
+
+
+def _other_radii(groups: Sequence[Group]) -> list[float]:
+    """The common radii, less one that is every row's own and so has its column already."""
+    own = {group.settings["eps"] for group in groups}
+    return [eps for eps in common_radii(groups) if own != {eps}]
 
 
 def _zero_cell(group: Group) -> str:

@@ -22,7 +22,7 @@ from ibpbench.suite.reports.panels import (
 )
 from ibpbench.suite.reports.settings import TRAINING, phrase, shown, training_label
 from ibpbench.suite.reports.sizes import SizeAxis, main_axis
-from ibpbench.suite.reports.style import COLOUR_MAP
+from ibpbench.suite.reports.style import COLOUR_MAP, COLOURS, series_style
 from ibpbench.suite.reports.table import percent
 
 _TRAIN = error("certified", "train")
@@ -56,7 +56,7 @@ def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
     panels = iter(sheet.panels)
     for (_, row), chosen in zip(rows, largest, strict=True):
         _draw_against_size(next(panels), row, axis, trainings)
-        _draw_curves(next(panels), chosen, trainings, markers=True)
+        _draw_curves(next(panels), _marked(chosen, trainings))
         if radii:
             _draw_against_radius(next(panels), chosen, trainings, (split, radii))
     caption = (
@@ -98,7 +98,7 @@ def map_chart(axis: SizeAxis) -> Chart:
         axes.pcolormesh(shades, edgecolors="white", linewidth=1.5)
         axes.set_xticks(np.arange(len(axis.labels)) + 0.5, axis.labels)
         axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(_radius_tick, kinds)), fontsize=9)
-        axes.set(xlabel="" if axis.name == "model" else axis.name, ylabel="ε")
+        axes.set(xlabel="" if axis.name == "model" else axis.name, ylabel="radius")
     caption = (
         "Means over seeds and backends, darker where the error is higher. A cell says how many of "
         "its runs collapsed, diverged or failed, unless all did. Blank cells were not run."
@@ -107,14 +107,26 @@ def map_chart(axis: SizeAxis) -> Chart:
 
 
 def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
-    """The error along training, with a panel for each network and setting."""
-    parts, note = facets(groups, TRAINING)
-    legend = trainings.legend(groups, markers=False)
-    widths = len({group.settings.get("width") for group in groups})
-    columns = widths if 3 <= widths <= 5 and len(parts) % widths == 0 else None  # one for each
-    sheet = Sheet(f"Learning curves{note}", [title for title, _ in parts], legend, columns=columns)
+    """The error along training: a line for each training or, if there is only one, each width."""
+    widths = SizeAxis(groups, "width")
+    by_width = len(trainings.legend(groups)) == 1 and len(widths.groups) == len(groups)
+    if by_width and 1 < len(widths.labels) <= len(COLOURS):
+        parts, note = facets(groups, ["width"])
+        styles = {g: series_style(widths.index(g), markers=False) for g in groups}
+        legend = {
+            f"width {width}": series_style(index, markers=False)
+            for index, width in enumerate(widths.labels)
+        }
+        heading, columns = f"Learning curves, {training_label(groups[0].settings)}", None
+    else:
+        parts, note = facets(groups, TRAINING)
+        styles = {group: trainings.style(group, markers=False) for group in groups}
+        legend, count = trainings.legend(groups, markers=False), len(widths.labels)
+        heading = "Learning curves"
+        columns = count if 3 <= count <= 5 and len(parts) % count == 0 else None  # one for each
+    sheet = Sheet(heading + note, [title for title, _ in parts], legend, columns=columns)
     for axes, (_, part) in zip(sheet.panels, parts, strict=True):
-        _draw_curves(axes, part, trainings, markers=False)
+        _draw_curves(axes, {group: styles[group] for group in part})
     caption = (
         "Each run at its target ε, also during a ramp. Lines are means over seeds and backends, in "
         "a band from the least to the greatest. Runs that stop at different points are drawn apart."
@@ -174,15 +186,19 @@ def _draw_points(
         axes.vlines(x, low, high, color=style["color"], linewidth=1)
 
 
-def _draw_curves(
-    axes: Axes, groups: Sequence[Group], trainings: Trainings, *, markers: bool
-) -> None:
+def _marked(groups: Sequence[Group], trainings: Trainings) -> dict[Group, dict[str, Any]]:
+    """Styles whose markers are staggered, so that curves which coincide all show."""
+    styles = {}
     for index, group in enumerate(groups):
         stride = 1 + max(len(positions(run)) for run in group.runs) // 5
-        spacing = {"markevery": (index % stride, stride)} if markers else {}
-        style = trainings.style(group, markers=markers) | spacing
+        styles[group] = trainings.style(group) | {"markevery": (index % stride, stride)}
+    return styles
+
+
+def _draw_curves(axes: Axes, styles: dict[Group, dict[str, Any]]) -> None:
+    for group, style in styles.items():
         draw_history(axes, group, "certified_error", style)
-    progress_axis(axes, groups)
+    progress_axis(axes, list(styles))
     error_axis(axes, _TRAIN_LABEL)
 
 

@@ -93,8 +93,7 @@ def _ramp(groups: Sequence[Group]) -> Iterator[str]:
         for ramped in others
         if not ends_before_target(ramped.settings)  # it never met the radius that collapses
     ]
-    rescued = [p for p in pairs if set(p[1].statuses()) <= {"converged", "unfinished"}]
-    rescued = [pair for pair in rescued if _error(pair[1]) < _error(pair[0])]
+    rescued = [pair for pair in pairs if _trained(pair[1]) and _error(pair[1]) < _error(pair[0])]
     if not pairs:
         return
     text = f"Ramping ε avoided the collapse in {len(rescued)} of {counted(len(pairs), 'row')}"
@@ -106,26 +105,22 @@ def _ramp(groups: Sequence[Group]) -> Iterator[str]:
 
 
 def _width(groups: Sequence[Group]) -> Iterator[str]:
-    """Compares the narrowest with the widest network, wherever IBP trained both."""
-    usable = [
-        group
-        for group in groups
-        if group.settings.get("width") and set(group.statuses()) <= {"converged", "unfinished"}
-        if not is_standard(group.settings)
-    ]
-    widths = [group.settings["width"] for group in usable]
-    if len(set(widths)) < 2:
-        return
+    """Compares each setting's own narrowest and widest network: a ragged grid must hide none."""
+    sized = [g for g in groups if g.settings.get("width") and not is_standard(g.settings)]
     verdicts: Counter[str] = Counter()
-    for line in split_by(usable, differing(usable, ["width"])):
-        at = {group.settings["width"]: _error(group) for group in line}
-        if min(widths) in at and max(widths) in at:
-            change = at[max(widths)] - at[min(widths)]
+    spans = set()
+    for line in split_by(sized, differing(sized, ["width"])):
+        line.sort(key=lambda group: group.settings["width"])
+        narrow, wide = line[0], line[-1]
+        if len(line) > 1 and _trained(narrow) and _trained(wide):
+            change = _error(wide) - _error(narrow)
             verdicts["rose" if change > 0 else "fell" if change < 0 else "did not change"] += 1
+            spans.add(f"width {narrow.settings['width']} to {wide.settings['width']}")
     if verdicts:
+        span = spans.pop() if len(spans) == 1 else "each setting's least width to its greatest"
         counts = _joined([f"{word} in {count}" for word, count in verdicts.most_common()])
         yield (
-            f"From width {min(widths)} to {max(widths)}, certified training error {counts} of "
+            f"From {span}, certified training error {counts} of "
             f"{counted(verdicts.total(), 'IBP setting')} that did not collapse."
         )
 
@@ -172,6 +167,10 @@ def row_name(group: Group, groups: Sequence[Group]) -> str:
 
 def _joined(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _trained(group: Group) -> bool:
+    return set(group.statuses()) <= {"converged", "unfinished"}
 
 
 def _ending(groups: Sequence[Group], status: str) -> list[Group]:

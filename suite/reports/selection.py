@@ -23,13 +23,18 @@ def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunR
         wanted[name.strip().replace("-", "_")].append(value.strip())
     names = data_names(records)
     rows = [(run, _searchable(run, names[run.data.digest])) for run in records]
+    known = dict.fromkeys(key for _, row in rows for key in row)
+    met: list[str] = []
     for name, texts in wanted.items():
-        require_known("setting", name, dict.fromkeys(key for _, row in rows for key in row))
+        require_known("setting", name, known)
+        asked = f"{name} {' or '.join(texts)}"
         present = sorted({frozen(row.get(name)) for _, row in rows}, key=sort_key)
         rows = [(run, row) for run, row in rows if any(_is(name, row.get(name), t) for t in texts)]
         if not rows:
             found = ", ".join(shown(name, value) for value in present)
-            raise InputError(f"no run has {name} {' or '.join(texts)}: the values are {found}")
+            among = f" with {' and '.join(met)}" if met else ""
+            raise InputError(f"no run{among} has {asked}: the values are {found}")
+        met.append(asked)
     return [run for run, _ in rows]
 
 

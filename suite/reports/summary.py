@@ -31,8 +31,13 @@ def summary(groups: Sequence[Group], form: str) -> str:
 
 def _blocks(groups: Sequence[Group], form: str) -> Iterator[str]:
     narrow, columns = form in ("table", "latex"), convergence.convergence_columns(groups)
-    yield paragraphs(_setting(groups), form)
-    yield from (t.render(form) for t in tables(label_columns(groups), columns, narrow=narrow))
+    *others, training = labels = label_columns(groups)
+    # Where a study varies something else, its one training is stated once, to leave room.
+    stated = training.cells[0] if len(others) > 1 and len(set(training.cells)) == 1 else ""
+    yield paragraphs(_setting(groups, stated), form)
+    yield from (
+        t.render(form) for t in tables(others if stated else labels, columns, narrow=narrow)
+    )
     yield paragraphs(convergence.legend(groups, columns), form)
     for title, columns_of, legend in (
         ("The Gram matrix", diagnostics.gram_columns, diagnostics.GRAM_LEGEND),
@@ -61,7 +66,7 @@ def _listed(title: str, items: Sequence[str], form: str) -> str:
     return "\n".join([f"{title}:", *lines])
 
 
-def _setting(groups: Sequence[Group]) -> list[str]:
+def _setting(groups: Sequence[Group], training: str) -> list[str]:
     """What all the rows share. Of the recipe, that is the main settings and any unusual ones."""
     settings, runs = groups[0].settings, runs_of(groups)
     defaults = {field.name: field.default for field in fields(Recipe)}
@@ -78,9 +83,10 @@ def _setting(groups: Sequence[Group]) -> list[str]:
     data, name = runs[0].data, settings["data"]
     counts = zip((data.train_size, data.validation_size, data.test_size), SPLITS, strict=True)
     sizes = " and ".join(f"{size:,} {split}" for size, split in counts if size) + " examples"
+    recipe = ", ".join(filter(None, [training, phrase(settings, shared)]))
     return [
         f"Data: {data.description}" + ("" if data.description.startswith(name) else f" ({name})"),
-        f"{counted(len(runs), kind)} on {sizes}, {tally}: {phrase(settings, shared)}",
+        f"{counted(len(runs), kind)} on {sizes}, {tally}: {recipe}",
         *_machines(groups),
     ]
 

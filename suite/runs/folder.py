@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from ibpbench.suite.runs.record import RunRecord
-from ibpbench.suite.runs.store import SUFFIX, read_record, write_record
+from ibpbench.suite.runs.store import LOCKS, SUFFIX, read_record, write_record
 from ibpbench.suite.runs.weights import WeightFiles
 
 
@@ -42,7 +42,7 @@ class RunFolder:
 
         The system releases it when its process dies, so no kill leaves a run locked.
         """
-        lock = FileLock(self.path / ".locks" / key)
+        lock = FileLock(self.path / LOCKS / key)
         try:
             lock.acquire(blocking=False)
         except Timeout:

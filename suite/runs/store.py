@@ -9,6 +9,7 @@ from ibpbench.suite.runs.encoding import DamagedError, decode, encode
 from ibpbench.suite.runs.record import RunRecord
 
 SUFFIX = ".run.json"
+LOCKS = ".locks"  # a sweep makes this folder as its first run starts
 
 
 def write_record(record: RunRecord, folder: Path) -> Path:
@@ -42,6 +43,8 @@ def read_records(folder: str | Path) -> list[RunRecord]:
             records.append(read_record(path))
         except DamagedError as error:
             print(f"warning: {error}: left out; repeat the sweep to replace it", file=sys.stderr)
+    if not records and (folder / LOCKS).is_dir():
+        raise InputError(f"{folder} holds no finished runs yet: wait for its sweep, or repeat it")
     if not records:
         below = min(folder.glob(f"*/[!.]*{SUFFIX}"), default=None)
         raise InputError(

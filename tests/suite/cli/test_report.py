@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from ibpbench.suite.cli.main import main
+from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_records, write_record
 from tests.suite.reports.records import DATA, record
 
@@ -147,3 +148,23 @@ def test_mistakes_are_named(report, flags, message):
 
 def test_a_missing_folder_is_named(report):
     assert "is not a folder" in report([], status=2)
+
+
+def test_conditions_that_exclude_each_other_are_named_together(report):
+    runs = [record(lr=1.0, width=4), record(lr=2.0, width=8)]
+    error = report(runs, flags=["--where", "lr=1", "--where", "width=8"], status=2)
+    assert "no run with lr 1 has width 8: the values are 4" in error
+
+
+def test_a_sweep_that_has_finished_nothing_is_not_called_the_wrong_folder(tmp_path, capsys):
+    RunFolder(tmp_path).claim("first").release()
+    assert main(["report", str(tmp_path)]) == 2
+    assert "holds no finished runs yet" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["markdown", "csv"])
+def test_a_redirected_report_is_utf8_in_any_code_page(report, monkeypatch, form):
+    file = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    monkeypatch.setattr("sys.stdout", file)
+    report([record(data=replace(DATA, name="αβγ"))], flags=["--format", form])
+    assert "αβγ" in file.buffer.getvalue().decode()

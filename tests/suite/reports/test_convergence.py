@@ -192,3 +192,16 @@ def test_the_legend_explains_a_clean_error_of_100_percent():
 def test_a_small_spread_is_written_like_its_mean():
     runs = [record(seed=seed, seconds=0.005 + 2e-5 * seed) for seed in range(3)]
     assert table(runs)["s/epoch torch"] == ["0.005±0.00002"]
+
+
+def test_a_study_at_one_radius_says_it_once_and_fits_one_table():
+    runs = [
+        record((1, 0.01 * seed), eps=0.01, eval_eps=[0.01], lr=lr, seed=seed, seconds=0.1 + seed)
+        for lr in (10.0, 10240.0)
+        for seed in range(3)
+    ]
+    text = convergence_text(runs)
+    assert sum(line.startswith("-----") for line in text.splitlines()) == 1
+    assert "3 seeds: IBP ε=0.01, two-layer" in text
+    assert "IBP-certified test error at ε=0.01" not in table(runs)
+    assert "IBP-certified test error at ε=0.01" in table([*runs, record(eval_eps=[0.01])])

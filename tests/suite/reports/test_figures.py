@@ -119,3 +119,15 @@ def test_users_text_is_not_mathtext_and_series_differ_without_colour():
     assert len(axes.legend().texts) == 1
     figure.savefig(io.BytesIO())
     assert len({series_style(index)["marker"] for index in range(7)}) == 7
+
+
+def test_with_one_training_the_widths_share_a_panel_of_curves():
+    runs = [record((1, 1 / width), width=width) for width in (4, 8)]
+    runs.append(record((1, 0.5), width=8, lr=1.0))
+    slow, fast = drawn(error_charts.curves_chart, runs)
+    assert (heights(slow), heights(fast)) == ([[1, 0.5]], [[1, 0.25], [1, 0.125]])
+    (legend,) = slow.figure.legends
+    keys = zip(legend.legend_handles, legend.texts, strict=True)
+    names = {line.get_color(): text.get_text() for line, text in keys}
+    lines = [*slow.lines, *fast.lines]
+    assert [names[line.get_color()] for line in lines] == ["width 8", "width 4", "width 8"]

@@ -50,3 +50,14 @@ def test_rows_that_differ_in_something_else_are_not_compared():
         record((1, 1, 0.2), eps=0.04, ramp=1.0, lr=3.0, width=256),
     ]
     assert [text for text in said(runs) if text.startswith(("Where", "Ramping", "From"))] == []
+
+
+def test_a_setting_that_lacks_the_greatest_width_still_counts():
+    errors = {(1, 8): 0.1, (1, 64): 0.2, (2, 8): 0.3, (2, 16): 0.1, (3, 8): 0.3, (3, 16): 0.2}
+    runs = [record((1, e), eps=0.01, lr=lr, width=width) for (lr, width), e in errors.items()]
+    runs += [record((1, 1 / width), eps=0.01, lr=4, width=width) for width in (8, 16)]
+    runs.append(record((1, 1), eps=0.01, lr=4, width=64, status="collapsed"))
+    assert (
+        "From each setting's least width to its greatest, certified training error fell in 2 and "
+        "rose in 1 of 3 IBP settings that did not collapse."
+    ) in said(runs)

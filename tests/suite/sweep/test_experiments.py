@@ -144,8 +144,13 @@ def test_help_names_each_flags_value(capsys):
         main(["sweep", "--help"])
     text = " ".join(capsys.readouterr().out.split())
     assert text.startswith("usage: ibpbench sweep [EXPERIMENT] [options]")
-    for words in "--width N", "--eps EPS", "--ramp EPOCHS", "--clip LOW", "(default: 10)":
+    for words in "--width N...", "--ramp EPOCHS...", "--clip LOW HIGH the", "(default: 10)":
         assert words in text
+
+
+def test_a_misspelt_data_set_in_a_file_is_answered_with_the_names(tmp_path):
+    (tmp_path / "own.toml").write_text('data = "synthetik"')
+    assert "name one of mnist-2v5, synthetic, mnist" in sweep(str(tmp_path / "own.toml")).err
 
 
 def test_a_files_data_is_found_beside_it(tmp_path):
