@@ -27,6 +27,7 @@ class Problem:
         if not isinstance(backend, Backend):
             raise InputError(f"backend must come from get_backend, not be {backend!r}")
         self.x = check_examples(net, data.x, data.name)
+        _require_same_layout(net, data)
         self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
         self.classes = check_labels(net, labels_for(net, data), len(data))
         self.claim = Claim.of_classifier(net.outputs)
@@ -64,6 +65,16 @@ class Problem:
         pgd = Pgd(self.model, self.net.outputs, self.claim, effort)
         found = pgd.search(targets, confirm, progress=progress)
         return {int(rows[box]): point for box, point in found.items()}
+
+
+def _require_same_layout(net: Net, data: Dataset) -> None:
+    """Refuse images that the network would read scrambled, as one with its channels last does."""
+    given, taken = ([n for n in shape if n > 1] for shape in (data.shape, net.input_shape))
+    if len(given) > 1 and len(taken) > 1 and given != taken:
+        raise InputError(
+            f"{data.name} has images of shape {data.shape}, channels first, but the network takes "
+            f"{net.input_shape}: give the examples flat, in the network's order"
+        )
 
 
 def attack_error(

@@ -23,6 +23,7 @@ from ibpbench.suite.formats.vnnlib import read_property
 from ibpbench.suite.reports.table import FORMATS
 
 EXAMPLE_FLAGS = ("eps", "clip", "split", "data", "classes", "label_column", "limit", "scale")
+EFFORT_FLAGS = ("restarts", "steps", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +79,7 @@ def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) ->
 
 def effort_from_options(args: argparse.Namespace, default: Effort) -> Effort | None:
     """How hard to attack, or None for not at all."""
-    given = {name: getattr(args, name) for name in ("restarts", "steps", "seed")}
+    given = {name: getattr(args, name) for name in EFFORT_FLAGS}
     effort = replace(default, **{name: value for name, value in given.items() if value is not None})
     return None if args.no_attack else effort
 

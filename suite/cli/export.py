@@ -1,8 +1,6 @@
 """`ibpbench export`: a model as ONNX, with VNN-LIB properties for a complete verifier."""
 
 import argparse
-import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +13,14 @@ from ibpbench.suite.certification.instances import INSTANCES_FILE, MODEL_FILE, w
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.verdicts import certify_at
 from ibpbench.suite.cli.certify import (
+    EFFORT_FLAGS,
     EXAMPLE_FLAGS,
     add_model_and_example_options,
     effort_from_options,
     problem_from_options,
     refuse_flags,
 )
+from ibpbench.suite.cli.flow import plain_warnings
 from ibpbench.suite.formats.models import NATIVE_SUFFIX, ONNX_SUFFIX, load_model, save_model
 from ibpbench.suite.reports.escaping import plain
 
@@ -58,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     to_file = args.out.suffix.lower() in (ONNX_SUFFIX, NATIVE_SUFFIX)
     target = args.out if to_file else args.out / MODEL_FILE
     if args.eps is None:
-        refuse_flags(args, (*EXAMPLE_FLAGS, "all", "timeout"), "is for properties: add --eps E")
+        flags = (*EXAMPLE_FLAGS, *EFFORT_FLAGS, "all", "timeout")
+        refuse_flags(args, flags, "is for properties: add --eps E")
     elif to_file:
         raise InputError(f"properties need a folder, but --out names the file {args.out}")
     net = load_model(args.model)
@@ -95,8 +96,5 @@ def _export_instances(args: argparse.Namespace, net: Net) -> None:
 
 def _save(net: Net, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    with plain_warnings("export", UserWarning):
         save_model(net, path)
-    for warning in caught:
-        print(f"ibpbench export: warning: {warning.message}", file=sys.stderr)

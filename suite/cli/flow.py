@@ -79,9 +79,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextmanager
-def plain_warnings(command: str) -> Iterator[None]:
+def plain_warnings(command: str, category: type[Warning] = ToleranceWarning) -> Iterator[None]:
     """Show each warning of the block afterwards, as one line that quotes no source code."""
-    with warnings.catch_warnings(record=True, action="always", category=ToleranceWarning) as caught:
+    with warnings.catch_warnings(record=True, action="always", category=category) as caught:
         yield
     for warning in caught:
         print(f"ibpbench {command}: warning: {warning.message}", file=sys.stderr)

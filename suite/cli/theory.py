@@ -7,6 +7,7 @@ from pathlib import Path
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
+from ibpbench.suite.cli.certify import refuse_flags
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.cli.flow import plain_warnings
 from ibpbench.suite.reports.table import FORMATS
@@ -15,7 +16,7 @@ from ibpbench.suite.theory.findings import assessment_table
 from ibpbench.suite.theory.proof import ProofGrid, measure_proof
 from ibpbench.suite.training.flow import FlowRecipe
 
-_EPS, _WIDTH = 0.001, 2048
+_EPS, _WIDTH, _DELTA = 0.001, 2048, 0.1
 _PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (32, 128, 512, 2048), 32
 
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--eps", type=float, nargs="+", help=f"the radius (default: {_EPS})")
     add("--width", type=int, nargs="+", help=f"the network's width (default: {_WIDTH})")
-    add("--delta", type=float, default=0.1, help="the chance of failure (default: %(default)s)")
+    add("--delta", type=float, help=f"the chance of failure (default: {_DELTA})")
     add("--rescale", action="store_true", help="map the data into [ε, 1] first")
     add("--format", choices=FORMATS, default="table", help="of the table (default: %(default)s)")
     add_data_options(parser)
@@ -35,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--proof", action="store_true", help="follow flows across radii and widths, and draw them")
     add("--out", type=Path, metavar="DIR", help="for the figure and data (default: runs/proof)")
-    add("--time", type=float, default=2.0, help="the length of each flow (default: %(default)s)")
-    add("--tol", type=float, default=FlowRecipe.tol, help="as for flow (default: %(default)s)")
-    add("--seed", type=int, default=0, help="of the initial weights (default: %(default)s)")
+    add("--time", type=float, help=f"the length of each flow (default: {FlowRecipe.time})")
+    add("--tol", type=float, help=f"as for flow (default: {FlowRecipe.tol})")
+    add("--seed", type=int, help="of the initial weights (default: 0)")
     add_backend_options(parser, "float64")
 
 
@@ -50,21 +51,25 @@ def run(args: argparse.Namespace) -> int:
 
 def _show_conditions(args: argparse.Namespace) -> None:
     radii, widths = args.eps or [_EPS], args.width or [_WIDTH]
-    if len(radii) > 1 or len(widths) > 1 or args.out:
-        raise InputError("--out, and several radii or widths, belong to --proof: add that flag")
+    if len(radii) > 1 or len(widths) > 1:
+        raise InputError("several radii or widths belong to --proof: add that flag")
+    refuse_flags(args, ("out", "time", "tol", "seed"), "belongs to --proof: add that flag")
     data, _ = load_from_options(args)
     data, title = _as_asked(data, radii[0], args.rescale)
     if len(data.classes) != 2:
         title += " The theorem is for two classes, which --classes A B chooses."
-    found = assess(data.x, eps=radii[0], width=widths[0], delta=args.delta, progress=True)
+    delta = _DELTA if args.delta is None else args.delta
+    found = assess(data.x, eps=radii[0], width=widths[0], delta=delta, progress=True)
     print(assessment_table(found, title).render(args.format))
 
 
 def _show_proof(args: argparse.Namespace) -> None:
     from ibpbench.suite.theory.proof_report import history_table, proof_table, save_proof_figure
 
-    recipe = FlowRecipe(time=args.time, tol=args.tol)
-    grid = ProofGrid(args.eps or _PROOF_RADII, args.width or _PROOF_WIDTHS, recipe, args.seed)
+    refuse_flags(args, ("delta",), "does not go with --proof")
+    given = {"time": args.time, "tol": args.tol}
+    recipe = FlowRecipe(**{name: value for name, value in given.items() if value is not None})
+    grid = ProofGrid(args.eps or _PROOF_RADII, args.width or _PROOF_WIDTHS, recipe, args.seed or 0)
     data, _ = load_from_options(args, default_limit=_PROOF_EXAMPLES)
     data, title = _as_asked(data, grid.radii[-1], args.rescale)
     backend, folder = backend_from_options(args), args.out or Path("runs/proof")
@@ -82,7 +87,9 @@ def _as_asked(data: Dataset, eps: float, rescaled: bool) -> tuple[Dataset, str]:
         return data, data.description
     raw_radius = eps * stretch(data.x, eps=eps)
     note = f"Rescaled into [{eps:g}, 1], where a radius of {eps:g} is {raw_radius:.6g} before."
-    return Dataset.from_labels(rescale(data.x, eps=eps), data.labels), f"{data.description} {note}"
+    classes = range(len(data.classes))  # a subset may lack some
+    moved = Dataset.from_labels(rescale(data.x, eps=eps), data.labels, classes)
+    return moved, f"{data.description} {note}"
 
 
 def _spaced(values: tuple[float, ...]) -> str:

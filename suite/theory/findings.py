@@ -26,6 +26,8 @@ def assessment_table(found: Assessment, title: str = "") -> Table:
     width = "no finite width"
     if limits.smallest_width is not None:
         width = f"the smallest is {limits.smallest_width:.1e}"
+    if limits.finite_width_eps:
+        width += f"; a finite one needs ε < {limits.finite_width_eps:.1e}"
     evidence = {
         "range": ("values in [ε, 1]", f"they run from {low:.6g} to {high:.6g}"),
         "norm": ("norms at least ξ > 0", f"ξ = {found.xi:.6g}"),
@@ -35,10 +37,7 @@ def assessment_table(found: Assessment, title: str = "") -> Table:
         ),
         "lambda0": ("λ0 > 0", f"λ0 = {found.lambda0:.12g}"),
         "eps": ("ε small enough", f"the largest is {_magnitude(limits.largest_eps)}"),
-        "width": (
-            "network wide enough",
-            f"{width}; a finite one needs ε < {_magnitude(limits.finite_width_eps)}",
-        ),
+        "width": ("network wide enough", width),
     }
     rows = [[rule, "yes" if met[name] else "no", why] for name, (rule, why) in evidence.items()]
     notes = [verdict(found), *_remarks(found), *CAVEATS]

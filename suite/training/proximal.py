@@ -10,7 +10,10 @@ from ibpbench.backends.networks import Net
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.trainer import Steps, Trainer
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
 from ibpbench.suite.training.evaluation import labels_for
+
+_EXTREME = 1e100
 
 
 def stable_step(x: NDArray[np.float64], eps: float) -> float:
@@ -20,6 +23,8 @@ def stable_step(x: NDArray[np.float64], eps: float) -> float:
     2 / curvature. Each neuron's gradients are rows of ±X, shifted by ε sign(w) or zeroed, so
     λ_max(H) ≤ (‖X‖₂ + ε √(nd))².
     """
+    if (size := max(eps, x.max(), -x.min())) >= _EXTREME:
+        raise InputError(f"the flow overflows at values near {size:g}: rescale the data and eps")
     products = x.T @ x if x.shape[1] < len(x) else x @ x.T
     bound = (math.sqrt(np.linalg.eigvalsh(products)[-1]) + eps * math.sqrt(x.size)) ** 2
     return 8 / bound if bound else math.inf

@@ -8,6 +8,7 @@ from typing import Self, TypeAlias
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import Probe
 from ibpbench.suite.training.evaluation import mean_loss
 from ibpbench.suite.training.history import History
@@ -19,6 +20,7 @@ from ibpbench.suite.training.status import LATE, LossTrend, judge
 Progress: TypeAlias = Callable[[float, float], None]
 
 _LONGEST_BURST = 64
+_MOST_STEPS = 1e12  # weeks of work, even at a microsecond each
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Grid:
     @classmethod
     def within(cls, largest_step: float, time: float, intervals: int) -> Self:
         """A grid whose step is `largest_step`, or a little less to land on each evaluation."""
+        if time / largest_step > _MOST_STEPS:
+            raise InputError(
+                f"time {time:g} takes over {_MOST_STEPS:g} stable steps of {largest_step:.3g}: "
+                "lower time or eps, or rescale the data"
+            )
         steps = max(1, math.ceil(time / intervals / largest_step))
         bursts = math.ceil(steps / _LONGEST_BURST)
         return cls(time, intervals, bursts, math.ceil(steps / bursts))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.layers import Dense, Flatten, ReLU
 from ibpbench.backends.networks import Network
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.formats.models import load_model, save_model
@@ -49,6 +49,24 @@ def test_json_and_the_choice_of_split(run):
     assert printed["radii"] == [0.1333, 0.06666, 0.01666, 0]
     printed = json.loads(run(f"certify {DATA} --eps 0.1 --clip 0 1 --split train --format json"))
     assert printed["results"][0]["certified"] == 2
+
+
+@pytest.mark.parametrize(
+    ("images", "inputs", "fits"),
+    [
+        ((3, 5, 6), (5, 6, 3), False),
+        ((1, 5, 6), (1, 6, 5), False),
+        ((1, 5, 6), (5, 6, 1), True),
+        ((1, 5, 6), (1, 1, 30), True),
+        ((90,), (5, 6, 3), True),
+    ],
+)
+def test_images_are_never_read_in_another_layout(run, images, inputs, fits):
+    weight = np.ones((1, np.prod(inputs)))
+    save_model(Network(inputs, [Flatten(), Dense(weight)]), "net.safetensors")
+    np.savez("data.npz", x_train=np.full((2, *images), 0.5), y_train=[0, 1])
+    printed = run(f"certify {DATA} --eps 0.1 --format csv", status=0 if fits else 2)
+    assert ("0.1,1,0,0,1," if fits else f"the network takes {inputs}") in printed
 
 
 def test_the_saved_files(run):
@@ -97,6 +115,7 @@ def test_export_converts_a_model_alone(run):
         ("certify net.safetensors --property p.vnnlib", "p.vnnlib"),
         ("certify absent.onnx --eps 0.1", "absent.onnx does not exist"),
         (f"export {DATA} --out out", "add --eps"),
+        ("export net.safetensors --out out --restarts 3", "--restarts is for properties"),
         (f"export {DATA} --eps 0.1 --out net.onnx", "need a folder"),
         (f"export {DATA} --eps 0.1 --out out --timeout 0", "--timeout must be"),
         ("export net.safetensors --out net.safetensors", "the model itself"),

@@ -42,6 +42,10 @@ def test_a_tolerance_that_is_not_reached_is_said_in_the_result_and_in_one_warnin
     [
         (["--eps", "-1"], "eps must be"),
         (["--time", "0"], "time must be"),
+        (["--time", "1e308"], "stable steps"),
+        (["--eps", "1e20"], "stable steps"),
+        (["--eps", "1e300"], "overflows"),
+        (["--scale", "1e-200"], "overflows"),
         (["--width", "0"], "width must be"),
         (["--diagnostics", "drfit"], "did you mean 'drift'"),
         (["--diagnostic-examples", "4"], "needs --diagnostics"),

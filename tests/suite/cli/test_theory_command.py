@@ -1,5 +1,6 @@
 import csv
 
+import numpy as np
 import pytest
 
 from ibpbench.suite.cli.main import main
@@ -15,6 +16,17 @@ def conditions(capsys, *flags):
 def test_raw_digits_fail_the_range_and_rescaled_ones_meet_it(capsys):
     assert conditions(capsys)["values in [ε, 1]"] == ["no", "they run from 0 to 1"]
     assert conditions(capsys, "--rescale")["values in [ε, 1]"] == ["yes", "they run from 0.2 to 1"]
+
+
+def test_a_subset_of_one_class_can_be_rescaled(capsys):
+    found = conditions(capsys, "--limit", "1", "--rescale")
+    assert found["values in [ε, 1]"] == ["yes", "they run from 0.2 to 1"]
+
+
+def test_no_radius_is_offered_when_duplicates_leave_none(tmp_path, capsys):
+    np.savez(tmp_path / "twins.npz", x_train=[[0.5, 1.0]] * 2, y_train=[0, 1])
+    found = conditions(capsys, "--data", str(tmp_path / "twins.npz"))
+    assert found["network wide enough"] == ["no", "no finite width"]
 
 
 def test_the_evidence_and_the_verdict_are_printed(capsys):
@@ -42,6 +54,9 @@ def test_the_proof_gives_a_table_a_figure_and_its_data(tmp_path, capsys):
         (["theory", "--eps", "0", "0.1"], "belong to --proof"),
         (["theory", "--data", "synthetic", "--delta", "1"], "delta"),
         (["theory", "--data", "synthetic", "--eps", "1", "--rescale"], "below 1"),
+        (["theory", "--limit", "4", "--time", "3"], "--time belongs to --proof"),
+        (["theory", "--limit", "4", "--seed", "0"], "--seed belongs to --proof"),
+        ([*PROOF, "--delta", "0.5"], "--delta does not go with --proof"),
         ([*PROOF, "--width", "8", "8"], "two widths"),
         ([*PROOF, "--eps", "-1"], "eps must be"),
     ],
