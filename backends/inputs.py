@@ -6,34 +6,48 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.layers import Array
-from ibpbench.backends.networks import Net, Network, TwoLayerNet
-from ibpbench.checks import finite_array
+from ibpbench.backends.layers import Array, Shape
+from ibpbench.backends.networks import Net
+from ibpbench.checks import finite_array, require_type
 from ibpbench.errors import InputError
 
 Clip: TypeAlias = tuple[float, float] | None
 
 
+def check_network(net: object) -> None:
+    """Refuse what is not a network."""
+    require_type("net", net, Net, "a TwoLayerNet or a Network")
+
+
 def check_examples(net: Net, x: ArrayLike, name: str = "x") -> NDArray[Any]:
     """`x` as (n, d), from flat examples or from examples of the network's input shape."""
-    if not isinstance(net, TwoLayerNet | Network):
-        raise InputError(f"net must be a TwoLayerNet or a Network, not {type(net).__name__}")
+    check_network(net)
     x = finite_array(name, x)
+    check_example_shape(net, x.shape, name)
+    return x.reshape(len(x), -1)
+
+
+def check_example_shape(net: Net, shape: Shape, name: str) -> None:
+    """Refuse examples of `shape` even if they have the right size, as with channels last."""
     dim = math.prod(net.input_shape)
-    flattens = len(net.input_shape) == 1 and x.ndim > 1 and math.prod(x.shape[1:]) == dim
-    if not (flattens or x.shape[1:] in ((dim,), net.input_shape)):
+    flattens = len(net.input_shape) == 1 and len(shape) > 1 and math.prod(shape[1:]) == dim
+    if not (flattens or shape[1:] in ((dim,), net.input_shape)):
         expected = ", ".join(map(str, net.input_shape))
-        raise InputError(f"{name} has shape {x.shape}, but the network takes (n, {expected})")
-    if len(x) == 0:
-        raise InputError(f"{name} has shape {x.shape}: there are no examples")
-    return x.reshape(len(x), dim)
+        raise InputError(f"{name} has shape {shape}, but the network takes (n, {expected})")
+    if shape[0] == 0:
+        raise InputError(f"{name} has shape {shape}: there are no examples")
+
+
+def check_label_shape(shape: Shape, count: int) -> None:
+    """Refuse labels of `shape` for `count` examples, unless each has one."""
+    if shape != (count,):
+        raise InputError(f"the labels y must have shape ({count},), one each, not {shape}")
 
 
 def check_labels(net: Net, y: ArrayLike, count: int) -> NDArray[np.int64]:
     """`y` as class indices (count,). For one output it is ±1, and +1 is class 0."""
     y = finite_array("y", y)
-    if y.shape != (count,):
-        raise InputError(f"the labels y must have shape ({count},), one each, not {y.shape}")
+    check_label_shape(y.shape, count)
     if net.outputs == 1:
         wrong, wanted = np.abs(y) != 1, "one output takes labels +1 and -1"
     else:

@@ -7,14 +7,22 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from ibpbench.backends.differentiable import Differentiable
 from ibpbench.backends.footprint import Footprint, StepShape, gram_bytes, training_footprint
-from ibpbench.backends.inputs import Clip, check_box, check_clip, check_examples, check_labels
-from ibpbench.backends.layered import Differentiable, LayeredModel
+from ibpbench.backends.inputs import (
+    Clip,
+    check_box,
+    check_clip,
+    check_examples,
+    check_labels,
+    check_network,
+)
+from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.seam import Examples, Model, Runtime
-from ibpbench.checks import non_negative
+from ibpbench.checks import non_negative, require_type
 from ibpbench.errors import InputError
 
 REFERENCE = "numpy"
@@ -84,7 +92,8 @@ class Backend:
     def differentiable(self, net: Net) -> Differentiable:
         """The network's bounds as functions of this framework's own arrays, for a custom loss."""
         self._require_autodiff("differentiable bounds")
-        return Differentiable(self.layered(net))
+        check_network(net)
+        return Differentiable(net, self.layered(net))
 
     def rival_margins(
         self, net: Net, x: ArrayLike, y: ArrayLike, *, radii: Sequence[float], clip: Clip = None
@@ -163,3 +172,8 @@ class Backend:
     def _require_autodiff(self, use: str) -> None:
         if self.name == REFERENCE:
             raise InputError(f"the numpy backend does not offer {use}: use torch or jax")
+
+
+def check_backend(backend: object) -> None:
+    """Refuse what is not a backend, such as the name of one."""
+    require_type("backend", backend, Backend, "what get_backend returns")

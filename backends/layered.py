@@ -218,36 +218,3 @@ class _Step:
         layers = with_trained_arrays(fixed, state.params)
         _, grads = self.objective(layers, batch, eps, kappa)
         return self.kind.optimizer.update(state, [g / len(batch.y) for g in grads], settings.lr)
-
-
-class Differentiable:
-    """A network as functions of a framework's own arrays, which that framework can differentiate.
-
-    `params` holds copies of the network's `parameters` on the device. Each function takes such a
-    list first. Examples and the corners of boxes are (n, d) or (n, *input_shape).
-    """
-
-    def __init__(self, model: LayeredModel) -> None:
-        self._model = model
-        self.params = model.params
-
-    def outputs(self, params: Sequence[Array], x: Array) -> Array:
-        """(n, outputs): the plain forward pass."""
-        return self._call(self._model.kernels.outputs, params, [x])
-
-    def bounds(self, params: Sequence[Array], lower: Array, upper: Array) -> tuple[Array, Array]:
-        """The IBP bounds on the outputs, each (n, outputs)."""
-        return self._call(self._model.kernels.bounds, params, [lower, upper])
-
-    def margins(self, params: Sequence[Array], lower: Array, upper: Array, y: Array) -> Array:
-        """(n, rivals): the margin against each other class. `y` is as in `Backend.margins`."""
-        one_output = len(self._model.layers[-1].weight) == 1  # type: ignore[union-attr]
-        labels = (y < 0) * 1 if one_output else y
-        return self._call(self._model.kernels.margins, params, [lower, upper], labels)
-
-    def _call(
-        self, kernel: Callable[..., Any], params: Sequence[Array], inputs: list[Array], *rest: Array
-    ) -> Any:
-        layers = with_trained_arrays(self._model.fixed, params)
-        with self._model.runtime.scope():
-            return kernel(layers, *map(self._model.shaped, inputs), *rest)

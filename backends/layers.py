@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from ibpbench.checks import finite_array, whole_number
+from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.errors import InputError
 
 Array: TypeAlias = Any  # NumPy's in a `Network`, and a framework's once on its device
@@ -156,6 +156,7 @@ def _trained_names(layer: Layer) -> list[str]:
 
 
 def _weight_and_bias(layer: Dense | Conv, axes: tuple[str, ...]) -> tuple[Array, Array]:
+    require_type("frozen", layer.frozen, bool | np.bool_, "true or false")
     weight = finite_array("weight", layer.weight)
     if weight.ndim != len(axes) or weight.size == 0:
         raise InputError(f"weight must have shape ({', '.join(axes)}), not {weight.shape}")

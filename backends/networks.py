@@ -4,7 +4,7 @@ Both hold NumPy arrays, which nothing in this package changes, and answer the sa
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ from ibpbench.backends.layers import (
     with_trained_arrays,
 )
 from ibpbench.backends.memory import require_memory
-from ibpbench.checks import finite_array, whole_number
+from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.errors import InputError
 
 
@@ -42,6 +42,7 @@ class Network:
             raise InputError(
                 f"input_shape must be (features,) or (channels, height, width), not {shape}"
             )
+        require_type("layers", self.layers, Iterable, "a list of layers")
         layers, shapes = [], [shape]
         for index, given in enumerate(self.layers):
             if not isinstance(given, Layer):

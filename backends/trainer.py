@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.footprint import StepShape
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
-from ibpbench.backends.interface import Backend, Use
+from ibpbench.backends.interface import Backend, Use, check_backend
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.seam import Loop, StepKind
@@ -74,6 +74,7 @@ class Trainer:
         step: StepShape | None = None,
     ) -> None:
         """There must be room for steps of the shape `step`: by default, on all the examples."""
+        check_backend(backend)
         x = check_examples(net, x)
         labels, clip = check_labels(net, y, len(x)), check_clip(clip, x)
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):

@@ -2,12 +2,19 @@
 
 import math
 from numbers import Integral, Real
+from types import UnionType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.errors import InputError
+
+
+def require_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """Refuse a `value` that is not a `kind`, which `wanted` puts into words."""
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1) -> int:

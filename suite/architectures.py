@@ -12,7 +12,7 @@ from ibpbench.backends import layers as kinds
 from ibpbench.backends.layers import Layer, Shape
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
-from ibpbench.checks import whole_number
+from ibpbench.checks import require_type, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, require_known
 
@@ -147,6 +147,7 @@ def build_network(
 
     `model` is "two-layer", "mlp", "cnn" or a list of layers, as in an experiment file.
     """
+    require_type("data", data, Dataset, "a Dataset")
     return Architecture(model, width, depth, init).build(data.shape, len(data.classes), seed)
 
 

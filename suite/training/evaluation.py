@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.inputs import check_network
 from ibpbench.backends.networks import Net
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
@@ -14,6 +15,7 @@ def labels_for(net: Net, data: Dataset) -> NDArray[Any]:
     """The labels of `data` as `net` takes them: ±1 for one output, class indices for several."""
     if not isinstance(data, Dataset):
         raise InputError(f"data must be a Dataset, not {type(data).__name__}: use Dataset(x, y)")
+    check_network(net)
     if net.outputs == 1:
         return data.y
     if len(data.classes) == net.outputs:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.networks import Net
 from ibpbench.backends.trainer import Trainer
+from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
@@ -32,6 +33,9 @@ def train(
     diagnostics: Diagnostics | None = None,
 ) -> Run:
     """Train a copy of `net` on `data`, and leave `net` as it is."""
+    require_type("recipe", recipe, Recipe, "a Recipe")
+    check_backend(backend)
+    labels_for(net, data)  # refuses a wrong net or data before the probe reads them
     probe = probe_for(diagnostics, net, data, recipe, backend)
     training = Training(net, data, recipe, backend=backend, probe=probe)
     for _ in training.epochs():
@@ -97,7 +101,10 @@ class Training:
         recipe, net = self._recipe, self._trainer.network()
         trend = LossTrend(self.history.rows[0]["loss"], self._late_loss)
         at_target = recipe.eps == 0 or recipe.warmup + recipe.ramp <= self.epoch
-        status = judge(self._target_margins(), self._labels, trend, at_target=at_target)
+        radius = self.history.rows[-1]["train_eps"]
+        trained = self._trainer.margins([radius])[0] if radius < recipe.eps else None
+        margins = self._target_margins()
+        status = judge(margins, self._labels, trend, at_target=at_target, trained=trained)
         return Run(net, "diverged" if net is None else status, self.history.arrays())
 
     def _is_over(self) -> bool:

@@ -25,12 +25,19 @@ class LossTrend(NamedTuple):
 
 
 def judge(
-    margins: NDArray[Any], labels: NDArray[np.int64], trend: LossTrend, *, at_target: bool = True
+    margins: NDArray[Any],
+    labels: NDArray[np.int64],
+    trend: LossTrend,
+    *,
+    at_target: bool = True,
+    trained: NDArray[Any] | None = None,
 ) -> Status:
     """The status of a run that ends with `margins` (n, rivals) at its target ε.
 
     - converged: every example is certified.
-    - diverged: the loss is not finite, or is 100 times what it was at the start.
+    - diverged: the loss is not finite, or is 100 times what it was at the start. A run that was
+      training at a smaller radius is held to the loss of its margins there, `trained`: sound
+      training at one radius can raise the loss at a larger one without limit.
     - collapsed: 98% of some class is uncertified, and the loss has stopped falling. A run that was
       not yet training `at_target` has not had the chance to collapse there.
     - unfinished: anything else.
@@ -38,7 +45,8 @@ def judge(
     certified, loss = is_certified(margins), mean_loss(margins)
     if certified.all():
         return "converged"
-    if not np.isfinite(margins).all() or loss > _BLOWN_UP * max(trend.initial, math.log(2)):
+    own_loss = loss if trained is None else mean_loss(trained)
+    if not np.isfinite(margins).all() or own_loss > _BLOWN_UP * max(trend.initial, math.log(2)):
         return "diverged"
     lost_class = any(
         np.mean(~certified[labels == label]) >= _NEARLY_ALL for label in np.unique(labels)

@@ -60,6 +60,14 @@ def test_operations(operation, change, cause):
         (lambda: ib.get_backend().bounds(NET, X, X[:2]), r"upper has shape \(2, 4\)"),
         (lambda: ib.get_backend("numpy").gram(THREE_CLASSES, X, [0] * 3, eps=0), "torch or jax"),
         (lambda: ib.get_backend("numpy").differentiable(NET), "torch or jax"),
+        (lambda: ib.get_backend().differentiable("net"), "TwoLayerNet or a Network, not str"),
+        (lambda: ib.Network(4, ib.Dense(X)), "layers must be a list of layers, not Dense"),
+        (lambda: ib.Network(4, [ib.Dense(X, frozen="no")]), "frozen must be true or false"),
+        (lambda: ib.build_network("mlp", X, width=2), "data must be a Dataset, not ndarray"),
+        (
+            lambda: ib.gradient_flow(NET, ib.Dataset(X, Y), eps=0, time=1, backend="torch"),
+            "backend must be what get_backend returns, not str",
+        ),
     ],
 )
 def test_networks_and_backends(make, cause):

@@ -104,6 +104,31 @@ def test_status_on_real_digits(settings, status):
     assert ib.train(net, data, recipe, backend=TORCH).status == status
 
 
+@pytest.mark.parametrize("settings", [{"train_eps": 0}, {"warmup": 100}])
+def test_a_loss_that_grows_only_beyond_the_radius_trained_at_is_not_divergence(settings):
+    net, data = ib.Network(1, [ib.Dense([[0.0]])]), ib.Dataset([[1.0], [-1.0]], [1, -1])
+    recipe = ib.Recipe(eps=20, epochs=4, lr=10, **settings)
+    run = ib.train(net, data, recipe, backend=TORCH)
+    assert run.history["loss"][-1] > 100 * run.history["loss"][0]
+    assert run.history["clean_error"][-1] == 0
+    assert run.status == ("unfinished" if recipe.warmup else "collapsed")
+
+
+def test_a_loss_that_blows_up_at_the_radius_trained_at_is_divergence():
+    recipe = ib.Recipe(eps=0.02, train_eps=0.01, epochs=1, batch_size=None, lr=1e9)
+    run = ib.train(NET, DATA, recipe, backend=NUMPY)
+    assert np.isfinite(run.history["loss"][-1])
+    assert run.status == "diverged"
+
+
+@pytest.mark.parametrize("diagnostics", [None, ib.Diagnostics()])
+@pytest.mark.parametrize("name", ["net", "data", "recipe", "backend"])
+def test_an_argument_of_the_wrong_type_is_named(name, diagnostics):
+    arguments = {"net": NET, "data": DATA, "recipe": ib.Recipe(), "backend": NUMPY}
+    with pytest.raises(ib.InputError, match=f"{name} must be .*, not str"):
+        ib.train(**arguments | {name: "torch"}, diagnostics=diagnostics)
+
+
 def test_a_run_that_overflows_is_diverged_and_stops(framework):
     net = ib.build_network("mlp", DATA, width=8, depth=3, init="he")
     run = ib.train(net, DATA, ib.Recipe(eps=0.01, lr=1e200, epochs=50), backend=framework)
