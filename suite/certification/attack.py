@@ -5,29 +5,25 @@ from functools import cached_property
 import numpy as np
 
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.networks import Net
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import InputError
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
 from ibpbench.suite.certification.prover import Mask, Prover
 from ibpbench.suite.certification.rounding import Floats, inner_box
-from ibpbench.suite.training.evaluation import labels_for
+from ibpbench.suite.training.evaluation import check_data, labels_for
 
 
 class Problem:
     """A classifier and its checked examples `x` (n, d), with the tools that judge them."""
 
     def __init__(self, net: Net, data: Dataset, clip: Clip, backend: Backend) -> None:
-        if not isinstance(data, Dataset):
-            raise InputError(f"data must be a Dataset, not {type(data).__name__}")
-        if not isinstance(backend, Backend):
-            raise InputError(f"backend must come from get_backend, not be {backend!r}")
+        check_data(net, data)
+        check_backend(backend)
         self.x = check_examples(net, data.x, data.name)
-        _require_same_layout(net, data)
         self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
         self.classes = check_labels(net, labels_for(net, data), len(data))
         self.claim = Claim.of_classifier(net.outputs)
@@ -65,16 +61,6 @@ class Problem:
         pgd = Pgd(self.model, self.net.outputs, self.claim, effort)
         found = pgd.search(targets, confirm, progress=progress)
         return {int(rows[box]): point for box, point in found.items()}
-
-
-def _require_same_layout(net: Net, data: Dataset) -> None:
-    """Refuse images that the network would read scrambled, as one with its channels last does."""
-    given, taken = ([n for n in shape if n > 1] for shape in (data.shape, net.input_shape))
-    if len(given) > 1 and len(taken) > 1 and given != taken:
-        raise InputError(
-            f"{data.name} has images of shape {data.shape}, channels first, but the network takes "
-            f"{net.input_shape}: give the examples flat, in the network's order"
-        )
 
 
 def attack_error(

@@ -12,15 +12,14 @@ from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.instances import INSTANCES_FILE, MODEL_FILE, write_instances
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.verdicts import certify_at
-from ibpbench.suite.cli.certify import (
+from ibpbench.suite.cli.example_options import (
     EFFORT_FLAGS,
     EXAMPLE_FLAGS,
     add_model_and_example_options,
     effort_from_options,
     problem_from_options,
-    refuse_flags,
 )
-from ibpbench.suite.cli.flow import plain_warnings
+from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
 from ibpbench.suite.formats.models import NATIVE_SUFFIX, ONNX_SUFFIX, load_model, save_model
 from ibpbench.suite.reports.escaping import plain
 

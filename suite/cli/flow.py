@@ -3,8 +3,6 @@
 import argparse
 import json
 import math
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -15,6 +13,7 @@ from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
+from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.reports.table import FORMATS
 from ibpbench.suite.training.flow import FlowRecipe, FlowRun, ToleranceWarning, integrate
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     data, _ = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
     net = TwoLayerNet.random(args.width, data.x.shape[1], args.seed)
     backend = backend_from_options(args)
-    with plain_warnings("flow"), _progress_bar(recipe.time) as progress:
+    with plain_warnings("flow", ToleranceWarning), _progress_bar(recipe.time) as progress:
         result = integrate(
             net, data, recipe, backend=backend, diagnostics=diagnostics, progress=progress
         )
@@ -76,15 +75,6 @@ def run(args: argparse.Namespace) -> int:
         _json(result) if args.format == "json" else flow_report(result, recipe, title, args.format)
     )
     return 0
-
-
-@contextmanager
-def plain_warnings(command: str, category: type[Warning] = ToleranceWarning) -> Iterator[None]:
-    """Show each warning of the block afterwards, as one line that quotes no source code."""
-    with warnings.catch_warnings(record=True, action="always", category=category) as caught:
-        yield
-    for warning in caught:
-        print(f"ibpbench {command}: warning: {warning.message}", file=sys.stderr)
 
 
 def _recipe(args: argparse.Namespace) -> FlowRecipe:

@@ -4,8 +4,10 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
+from difflib import get_close_matches
 
 from ibpbench import __version__
 from ibpbench.errors import InputError
@@ -55,4 +57,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"ibpbench.suite.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args(words)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        command = commands.choices[args.command]
+        flags = re.findall(r"--[\w-]+", command.format_help())
+        nearest = get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+        remedy = f"did you mean {nearest[0]}?" if nearest else "see --help"
+        parser.exit(2, f"{command.prog}: error: unknown argument {unknown[0]!r}: {remedy}\n")
+    return args

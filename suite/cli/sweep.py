@@ -25,6 +25,7 @@ from ibpbench.suite.sweep.processes import ProcessPool
 from ibpbench.suite.sweep.progress import say
 from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axis
 from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.training.recipe import Recipe
 
 # With no experiment named, any of these describes a grid of the user's own.
 _OWN_GRID = "model", "width", "depth", "method", "eps"
@@ -96,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     if experiment.description:
         say(f"Experiment {experiment.name}: {experiment.description}")
     say(f"Data: {data.summary.description}")
-    for warning in (*data.lopsided(), *_cut_short(specs)):
+    for warning in (*data.lopsided(), *_cut_short(specs), *_unsuited_rate(specs)):
         say(f"warning: {warning}")
     with closing(_pool(args, data, folder)) as pool:
         jobs = plan_jobs(experiment, specs, data, pool)
@@ -166,6 +167,15 @@ def _cut_short(specs: list[RunSpec]) -> Iterator[str]:
         yield (
             f"{count} of {len(specs)} runs end before their radius has risen to eps: "
             "give more epochs, or a shorter warmup and ramp"
+        )
+
+
+def _unsuited_rate(specs: list[RunSpec]) -> Iterator[str]:
+    at_default = [spec for spec in specs if spec.settings().get("lr") == Recipe.lr]
+    if any(s.architecture.model != "two-layer" or s.optimizer.name == "adam" for s in at_default):
+        yield (
+            f"the default learning rate of {Recipe.lr:g} suits only SGD on the two-layer network: "
+            "try --optimizer adam --lr 0.002"
         )
 
 

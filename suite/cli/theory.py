@@ -7,14 +7,13 @@ from pathlib import Path
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
-from ibpbench.suite.cli.certify import refuse_flags
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
-from ibpbench.suite.cli.flow import plain_warnings
+from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
 from ibpbench.suite.reports.table import FORMATS
 from ibpbench.suite.theory.assessment import assess, rescale, stretch
 from ibpbench.suite.theory.findings import assessment_table
 from ibpbench.suite.theory.proof import ProofGrid, measure_proof
-from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.training.flow import FlowRecipe, ToleranceWarning
 
 _EPS, _WIDTH, _DELTA = 0.001, 2048, 0.1
 _PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (32, 128, 512, 2048), 32
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the table. The status is 0 whether or not the theorem applies."""
-    with plain_warnings("theory"):
+    with plain_warnings("theory", ToleranceWarning):
         (_show_proof if args.proof else _show_conditions)(args)
     return 0
 

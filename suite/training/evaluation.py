@@ -11,11 +11,21 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 
 
-def labels_for(net: Net, data: Dataset) -> NDArray[Any]:
-    """The labels of `data` as `net` takes them: ±1 for one output, class indices for several."""
+def check_data(net: Net, data: Dataset) -> None:
+    """Refuse what is no `Dataset`, and images that `net` would read scrambled once flattened."""
     if not isinstance(data, Dataset):
         raise InputError(f"data must be a Dataset, not {type(data).__name__}: use Dataset(x, y)")
     check_network(net)
+    given, taken = ([n for n in shape if n > 1] for shape in (data.shape, net.input_shape))
+    if len(given) > 1 and len(taken) > 1 and given != taken:
+        raise InputError(
+            f"{data.name} has images of shape {data.shape}, channels first, but the network takes "
+            f"{net.input_shape}: give the examples flat, in the network's order"
+        )
+
+
+def labels_for(net: Net, data: Dataset) -> NDArray[Any]:
+    """The labels of `data` as `net` takes them: ±1 for one output, class indices for several."""
     if net.outputs == 1:
         return data.y
     if len(data.classes) == net.outputs:

@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.networks import Net
 from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import Instruments, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.training.evaluation import labels_for
+from ibpbench.suite.training.evaluation import check_data
 from ibpbench.suite.training.proximal import stable_step
 from ibpbench.suite.training.recipe import setting
 from ibpbench.suite.training.run import Run
@@ -105,7 +105,8 @@ def integrate(
     progress: Progress | None = None,
 ) -> FlowRun:
     """`gradient_flow` from a recipe. `progress(time, step)` goes back to 0 at each halving."""
-    labels_for(net, data)  # refuses what is not a Dataset before its examples are read
+    check_data(net, data)
+    check_backend(backend)
     grid = Grid.within(stable_step(data.x, recipe.eps), recipe.time, recipe.evaluations)
     start = partial(Trajectory, net, data, recipe.eps, backend=backend)
     fine = start(grid)

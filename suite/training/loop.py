@@ -16,7 +16,7 @@ from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.training.evaluation import labels_for, mean_loss
+from ibpbench.suite.training.evaluation import check_data, labels_for, mean_loss
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, optimizer_of
 from ibpbench.suite.training.run import Checkpoint, Run
@@ -35,7 +35,7 @@ def train(
     """Train a copy of `net` on `data`, and leave `net` as it is."""
     require_type("recipe", recipe, Recipe, "a Recipe")
     check_backend(backend)
-    labels_for(net, data)  # refuses a wrong net or data before the probe reads them
+    check_data(net, data)
     probe = probe_for(diagnostics, net, data, recipe, backend)
     training = Training(net, data, recipe, backend=backend, probe=probe)
     for _ in training.epochs():

@@ -140,6 +140,13 @@ def test_the_wrong_number_of_trained_arrays_is_refused(net, count):
         net.with_parameters([NET.w] * count)
 
 
+def test_images_of_another_layout_are_not_trained_on_scrambled():
+    net = ib.Network((4, 4, 3), [ib.Flatten(), ib.Dense(np.ones((1, 48)))])
+    images = ib.Dataset(np.zeros((2, 3, 4, 4)), [1, -1])
+    with pytest.raises(ib.InputError, match="channels first, but the network takes"):
+        ib.train(net, images, ib.Recipe(), backend=ib.get_backend())
+
+
 def test_a_wholly_frozen_network_can_be_bounded_but_not_trained():
     net, backend = ib.Network(4, [ib.Dense(np.ones((1, 4)), frozen=True)]), ib.get_backend()
     assert backend.margins(net, np.ones((1, 4)), [1], eps=0.5).tolist() == [2]

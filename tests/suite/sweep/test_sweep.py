@@ -117,6 +117,15 @@ def test_a_ramp_longer_than_its_run_is_warned_of(out):
     assert "warning: 1 of 4 runs end before their radius has risen" in said
 
 
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [("", False), ("--optimizer adam", True), ("--model mlp", True), ("--model mlp --lr 1", False)],
+)
+def test_the_default_rate_is_warned_of_where_it_does_not_suit(out, flags, warned):
+    said = sweep(f"--data synthetic --width 8 --epochs 1 {flags}", out).err
+    assert ("the default learning rate" in said) == warned
+
+
 def test_nothing_is_compiled_while_the_training_clock_runs(out, monkeypatch):
     """The warm-up, the ramp, the short last batch and the clean loss each need other code."""
     running, compiled, timing = [None], [], History.timing

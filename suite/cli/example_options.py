@@ -1,0 +1,60 @@
+"""The flags that `certify` and `export` share."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from ibpbench.backends.networks import Net
+from ibpbench.checks import non_negative
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.certification.attack import Problem
+from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.properties import PROPERTY_EFFORT
+from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
+from ibpbench.suite.cli.data_options import add_data_options, load_from_options
+
+EXAMPLE_FLAGS = ("eps", "clip", "split", "data", "classes", "label_column", "limit", "scale")
+EFFORT_FLAGS = ("restarts", "steps", "seed")
+
+
+def add_model_and_example_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for the model, the boxes, the attack and the backend."""
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .safetensors or .onnx file")
+    add("--eps", type=float, nargs="+", metavar="E", help="the radii, in the data's units")
+    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="cut each box to this range")
+    add("--split", choices=("train", "test"), help="(default: test, if the data has one)")
+    add_data_options(parser)
+    add = parser.add_argument_group("attack").add_argument
+    add("--no-attack", action="store_true", help="do not search for counterexamples")
+    for name, meaning in (("restarts", "descents in each box"), ("steps", "in each descent")):
+        usual, for_property = getattr(Effort, name), getattr(PROPERTY_EFFORT, name)
+        defaults = f"(default: {usual}; for a property, {for_property})"
+        add(f"--{name}", type=int, metavar="N", help=f"{meaning} {defaults}")
+    add("--seed", type=int, help=f"of the random starts (default: {Effort.seed})")
+    add_backend_options(parser)
+
+
+def effort_from_options(args: argparse.Namespace, default: Effort) -> Effort | None:
+    """How hard to attack, or None for not at all."""
+    given = {name: getattr(args, name) for name in EFFORT_FLAGS}
+    effort = replace(default, **{name: value for name, value in given.items() if value is not None})
+    return None if args.no_attack else effort
+
+
+def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[Problem, Dataset, str]:
+    """What the flags ask of `net`, its data, and a description of both."""
+    for eps in args.eps:
+        non_negative("--eps", eps)
+    train, test = load_from_options(args)
+    if args.split == "test" and test is None:
+        raise InputError(f"{train.name} has no test split: leave out --split")
+    data = train if args.split == "train" or test is None else test
+    problem = Problem(net, data, args.clip, backend_from_options(args))
+    sentences = [f"{args.model.name} on {data.description}"]
+    if len(data.classes) < net.outputs:
+        sentences.append(f"Each class is the output of that number, among {net.outputs}.")
+    clipped = "not clipped" if problem.clip is None else "clipped to [{:g}, {:g}]"
+    sentences.append(f"Boxes are {clipped.format(*problem.clip or ())}.")
+    return problem, data, " ".join(sentences)
