@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint install
+.PHONY: run test lint results install
 
 run: install
 	$(BIN)/ibpbench sweep
@@ -14,6 +14,9 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+results: install
+	$(BIN)/python -m results
 
 install: $(INSTALLED)
 

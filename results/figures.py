@@ -1,0 +1,102 @@
+"""The page's figures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ibpbench.suite.reports.groups import Group, split_by
+from ibpbench.suite.reports.panels import (
+    Sheet,
+    Trainings,
+    draw_history,
+    error_axis,
+    progress_axis,
+    value_axis,
+)
+from ibpbench.suite.reports.style import series_style, width_axis
+from results.study import TRAIN_ERROR, best_by_width, study
+
+_NUDGE = 1.07  # between neighbouring lines, so that equal errors stay visible
+
+
+def figures() -> dict[str, Figure]:
+    """Each figure, under the stem of its file's name."""
+    return {
+        "errors": _errors(),
+        "eigenvalues": _eigenvalues(),
+        "loss": _curves("loss", "mean IBP loss").figure,
+        "width": _lines_by_width(study("width"), "lr", "Error against learning rate, at ε = 0.01"),
+        "collapse": _lines_by_width(study("collapse"), "eps", "Error against a fixed radius"),
+    }
+
+
+def _errors() -> Figure:
+    groups = [*study("paper"), *best_by_width(study("rescue"))]
+    trainings, lines = Trainings(groups), split_by(groups, ["eps", "ramp"])
+    legend = {
+        label + ", Adam" * (line[0].settings["optimizer"] == "adam"): style
+        for (label, style), line in zip(trainings.legend(groups).items(), lines, strict=True)
+    }
+    heading = "At ε = 0.04 a ramp does what width cannot"
+    sheet = Sheet(heading, ["MNIST 2 v 5, after 70 epochs"], legend)
+    (axes,) = sheet.panels
+    for index, (line, style) in enumerate(zip(lines, legend.values(), strict=True)):
+        _draw_errors(axes, line, "width", style, _NUDGE ** (index - len(lines) // 2))
+    width_axis(axes, [group.settings["width"] for group in groups])
+    return sheet.figure
+
+
+def _eigenvalues() -> Figure:
+    sheet = _curves("lambda_min", "least eigenvalue of H(t)")
+    for axes in sheet.panels:
+        axes.set_yscale("symlog", linthresh=1e-3, linscale=0.6)
+        axes.set_yticks([0, 0.001, 0.01, 0.1, 1, 10], ["0", "0.001", "0.01", "0.1", "1", "10"])
+        axes.set_ylim(-3e-4, 10)
+    return sheet.figure
+
+
+def _curves(column: str, label: str) -> Sheet:
+    groups = study("paper")
+    trainings, widths = Trainings(groups), split_by(groups, ["width"])
+    legend = trainings.legend(groups, markers=False)
+    sheet = Sheet(f"The {label} in training", list(map(_width, widths)), legend, panel=(2.1, 2.3))
+    for axes, same_width in zip(sheet.panels, widths, strict=True):
+        for group in same_width:
+            draw_history(axes, group, column, trainings.style(group, markers=False))
+        progress_axis(axes, same_width)
+        value_axis(axes, label)
+    return sheet
+
+
+def _lines_by_width(groups: Sequence[Group], along: str, heading: str) -> Figure:
+    lines = split_by(groups, ["width"])
+    legend = {_width(line): series_style(index) for index, line in enumerate(lines)}
+    sheet = Sheet(heading, [""], legend)
+    (axes,) = sheet.panels
+    for line, style in zip(lines, legend.values(), strict=True):
+        _draw_errors(axes, line, along, style)
+    values = sorted({group.settings[along] for group in groups})
+    if along == "lr":
+        width_axis(axes, values, "learning rate")
+    else:
+        axes.set(xticks=values, xlabel="radius ε")
+    return sheet.figure
+
+
+def _width(groups: Sequence[Group]) -> str:
+    return f"width {groups[0].settings['width']:,}"
+
+
+def _draw_errors(
+    axes: Axes, groups: Sequence[Group], along: str, style: dict[str, Any], nudge: float = 1.0
+) -> None:
+    """The mean over seeds, with a bar from the least to the greatest."""
+    groups = sorted(groups, key=lambda group: group.settings[along])
+    x = [nudge * group.settings[along] for group in groups]
+    errors = [np.mean(group.by_seed(TRAIN_ERROR), axis=1) for group in groups]
+    axes.plot(x, [seeds.mean() for seeds in errors], **style)
+    axes.vlines(x, list(map(min, errors)), list(map(max, errors)), style["color"], linewidth=1)
+    error_axis(axes, "IBP-certified training error")
