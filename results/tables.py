@@ -49,7 +49,7 @@ def tables() -> dict[str, Table]:
         ),
         "cnn-tuning": _listing(
             study("cnn-tuning"),
-            ["lr", "train_eps"],
+            ["epochs", "ramp", "lr", "train_eps"],
             {
                 "clean validation": _error(error("clean", "validation")),
                 "IBP validation": _error(error("certified", "validation")),
