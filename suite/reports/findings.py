@@ -132,9 +132,9 @@ def _best(groups: Sequence[Group]) -> Iterator[str]:
         scored = [(value, g) for g in groups if (value := g.mean(measure)) is not None]
         parts = []
         sides = partition(scored, lambda pair: is_standard(pair[1].settings))
-        for standard, side in sorted(sides.items()):
-            lowest = min(value for value, _ in side)
-            best = [group for value, group in side if value == lowest]
+        lows = [(min(value for value, _ in side), standard) for standard, side in sides.items()]
+        for lowest, standard in sorted(lows):
+            best = [group for value, group in sides[standard] if value == lowest]
             name = "standard training" if standard else "IBP"
             if len(best) == 1 and not standard:
                 name = row_name(best[0], groups)

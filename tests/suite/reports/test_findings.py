@@ -42,6 +42,13 @@ def test_the_opposite_results_give_the_opposite_findings():
     assert "same status in 0 of 1 case, and their errors differ by at most 50.00 points" in text
 
 
+def test_standard_training_is_named_first_when_its_error_is_the_lowest():
+    runs = [record((1, 0), eval_eps=[0.01]), record((1, 0.2), eps=0.01, eval_eps=[0.01])]
+    assert said(runs)[-1].startswith(
+        "Lowest certified test error at ε=0.01: 2.00% (standard training), against 21.00% (IBP"
+    )
+
+
 def test_rows_that_differ_in_something_else_are_not_compared():
     runs = [
         record(),
