@@ -40,7 +40,7 @@ def _errors() -> Figure:
         label + ", Adam" * (line[0].settings["optimizer"] == "adam"): style
         for (label, style), line in zip(trainings.legend(groups).items(), lines, strict=True)
     }
-    heading = "At ε = 0.04 a ramp does what width cannot"
+    heading = "At ε = 0.04, Adam with a ramp does what width cannot"
     sheet = Sheet(heading, ["MNIST 2 v 5, after 70 epochs"], legend)
     (axes,) = sheet.panels
     for index, (line, style) in enumerate(zip(lines, legend.values(), strict=True)):

@@ -33,9 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=DEFAULT_RACES,
         metavar="RACE",
-        help=f"any of {', '.join(WIDTHS)} (default: {' '.join(DEFAULT_RACES)})",
+        help="step or gram, of the two-layer network; cnn or mlp, an Adam step; scaling, the time "
+        f"per neuron across widths (default: {' '.join(DEFAULT_RACES)})",
     )
-    parser.add_argument("--width", nargs="+", type=int, help="in place of each race's own widths")
+    own = "; ".join(f"{race} {' '.join(map(str, widths))}" for race, widths in WIDTHS.items())
+    parser.add_argument("--width", nargs="+", type=int, help=f"for every race (default: {own})")
     parser.add_argument("--depth", nargs="+", type=int, default=[2], help="the MLP's hidden layers")
     parser.add_argument(
         "--rounds", type=int, default=9, help="turns for each contender (default: 9)"
