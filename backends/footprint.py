@@ -50,5 +50,5 @@ def training_footprint(
 
 
 def gram_bytes(count: int, dtype: str) -> int:
-    """The size of the Gram matrix of `count` examples. Its partial sums take as much again."""
+    """The size of the Gram matrix of `count` examples."""
     return count * count * np.dtype(dtype).itemsize

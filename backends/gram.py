@@ -1,6 +1,7 @@
 """Gram matrices, computed as the blocks of their lower triangle."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, combinations_with_replacement
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from ibpbench.backends.layers import Array
 from ibpbench.backends.seam import Examples, Runtime
 
 Neurons: TypeAlias = Sequence[tuple[Any, Array]]  # some tiles, each with its output signs
+Block: TypeAlias = tuple[slice, slice, NDArray[Any]]  # rows, columns, entries
 
 
 class GramKernels(Protocol):
@@ -33,41 +35,38 @@ def two_layer_gram(
 ) -> NDArray[Any]:
     """H = [(y yᵀ) ∘ (X Xᵀ) ∘ (A Aᵀ) - ε (Q Aᵀ + A Qᵀ)] / m, which needs no Jacobian.
 
-    Q = A ∘ (s ∘ X sign(W)ᵀ - (ε/2) k), where k counts each neuron's nonzero weights. Both A Aᵀ and
-    the bracket with Q are sums over the `groups` of neurons; `spans` cuts up the examples.
+    Q = A ∘ (s ∘ X sign(W)ᵀ - (ε/2) k), where k counts each neuron's nonzero weights. H is a sum
+    over the `groups` of neurons, and `spans` cuts up the examples. X Xᵀ is computed again for each
+    group, so that the result is the only n × n array.
     """
     parts = [examples.block(rows) for rows in spans]
-    pairs = [(i, j) for i in range(len(spans)) for j in range(i + 1)]
-    overlap: dict[tuple[int, int], Array] = dict.fromkeys(pairs, 0)
-    cross: dict[tuple[int, int], Array] = dict.fromkeys(pairs, 0)
-    for neurons in groups:
+    signed = [part.x * part.y[:, None] for part in parts]
+
+    def terms(neurons: Neurons) -> Iterator[Block]:
         factors = [kernels.gram_factors(neurons, part, eps or None) for part in parts]
-        for i, j in pairs:
-            overlap[i, j] += kernels.product(factors[i][0], factors[j][0])
+        for j, i in combinations_with_replacement(range(len(spans)), 2):
+            term = kernels.product(signed[i], signed[j])
+            term *= kernels.product(factors[i][0], factors[j][0])
             if eps:
                 half = kernels.product(factors[i][1], factors[j][0])
                 other = half.T if i == j else kernels.product(factors[i][0], factors[j][1])
-                cross[i, j] += half + other
-        del factors  # before the next group's are made
+                term -= eps * (half + other)
+            yield spans[i], spans[j], runtime.get(term / width)
 
-    def lower_triangle() -> Iterator[tuple[slice, slice, NDArray[Any]]]:
-        signed = [part.x * part.y[:, None] for part in parts]
-        for i, j in pairs:
-            inner = kernels.product(signed[i], signed[j])
-            block = (inner * overlap.pop((i, j)) - eps * cross.pop((i, j))) / width
-            yield spans[i], spans[j], runtime.get(block)
-
-    return symmetric_from_blocks(len(examples.y), runtime.dtype, lower_triangle())
+    all_terms = chain.from_iterable(map(terms, groups))
+    return symmetric_from_blocks(len(examples.y), runtime.dtype, all_terms)
 
 
 def symmetric_from_blocks(
-    count: int, dtype: DTypeLike, lower_triangle: Iterable[tuple[slice, slice, NDArray[Any]]]
+    count: int, dtype: DTypeLike, lower_triangle: Iterable[Block]
 ) -> NDArray[Any]:
-    """The exactly symmetric (count, count) matrix with these (rows, columns, block) entries."""
-    matrix = np.empty((count, count), dtype)
+    """The exactly symmetric (count, count) matrix whose lower triangle is these blocks' sum."""
+    matrix = np.zeros((count, count), dtype)
+    below = []
     for rows, columns, block in lower_triangle:
-        if rows == columns:
-            matrix[rows, rows] = (block + block.T) / 2
-        else:
-            matrix[rows, columns], matrix[columns, rows] = block, block.T
+        matrix[rows, columns] += (block + block.T) / 2 if rows == columns else block
+        if rows != columns and (rows, columns) not in below:
+            below.append((rows, columns))
+    for rows, columns in below:
+        matrix[columns, rows] = matrix[rows, columns].T
     return matrix

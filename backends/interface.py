@@ -139,7 +139,7 @@ class Backend:
         )
 
     def require_room_for_gram(self, count: int, remedy: str = "take a subset of them") -> None:
-        """Refuse the Gram matrix of `count` examples unless it fits."""
+        """Refuse the Gram matrix of `count` examples unless it fits, with as much to work in."""
         size = gram_bytes(count, self.dtype)
         self.require_room(Footprint(size, size), f"the Gram matrix of {count:,} examples", remedy)
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.gram import symmetric_from_blocks
+from ibpbench.backends.gram import Block, symmetric_from_blocks
 from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.layers import (
     Array,
@@ -158,7 +158,7 @@ class LayeredModel:
             x, labels = examples.block(rows)
             return self.kernels.margin_gradients(layers, *box_around(x, eps, self._clip), labels)
 
-        def lower_triangle() -> Iterator[tuple[slice, slice, NDArray[Any]]]:
+        def lower_triangle() -> Iterator[Block]:
             for index, rows in enumerate(spans):
                 left = gradients(rows)
                 for columns in spans[: index + 1]:
