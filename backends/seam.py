@@ -66,7 +66,7 @@ class Tiling:
     examples: int = 256  # in one block
     neurons: int = 2048  # in one tile of the two-layer network
     gram_examples: int = 1024
-    gram_neurons: int = 2048  # in one product for a Gram matrix
+    gram_neurons: int = 4096  # in one product for a Gram matrix
 
 
 CPU_WORKSPACE = 2**28
