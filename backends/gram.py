@@ -62,11 +62,10 @@ def symmetric_from_blocks(
 ) -> NDArray[Any]:
     """The exactly symmetric (count, count) matrix whose lower triangle is these blocks' sum."""
     matrix = np.zeros((count, count), dtype)
-    below = []
     for rows, columns, block in lower_triangle:
-        matrix[rows, columns] += (block + block.T) / 2 if rows == columns else block
-        if rows != columns and (rows, columns) not in below:
-            below.append((rows, columns))
-    for rows, columns in below:
-        matrix[columns, rows] = matrix[rows, columns].T
+        if rows == columns:
+            matrix[rows, rows] += (block + block.T) / 2
+        else:
+            matrix[rows, columns] += block
+            matrix[columns, rows] += block.T
     return matrix
