@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
 from ibpbench.errors import InputError
+from ibpbench.suite.runs.defaults import with_defaults
 from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
 
 FORMAT = 1
@@ -31,7 +32,10 @@ def encode(record: RunRecord) -> str:
 
 
 def decode(text: bytes) -> RunRecord:
-    """The inverse of `encode`. Fields that a later release added to this format are left out."""
+    """The inverse of `encode`. Fields that a later release added to this format are left out.
+
+    Settings that an earlier release did not have take their frozen defaults.
+    """
     try:
         document = json.loads(text)
         if document["format"] > FORMAT:
@@ -40,6 +44,7 @@ def decode(text: bytes) -> RunRecord:
         if document["crc32"] != _checksum(run):
             raise DamagedError("its checksum does not match")
         parts = {
+            "settings": with_defaults(run["settings"]),
             "data": _known(DataSummary, run["data"]),
             "environment": _known(Environment, run["environment"]),
             "history": {name: list(map(float, column)) for name, column in run["history"].items()},

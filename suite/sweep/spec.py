@@ -15,6 +15,7 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import require_known
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.diagnostics.request import Diagnostics
+from ibpbench.suite.runs.defaults import without_defaults
 from ibpbench.suite.sweep.settings import AXES, METHODS
 from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.recipe import Recipe, optimizer_of
@@ -101,12 +102,9 @@ class RunSpec:
     def key(self, data_digest: str) -> str:
         """A name that differs whenever the settings, the data or the kind of device do.
 
-        Settings at their defaults are left out, so that a later release can add more.
+        Settings at their frozen defaults are left out, so that a later release can add more.
         """
-        settings = self.settings()
-        defaults = {name: axis.default for name, axis in AXES.items()}
-        defaults |= asdict(type(self.recipe)())
-        chosen = {name: value for name, value in settings.items() if value != defaults[name]}
+        chosen = without_defaults(self.settings())
         identity = json.dumps([chosen, self.device.partition(":")[0], data_digest], sort_keys=True)
         size = f"width{self.architecture.width}" if self.architecture.width else "layers"
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]

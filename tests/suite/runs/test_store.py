@@ -8,10 +8,11 @@ import pytest
 from ibpbench.errors import InputError
 from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
 from ibpbench.suite.runs.store import read_records, write_record
+from ibpbench.suite.sweep.spec import RunSpec
 
 RECORD = RunRecord(
     key="one",
-    settings={"eps": 0.1, "clip": [0.0, 1.0], "ramp": 0.0},
+    settings=RunSpec.from_settings({"eps": 0.1, "clip": [0, 1]}).settings(),
     data=DataSummary("données.csv", "<b>", "digest", ["猫", "dog"], 10, 0),
     environment=Environment("cpu", "a processor", "float32", {"numpy": "2"}),
     status="unfinished",
