@@ -1,9 +1,10 @@
-"""What is shipped, and which parts may import which."""
+"""What is shipped, that a checkout runs, and that the rules on imports can fail."""
 
-import ast
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -19,47 +20,81 @@ def files_in(folder):
     return [p for p in (ROOT / folder).rglob("*") if p.is_file() and "__pycache__" not in p.parts]
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module
+def checkout(folder, *, links):
+    """A copy of the sources. Without `links`, each is a file that holds its target, as in git."""
+    for name in *FOLDERS, "ibpbench":
+        skipped = shutil.ignore_patterns("__pycache__", *FOLDERS)
+        shutil.copytree(ROOT / name, folder / name, ignore=skipped)
+    for name in "pyproject.toml", "README.md", "LICENSE", ".importlinter":
+        shutil.copy(ROOT / name, folder)
+    for name in FOLDERS:
+        link = folder / "ibpbench" / name
+        (link.symlink_to if links else link.write_text)(f"../{name}")
+    return folder
 
 
-def importers_of(package):
-    sources = [path for folder in FOLDERS for path in files_in(folder) if path.suffix == ".py"]
-    return {
-        path.parent.relative_to(ROOT).as_posix()
-        for path in sources
-        if any(f"{name}.".startswith(f"{package}.") for name in imports_of(path))
-    }
+def python(code, cwd, *flags):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command = [sys.executable, *flags, "-c", code]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-def test_the_wheel_holds_every_file(tmp_path):
-    for folder in *FOLDERS, "ibpbench":
-        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
-    for name in "pyproject.toml", "README.md", "LICENSE":
-        shutil.copy(ROOT / name, tmp_path)
-    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
-    (wheel,) = (tmp_path / "dist").iterdir()
-    with zipfile.ZipFile(wheel) as archive:
-        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+def built(kind, sources):
+    result = python(f"import setuptools.build_meta as m; m.build_{kind}('dist')", sources)
+    assert result.returncode == 0, result.stderr
+    (wheel,) = (sources / "dist").iterdir()
+    return zipfile.ZipFile(wheel)
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_the_wheel_holds_every_file(tmp_path, links):
+    with built("wheel", checkout(tmp_path, links=links)) as wheel:
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     expected = {f"ibpbench/{p.relative_to(ROOT).as_posix()}" for f in FOLDERS for p in files_in(f)}
-    expected |= {f"ibpbench/{p.name}" for p in (ROOT / "ibpbench").iterdir() if p.is_file()}
+    expected |= {f"ibpbench/{p.name}" for p in (ROOT / "ibpbench").glob("*.*")}
     assert shipped == expected
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax"])
-def test_a_framework_is_imported_by_its_backend_and_the_baselines_alone(framework):
-    assert importers_of(framework) == {f"backends/{framework}", "suite/speed"}
+@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize("installed", [True, False])
+def test_a_checkout_runs_as_it_is_and_as_an_editable_install(tmp_path, links, installed):
+    sources, site = checkout(tmp_path / "sources", links=links), tmp_path / "site"
+    if installed:
+        with built("editable", sources) as wheel:
+            wheel.extractall(site)
+    # With -S, the libraries are found on this path, but the ibpbench installed among them is not.
+    code = f"""
+import site, sys
+site.addsitedir({str(site)!r})
+sys.path.append({sysconfig.get_path("purelib")!r})
+import ibpbench as ib
+from ibpbench.suite.sweep.experiment import load_experiment
+load_experiment("default"), ib.load_dataset("mnist-2v5", limit=2), ib.get_backend("numpy")
+for name in ib.Backend.__module__, ib.Dataset.__module__, ib.train.__module__:
+    print(sys.modules[name].__file__)
+"""
+    result = python(code, tmp_path if installed else sources, "-S")
+    assert result.returncode == 0, result.stderr
+    assert [Path(line).is_relative_to(sources) for line in result.stdout.splitlines()] == [True] * 3
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_imports_point_one_way(folder):
-    users = {path.split("/")[0] for path in importers_of(f"ibpbench.{folder}")}
-    assert users == {folder, "suite"}
+def test_the_import_linter_sees_through_the_links(tmp_path):
+    planted = {
+        "datasets/split.py": "ibpbench.backends.layers",
+        "backends/memory.py": "ibpbench.suite.files",
+        "suite/diagnostics/request.py": "ibpbench.suite.training.run",
+        "backends/numpy/runtime.py": "ibpbench.backends.jax.runtime",
+        "backends/gram.py": "torch",
+        "suite/training/run.py": "jax",
+    }
+    sources = checkout(tmp_path, links=True)
+    for path, module in planted.items():
+        (sources / path).write_text(f"import {module}\n")
+    result = python("from importlinter.cli import lint_imports as f; exit(f())", sources)
+    assert result.returncode == 1
+    for path, module in planted.items():
+        importer = path.removesuffix(".py").replace("/", ".")
+        assert f"{importer} -> {module} (l.1)" in " ".join(result.stdout.split())
 
 
 def test_help_imports_no_library():

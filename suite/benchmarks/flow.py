@@ -22,8 +22,8 @@ class Flow(Once):
 
         from ibpbench.backends.networks import TwoLayerNet
         from ibpbench.datasets.load import load_dataset
+        from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
         from ibpbench.suite.training.flow import FlowRecipe, integrate
-        from ibpbench.suite.training.proximal import flow_steps, flow_trainer, stable_step
 
         data = load_dataset("mnist-2v5", limit=EXAMPLES)
         net = TwoLayerNet.random(width, data.x.shape[1])

@@ -14,7 +14,7 @@ from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
 from ibpbench.suite.certification.prover import Mask, Prover
 from ibpbench.suite.certification.rounding import Floats, inner_box
-from ibpbench.suite.training.evaluation import check_data, labels_for
+from ibpbench.suite.evaluation import check_data, labels_for
 
 
 class Problem:

@@ -17,7 +17,7 @@ from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.rounding import Floats, outer_box
-from ibpbench.suite.training.evaluation import is_certified
+from ibpbench.suite.evaluation import is_certified
 
 # (examples, a rung of the ladder for each) → whether each is certified at that radius
 Test: TypeAlias = Callable[[Indices, Indices], Mask]

@@ -17,7 +17,7 @@ from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.radii import largest_radii
 from ibpbench.suite.certification.rounding import Floats, outer_box
-from ibpbench.suite.training.evaluation import is_certified
+from ibpbench.suite.evaluation import is_certified
 
 VERDICTS = ("certified", "undecided", "attacked", "misclassified")
 

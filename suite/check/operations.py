@@ -15,7 +15,7 @@ from ibpbench.backends.trainer import Steps, Trainer
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.problems import Problem
 from ibpbench.suite.check.tolerances import Kind
-from ibpbench.suite.training.evaluation import mean_loss
+from ibpbench.suite.evaluation import mean_loss
 
 Compute: TypeAlias = Callable[[Backend], Any]
 

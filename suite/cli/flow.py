@@ -15,9 +15,9 @@ from ibpbench.suite.cli.backend_options import add_backend_options, backend_from
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.reports.flow import flow_report
 from ibpbench.suite.reports.table import FORMATS
 from ibpbench.suite.training.flow import FlowRecipe, FlowRun, ToleranceWarning, integrate
-from ibpbench.suite.training.flow_report import flow_report
 from ibpbench.suite.training.trajectory import Progress
 
 _EXAMPLES = 128

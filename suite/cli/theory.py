@@ -9,10 +9,10 @@ from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
+from ibpbench.suite.proof import ProofGrid, measure_proof
 from ibpbench.suite.reports.table import FORMATS
+from ibpbench.suite.reports.theory import assessment_table
 from ibpbench.suite.theory.assessment import assess, rescale, stretch
-from ibpbench.suite.theory.findings import assessment_table
-from ibpbench.suite.theory.proof import ProofGrid, measure_proof
 from ibpbench.suite.training.flow import FlowRecipe, ToleranceWarning
 
 _EPS, _WIDTH, _DELTA = 0.001, 2048, 0.1
@@ -63,7 +63,7 @@ def _show_conditions(args: argparse.Namespace) -> None:
 
 
 def _show_proof(args: argparse.Namespace) -> None:
-    from ibpbench.suite.theory.proof_report import history_table, proof_table, save_proof_figure
+    from ibpbench.suite.reports.proof import history_table, proof_table, save_proof_figure
 
     refuse_flags(args, ("delta",), "does not go with --proof")
     given = {"time": args.time, "tol": args.tol}

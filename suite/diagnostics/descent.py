@@ -9,8 +9,8 @@ from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.suite.training.evaluation import mean_loss
-from ibpbench.suite.training.proximal import flow_steps, flow_trainer, stable_step
+from ibpbench.suite.evaluation import mean_loss
+from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
 
 _WINDOW = 2  # steps, over a kink and back. In a longer window the rate itself would fall
 _SHARE_OF_STABLE = 2**-6  # the step, when the run has none of its own

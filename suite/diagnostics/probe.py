@@ -1,7 +1,7 @@
 """From a request for diagnostics to a function that measures a network."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,8 @@ from ibpbench.suite.diagnostics.layers import layer_figures
 from ibpbench.suite.diagnostics.movement import movement_figures
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.diagnostics.spectrum import spectral_distance, spectrum_figures
+from ibpbench.suite.evaluation import labels_for
 from ibpbench.suite.theory.kernel import infinite_gram
-from ibpbench.suite.training.evaluation import labels_for
-
-if TYPE_CHECKING:
-    from ibpbench.suite.training.flow import FlowRecipe
-    from ibpbench.suite.training.recipe import Recipe
 
 # Measures the network at each evaluation. Its figures join that row of the history.
 Probe: TypeAlias = Callable[[Net], Mapping[str, float]]
@@ -30,11 +26,18 @@ Probe: TypeAlias = Callable[[Net], Mapping[str, float]]
 _SUBSET = "take a subset with --diagnostic-examples N, or Diagnostics(examples=N)"
 
 
+class Target(Protocol):
+    """What a probe reads of a recipe: the radius to certify, and its `clip` if it has one."""
+
+    @property
+    def eps(self) -> float: ...
+
+
 def probe_for(
     diagnostics: Diagnostics | None,
     initial: Net,
     data: Dataset,
-    recipe: "Recipe | FlowRecipe",
+    recipe: Target,
     backend: Backend,
 ) -> "Instruments | None":
     """The `Probe` of a run that began at `initial`, even if it now resumes from a checkpoint."""

@@ -7,9 +7,9 @@ from ibpbench.backends.inputs import check_clip
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import probe_for, require_room_for_spectrum
+from ibpbench.suite.evaluation import labels_for
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
-from ibpbench.suite.training.evaluation import labels_for
 from ibpbench.suite.training.recipe import Recipe
 from ibpbench.suite.training.schedule import step_shape
 

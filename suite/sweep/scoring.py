@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from ibpbench.backends.networks import Net
+from ibpbench.suite.evaluation import error_rate, labels_for, mean_loss
 from ibpbench.suite.runs.record import RunRecord, Score
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
-from ibpbench.suite.training.evaluation import error_rate, labels_for, mean_loss
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import Instruments, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.training.evaluation import check_data
-from ibpbench.suite.training.proximal import stable_step
+from ibpbench.suite.evaluation import check_data
+from ibpbench.suite.proximal import stable_step
 from ibpbench.suite.training.recipe import setting
 from ibpbench.suite.training.run import Run
 from ibpbench.suite.training.trajectory import Grid, Progress, Trajectory

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.suite.training.evaluation import error_rate, mean_loss
+from ibpbench.suite.evaluation import error_rate, mean_loss
 
 
 @dataclass

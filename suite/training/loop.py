@@ -16,7 +16,7 @@ from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.training.evaluation import check_data, labels_for, mean_loss
+from ibpbench.suite.evaluation import check_data, labels_for, mean_loss
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, optimizer_of
 from ibpbench.suite.training.run import Checkpoint, Run

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.suite.training.evaluation import is_certified, mean_loss
+from ibpbench.suite.evaluation import is_certified, mean_loss
 
 Status: TypeAlias = Literal["converged", "unfinished", "collapsed", "diverged"]
 

@@ -10,9 +10,9 @@ from ibpbench.backends.networks import Net
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import Probe
-from ibpbench.suite.training.evaluation import mean_loss
+from ibpbench.suite.evaluation import mean_loss
+from ibpbench.suite.proximal import flow_steps, flow_trainer
 from ibpbench.suite.training.history import History
-from ibpbench.suite.training.proximal import flow_steps, flow_trainer
 from ibpbench.suite.training.run import Run
 from ibpbench.suite.training.status import LATE, LossTrend, judge
 

@@ -10,13 +10,13 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.cli.main import main
+from ibpbench.suite.evaluation import labels_for
 from ibpbench.suite.reports import figures
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep.experiment import load_experiment
 from ibpbench.suite.sweep.grid import expand
 from ibpbench.suite.sweep.plan import Survey, load_data, plan_jobs
-from ibpbench.suite.training.evaluation import labels_for
 
 HERE = Path(__file__).parent
 MODELS = json.loads((HERE / "models.json").read_text())

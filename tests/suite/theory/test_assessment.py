@@ -6,8 +6,8 @@ import pytest
 
 from ibpbench.datasets.synthetic import MAX_EPS, synthetic
 from ibpbench.errors import InputError
+from ibpbench.suite.reports.theory import assessment_table, verdict
 from ibpbench.suite.theory import assess, rescale
-from ibpbench.suite.theory.findings import assessment_table, verdict
 from ibpbench.suite.theory.limits import theorem_limits
 
 

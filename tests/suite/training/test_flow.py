@@ -10,8 +10,8 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic
 from ibpbench.errors import InputError
+from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
 from ibpbench.suite.training.flow import FlowRecipe, ToleranceWarning, gradient_flow, integrate
-from ibpbench.suite.training.proximal import flow_steps, flow_trainer, stable_step
 from ibpbench.suite.training.trajectory import Grid
 
 EPS = 0.02

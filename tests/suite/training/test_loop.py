@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.training.evaluation import labels_for
+from ibpbench.suite.evaluation import labels_for
 from ibpbench.suite.training.schedule import epoch_steps
 from ibpbench.suite.training.status import LossTrend, judge
 

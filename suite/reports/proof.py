@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
+from ibpbench.suite.proof import SCALING, Flow, PowerLaw, Proof
 from ibpbench.suite.reports import style
 from ibpbench.suite.reports.table import Table, percent
-from ibpbench.suite.theory.proof import SCALING, Flow, PowerLaw, Proof
 
 _HEADERS = {
     "gram_drift_infinite": "H(0) from\nH∞",

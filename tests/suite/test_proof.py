@@ -4,7 +4,7 @@ import pytest
 
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.synthetic import synthetic
-from ibpbench.suite.theory.proof import ProofGrid, fit_power_law, measure_proof
+from ibpbench.suite.proof import ProofGrid, fit_power_law, measure_proof
 from ibpbench.suite.training.flow import FlowRecipe
 
 

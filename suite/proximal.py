@@ -11,7 +11,7 @@ from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.trainer import Steps, Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.training.evaluation import labels_for
+from ibpbench.suite.evaluation import labels_for
 
 _EXTREME = 1e100
 
