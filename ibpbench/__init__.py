@@ -4,9 +4,14 @@ Only what `__all__` names is public.
 """
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# In a checkout without symbolic links, as on Windows, the links to the folders above are files.
+if Path(__file__).with_name("suite").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
 
 __all__ = [
     "AvgPool",
