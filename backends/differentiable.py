@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ibpbench.backends.inputs import check_example_shape, check_label_shape, check_labels
+from ibpbench.backends.layer_tree import trained, with_arrays
 from ibpbench.backends.layered import LayeredModel
-from ibpbench.backends.layers import Array, with_trained_arrays
+from ibpbench.backends.layers import Array
 from ibpbench.backends.networks import Net
 from ibpbench.errors import InputError
 
@@ -55,6 +56,6 @@ class Differentiable:
             return runtime.put(check_labels(self._net, values, count))
 
     def _call(self, kernel: Callable[..., Any], params: Sequence[Array], *arrays: Array) -> Any:
-        layers = with_trained_arrays(self._model.fixed, params)
+        layers = with_arrays(self._model.fixed, trained, params)
         with self._model.runtime.scope():
             return kernel(layers, *arrays)

@@ -10,14 +10,8 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.gram import Block, symmetric_from_blocks
 from ibpbench.backends.inputs import Clip, box_around
-from ibpbench.backends.layers import (
-    Array,
-    Dense,
-    Layer,
-    layer_arrays,
-    trained_arrays,
-    with_trained_arrays,
-)
+from ibpbench.backends.layer_tree import arrays_of, layer_arrays, trained, with_arrays
+from ibpbench.backends.layers import Array, Dense, Layer
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Network
 from ibpbench.backends.optimizers import State
@@ -82,8 +76,8 @@ class LayeredModel:
             replace(layer, **{name: runtime.put(a) for name, a in layer_arrays(layer).items()})
             for layer in layers
         ]
-        self.params = trained_arrays(on_device)
-        self.fixed = with_trained_arrays(on_device, [()] * len(self.params))  # () holds a place
+        self.params = arrays_of(on_device, trained)
+        self.fixed = with_arrays(on_device, trained, [()] * len(self.params))  # () holds a place
         tiling = runtime.tiling(math.prod(net.input_shape))
         self._workspace = tiling.workspace // runtime.dtype.itemsize
         # Two bounds, a centre, a radius and their gradients, for every unit.
@@ -94,7 +88,7 @@ class LayeredModel:
     @property
     def layers(self) -> Layers:
         """The layers with the present `params`."""
-        return with_trained_arrays(self.fixed, self.params)
+        return with_arrays(self.fixed, trained, self.params)
 
     def shaped(self, x: Array) -> Array:
         """Examples (n, d) as (n, *input_shape)."""
@@ -215,6 +209,6 @@ class _Step:
     def _take(self, state: State, fixed: Layers, batch: Examples, settings: Settings) -> State:
         eps = settings.eps if self.kind.robust else None
         kappa = settings.kappa if self.kind.mixed else None
-        layers = with_trained_arrays(fixed, state.params)
+        layers = with_arrays(fixed, trained, state.params)
         _, grads = self.objective(layers, batch, eps, kappa)
         return self.kind.optimizer.update(state, [g / len(batch.y) for g in grads], settings.lr)

@@ -4,23 +4,17 @@ Both hold NumPy arrays, which nothing in this package changes, and answer the sa
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layers import (
-    Dense,
-    Layer,
-    ReLU,
-    Shape,
-    trained_arrays,
-    with_trained_arrays,
-)
+from ibpbench.backends.layer_tree import arrays_of, trained, with_arrays
+from ibpbench.backends.layers import Dense, Layer, ReLU, Shape, example_shape, fitted_stack
 from ibpbench.backends.memory import require_memory
-from ibpbench.checks import finite_array, require_type, whole_number
+from ibpbench.checks import finite_array, whole_number
 from ibpbench.errors import InputError
 
 
@@ -28,8 +22,8 @@ from ibpbench.errors import InputError
 class Network:
     """A stack of `layers` that maps an example of `input_shape` to a vector of outputs.
 
-    `input_shape` is (features,) or (channels, height, width). `shapes[k]` is the shape that
-    layer k is given, and `shapes[-1]` that of the output.
+    `input_shape` is (features,), (channels, length) or (channels, height, width). `shapes[k]` is
+    the shape that layer k is given, and `shapes[-1]` that of the output.
     """
 
     input_shape: Shape
@@ -37,27 +31,12 @@ class Network:
     shapes: tuple[Shape, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        shape = tuple(whole_number("input_shape", side) for side in np.ravel(self.input_shape))
-        if len(shape) not in (1, 3):
-            raise InputError(
-                f"input_shape must be (features,) or (channels, height, width), not {shape}"
-            )
-        require_type("layers", self.layers, Iterable, "a list of layers")
-        layers, shapes = [], [shape]
-        for index, given in enumerate(self.layers):
-            if not isinstance(given, Layer):
-                raise InputError(f"layer {index} is {given!r}, which is not a layer")
-            try:
-                layer, shape = given.fitted(shape)
-            except InputError as error:
-                raise InputError(f"layer {index} ({type(given).__name__}): {error}") from None
-            layers.append(layer)
-            shapes.append(shape)
-        if not layers or len(shape) != 1:
+        layers, shapes = fitted_stack(self.layers, example_shape("input_shape", self.input_shape))
+        if not layers or len(shapes[-1]) != 1:
             raise InputError("a network must end in a vector: add a Flatten or a Dense layer")
         object.__setattr__(self, "input_shape", shapes[0])
-        object.__setattr__(self, "layers", tuple(layers))
-        object.__setattr__(self, "shapes", tuple(shapes))
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, "shapes", shapes)
 
     @property
     def outputs(self) -> int:
@@ -67,11 +46,11 @@ class Network:
     @property
     def parameters(self) -> tuple[NDArray[Any], ...]:
         """The trained arrays: the weight, then the bias, of each layer that is not frozen."""
-        return tuple(trained_arrays(self.layers))
+        return tuple(arrays_of(self.layers, trained))
 
     def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> "Network":
         """The same network with other trained arrays."""
-        return Network(self.input_shape, with_trained_arrays(self.layers, parameters))
+        return Network(self.input_shape, with_arrays(self.layers, trained, parameters))
 
     def as_network(self) -> "Network":
         """Itself, so that code need not ask which family it has."""

@@ -1,13 +1,23 @@
 """Where each public name is defined."""
 
 from ibpbench.backends.interface import Backend as Backend
+from ibpbench.backends.layers import Affine as Affine
 from ibpbench.backends.layers import AvgPool as AvgPool
+from ibpbench.backends.layers import BatchNorm as BatchNorm
+from ibpbench.backends.layers import Clamp as Clamp
 from ibpbench.backends.layers import Conv as Conv
 from ibpbench.backends.layers import Dense as Dense
 from ibpbench.backends.layers import Flatten as Flatten
+from ibpbench.backends.layers import LeakyReLU as LeakyReLU
 from ibpbench.backends.layers import MaxPool as MaxPool
 from ibpbench.backends.layers import Normalize as Normalize
+from ibpbench.backends.layers import Pad as Pad
+from ibpbench.backends.layers import Permute as Permute
 from ibpbench.backends.layers import ReLU as ReLU
+from ibpbench.backends.layers import Reshape as Reshape
+from ibpbench.backends.layers import Residual as Residual
+from ibpbench.backends.layers import Sigmoid as Sigmoid
+from ibpbench.backends.layers import Tanh as Tanh
 from ibpbench.backends.networks import Network as Network
 from ibpbench.backends.networks import TwoLayerNet as TwoLayerNet
 from ibpbench.backends.registry import get_backend as get_backend

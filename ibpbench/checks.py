@@ -41,6 +41,28 @@ def positive(name: str, value: object) -> float:
     return float(value)
 
 
+def finite_number(name: str, value: object) -> float:
+    """`value` as a finite float."""
+    value = _unwrapped(value)
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def fraction(name: str, value: object) -> float:
+    """`value` as a float from 0 to 1."""
+    number = finite_number(name, value)
+    if not 0 <= number <= 1:
+        raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
+    return number
+
+
+def switch(name: str, value: object) -> bool:
+    """`value` as a bool. Numbers and words are refused."""
+    require_type(name, value, bool | np.bool_, "true or false")
+    return bool(value)
+
+
 def real_array(name: str, value: ArrayLike) -> NDArray[Any]:
     """`value` as a float array: float32 and float64 are not copied, and the rest become float64."""
     try:

@@ -12,6 +12,7 @@ from ibpbench.backends import layers as kinds
 from ibpbench.backends.layers import Layer, Shape
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.windows import per_axis
 from ibpbench.checks import require_type, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, require_known
@@ -160,7 +161,7 @@ def _blank_layer(entry: Mapping[str, Any], shape: Shape, classes: int) -> Layer:
         size: Shape = (whole_number("units", options.pop("units", classes)), shape[0])
     else:
         channels = whole_number("channels", options.pop("channels"))
-        size = (channels, shape[0], *kinds.pair("kernel", options.pop("kernel")))
+        size = (channels, shape[0], *per_axis("kernel", options.pop("kernel"), 2))
     require_memory(4 * math.prod(size), "it", "choose a smaller one")
     bias = np.zeros(size[0], np.float32) if options.pop("bias", True) else None
     return (kinds.Dense if kind == "dense" else kinds.Conv)(

@@ -17,19 +17,9 @@ from jax import Array, lax
 
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.jax.products import convolution, product
+from ibpbench.backends.layer_tree import arrays_of, trained, with_arrays
 from ibpbench.backends.layered import LayeredModel, Layers
-from ibpbench.backends.layers import (
-    AvgPool,
-    Conv,
-    Dense,
-    Flatten,
-    Layer,
-    MaxPool,
-    Normalize,
-    ReLU,
-    trained_arrays,
-    with_trained_arrays,
-)
+from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, Layer, MaxPool, Normalize, ReLU
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Network
 from ibpbench.backends.optimizers import State
@@ -94,22 +84,22 @@ class Kernels:
         spans = blocks(count, max(_SMALLEST_SHARE, math.ceil(count / self.shares)))
 
         def loss(params: list[Array]) -> Array:
-            trial = with_trained_arrays(layers, params)
+            trial = with_arrays(layers, trained, params)
             shares = [jax.tree.map(itemgetter(rows), (batch, box)) for rows in spans]
             losses = [self._loss(trial, part, its_box, kappa) for part, its_box in shares]
             return jnp.stack(losses).sum()
 
-        return jax.value_and_grad(loss)(trained_arrays(layers))
+        return jax.value_and_grad(loss)(arrays_of(layers, trained))
 
     @_kernel
     def margin_gradients(self, layers: Layers, lower: Array, upper: Array, labels: Array) -> Array:
         def least_margin(params: list[Array], *example: Array) -> Array:
             batch = (array[None] for array in example)
-            margins = self.margins(with_trained_arrays(layers, params), *batch)[0]
+            margins = self.margins(with_arrays(layers, trained, params), *batch)[0]
             return margins[margins.argmin()]  # min() would share the gradient among ties
 
         per_example = jax.vmap(jax.grad(least_margin), in_axes=(None, 0, 0, 0))
-        grads = per_example(trained_arrays(layers), lower, upper, labels)
+        grads = per_example(arrays_of(layers, trained), lower, upper, labels)
         return jnp.concatenate([grad.reshape(len(labels), -1) for grad in grads], axis=1)
 
     def product(self, left: Array, right: Array) -> Array:

@@ -9,19 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ibpbench.backends.inputs import Clip
+from ibpbench.backends.layer_tree import arrays_of, trained, with_arrays
 from ibpbench.backends.layered import LayeredModel, Layers
-from ibpbench.backends.layers import (
-    AvgPool,
-    Conv,
-    Dense,
-    Flatten,
-    Layer,
-    MaxPool,
-    Normalize,
-    ReLU,
-    trained_arrays,
-    with_trained_arrays,
-)
+from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, Layer, MaxPool, Normalize, ReLU
 from ibpbench.backends.networks import Network
 from ibpbench.backends.optimizers import State
 from ibpbench.backends.seam import Examples, Runtime
@@ -75,8 +65,8 @@ class Kernels:
     def loss_and_grad(
         self, layers: Layers, batch: Examples, box: tuple[Tensor, Tensor] | None, kappa: Any
     ) -> tuple[Tensor, list[Tensor]]:
-        params = [array.detach().requires_grad_() for array in trained_arrays(layers)]
-        layers = with_trained_arrays(layers, params)
+        params = [array.detach().requires_grad_() for array in arrays_of(layers, trained)]
+        layers = with_arrays(layers, trained, params)
 
         def clean() -> Tensor:
             logits = self.outputs((*layers[:-1], _logit_layer(layers[-1])), batch.x)
@@ -97,10 +87,10 @@ class Kernels:
     ) -> Tensor:
         def least_margin(params: list[Tensor], *example: Tensor) -> Tensor:
             batch = (tensor[None] for tensor in example)
-            return self.margins(with_trained_arrays(layers, params), *batch)[0].min(0).values
+            return self.margins(with_arrays(layers, trained, params), *batch)[0].min(0).values
 
         per_example = torch.func.vmap(torch.func.grad(least_margin), in_dims=(None, 0, 0, 0))
-        grads = per_example(trained_arrays(layers), lower, upper, labels)
+        grads = per_example(arrays_of(layers, trained), lower, upper, labels)
         return torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:

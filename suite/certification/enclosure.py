@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from ibpbench.backends.layer_tree import layer_arrays
 from ibpbench.backends.layers import (
     AvgPool,
     Conv,
@@ -23,7 +24,6 @@ from ibpbench.backends.layers import (
     Normalize,
     ReLU,
     Shape,
-    layer_arrays,
 )
 from ibpbench.backends.memory import blocks, require_memory
 from ibpbench.backends.networks import Network

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layers import Conv, Dense, Layer, layer_arrays
+from ibpbench.backends.layer_tree import layer_arrays
+from ibpbench.backends.layers import Conv, Dense, Layer
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.numpy.layered import Kernels
 from ibpbench.checks import finite_array

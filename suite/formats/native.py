@@ -4,30 +4,31 @@ A network's tensors are named "network.*" and its one metadata key is "ibpbench.
 can carry other things beside it.
 """
 
+import itertools
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ibpbench.backends.layers import Layer, layer_arrays
+from ibpbench.backends.layer_tree import layer_arrays, leaves
+from ibpbench.backends.layers import KINDS, Layer, Residual
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.files import replacing
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
-VERSION = 1
+VERSION = 2  # 1 had fewer kinds of layer and fewer settings, and is read the same way
 _KEY = "ibpbench.network"
 _PREFIX = "network."
-_LAYERS = {kind.__name__.lower(): kind for kind in get_args(Layer)}
 
 
 def pack(net: Net) -> tuple[Tensors, dict[str, str]]:
@@ -40,7 +41,7 @@ def pack(net: Net) -> tuple[Tensors, dict[str, str]]:
         description = {"family": "layered", "input_shape": net.input_shape, "layers": layers}
         arrays = {
             f"{index}.{name}": array
-            for index, layer in enumerate(net.layers)
+            for index, layer in enumerate(leaves(net.layers))
             for name, array in layer_arrays(layer).items()
         }
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
@@ -112,8 +113,8 @@ def read_native(path: Path) -> Net:
 def _settings(layer: Layer) -> dict[str, Any]:
     names = [field.name for field in fields(layer) if field.name not in layer.array_names]
     settings = {name: getattr(layer, name) for name in names}
-    if "frozen" in settings:
-        settings["frozen"] = bool(settings["frozen"])
+    if isinstance(layer, Residual):
+        settings = {name: list(map(_settings, branch)) for name, branch in settings.items()}
     return {"type": type(layer).__name__.lower(), **settings}
 
 
@@ -121,13 +122,20 @@ def _build(description: dict[str, Any], arrays: Tensors) -> Net:
     require_known("family of network", description["family"], ("two-layer", "layered"))
     if description["family"] == "two-layer":
         return TwoLayerNet(arrays["w"], arrays["a"])
-    layers = []
-    for index, settings in enumerate(description["layers"]):
-        require_known("type of layer", settings["type"], _LAYERS)
-        kind = _LAYERS[settings.pop("type")]
-        held = {name: arrays.get(f"{index}.{name}") for name in kind.array_names}
-        layers.append(kind(**held, **settings))
+    numbers = itertools.count()
+    layers = [_layer(settings, arrays, numbers) for settings in description["layers"]]
     return Network(description["input_shape"], layers)
+
+
+def _layer(settings: dict[str, Any], arrays: Tensors, numbers: Iterator[int]) -> Layer:
+    """The inverse of `_settings`. Each layer but a residual block takes the next of `numbers`."""
+    require_known("type of layer", settings["type"], KINDS)
+    kind = KINDS[settings.pop("type")]
+    if kind is Residual:
+        branches = settings["body"], settings["shortcut"]
+        return Residual(*([_layer(inner, arrays, numbers) for inner in part] for part in branches))
+    index = next(numbers)
+    return kind(**{name: arrays.get(f"{index}.{name}") for name in kind.array_names}, **settings)
 
 
 def _checksum(description: dict[str, Any], arrays: Tensors) -> int:

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layers import AvgPool, Conv, Dense, MaxPool, ReLU, Shape, pair
+from ibpbench.backends.layers import AvgPool, Conv, Dense, MaxPool, ReLU, Shape
+from ibpbench.backends.windows import per_axis
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.onnx_chain import Chain
@@ -142,7 +143,7 @@ def _conv(node: Node, chain: Chain) -> None:
 
 
 def _pool(node: Node, chain: Chain) -> None:
-    kernel = pair("kernel_shape", node.attributes.get("kernel_shape"))
+    kernel = per_axis("kernel_shape", node.attributes.get("kernel_shape"), 2)
     stride, padding = _window(node, chain, kernel)
     if any(padding):
         node.refuse("pads" if "pads" in node.attributes else "auto_pad")
@@ -155,7 +156,7 @@ def _pool(node: Node, chain: Chain) -> None:
 def _window(node: Node, chain: Chain, kernel: Shape) -> tuple[Shape, Shape]:
     """The stride and the padding, which must be the same on opposite sides."""
     node.require(dilations=[1, 1])
-    stride = pair("strides", node.attributes.get("strides", 1))
+    stride = per_axis("strides", node.attributes.get("strides", 1), 2)
     mode = node.attributes.get("auto_pad", b"NOTSET")
     if mode in (b"NOTSET", b""):
         pads = node.attributes.get("pads", [0] * 4)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ibpbench import __version__
+from ibpbench.backends.layer_tree import layer_arrays
 from ibpbench.backends.layers import (
     AvgPool,
     Conv,
@@ -19,7 +20,6 @@ from ibpbench.backends.layers import (
     Normalize,
     ReLU,
     Shape,
-    layer_arrays,
 )
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.errors import InputError

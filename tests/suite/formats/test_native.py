@@ -10,6 +10,7 @@ from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.errors import InputError, UnavailableError
 from ibpbench.suite.formats.models import load_model, save_model
 from ibpbench.suite.formats.native import pack, write_tensors
+from tests.backends.random_networks import random_network
 from tests.suite.formats.samples import every_layer
 
 
@@ -22,7 +23,7 @@ def assert_same(left, right):
     assert type(left) is type(right)
     for field in fields(left):
         ours, theirs = getattr(left, field.name), getattr(right, field.name)
-        if field.name == "layers":
+        if field.name in ("layers", "body", "shortcut"):
             for pair in zip(ours, theirs, strict=True):
                 assert_same(*pair)
         elif isinstance(ours, np.ndarray):
@@ -35,6 +36,13 @@ def assert_same(left, right):
     "net", [TwoLayerNet.random(5, 3), every_layer(), every_layer(dtype=np.float64)]
 )
 def test_everything_is_kept(net, path):
+    save_model(net, path)
+    assert_same(load_model(path), net)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_kind_of_layer_is_kept(seed, path):
+    net, _, _ = random_network(seed)
     save_model(net, path)
     assert_same(load_model(path), net)
 
@@ -74,8 +82,8 @@ def test_damage_is_named(damage, path):
 
 
 def test_newer_and_foreign_files_are_refused(path):
-    write_tensors(path, {}, {"ibpbench.network": json.dumps({"version": 2})})
-    with pytest.raises(InputError, match=r"version 2.*upgrade"):
+    write_tensors(path, {}, {"ibpbench.network": json.dumps({"version": 3})})
+    with pytest.raises(InputError, match=r"version 3.*upgrade"):
         load_model(path)
     write_tensors(path, {"weight": np.ones(1)}, {})
     with pytest.raises(InputError, match="holds no ibpbench network"):
