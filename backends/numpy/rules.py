@@ -182,7 +182,8 @@ def _padded(x: Floats, amounts: Borders, value: Any = 0) -> Floats:
     """`x` with its last axes padded by `value`, and cropped where an amount is negative."""
     added = [(0, 0)] * (x.ndim - len(amounts)) + [(max(a, 0), max(b, 0)) for a, b in amounts]
     kept = [slice(max(-before, 0), min(after, 0) or None) for before, after in amounts]
-    return np.pad(x, added, constant_values=value)[(..., *kept)]
+    # In the type of `x`: among fractions, an int64 zero would make their products overflow.
+    return np.pad(x, added, constant_values=np.array(value, x.dtype))[(..., *kept)]
 
 
 def _negated(amounts: Borders) -> Borders:

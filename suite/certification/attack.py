@@ -1,13 +1,16 @@
 """Attacking a classifier's examples, which bounds its robust error from below."""
 
+import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
-from ibpbench.backends.interface import Backend, check_backend
+from ibpbench.backends.interface import REFERENCE, Backend, check_backend
 from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.networks import Net
+from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.claims import Claim, Indices
@@ -25,8 +28,8 @@ class Problem:
         check_backend(backend)
         self.x = check_examples(net, data.x, data.name)
         self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
+        self.claim = Claim.of_classifier(net.outputs)  # first: it refuses absurdly many outputs
         self.classes = check_labels(net, labels_for(net, data), len(data))
-        self.claim = Claim.of_classifier(net.outputs)
 
     @cached_property
     def prover(self) -> Prover:
@@ -37,6 +40,18 @@ class Problem:
     def model(self) -> LayeredModel:
         """The network on the backend's device, for searches."""
         return self.backend.layered(self.net)
+
+    def detach(self) -> None:
+        """Take a copy of the caller's weights, and drop the tools that were built on them."""
+        self.__dict__ = self._without_tools()
+        self.net = copy.deepcopy(self.net)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The backend only searches, and it may be missing where the pickle is opened.
+        return self._without_tools() | {"backend": get_backend(REFERENCE)}
+
+    def _without_tools(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name not in ("prover", "model")}
 
     def misclassified(self, suspects: Mask) -> Mask:
         """(n,): those of `suspects` (n,) whose class provably does not beat every other."""

@@ -7,6 +7,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.memory import require_memory
+
 Indices: TypeAlias = NDArray[np.int64]
 
 
@@ -27,6 +29,9 @@ class Claim:
     def of_classifier(cls, outputs: int) -> Self:
         """Case c: class c beats each other class. One output stands for the logits (f, 0)."""
         classes = max(2, outputs)
+        require_memory(
+            32 * classes**2, f"comparing {classes:,} classes", "choose a smaller network"
+        )
         own, places = np.indices((classes, classes - 1))
         rivals = places + (places >= own)
         return cls(own, rivals, (Decimal(0),) * (classes - 1), (False,) * (classes - 1))

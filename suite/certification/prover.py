@@ -1,27 +1,17 @@
 """The only source of verdicts: proofs that a claim holds on a box, or that it fails at a point."""
 
-import math
-from dataclasses import replace
-from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layer_tree import layer_arrays
-from ibpbench.backends.layers import Conv, Dense, Layer
-from ibpbench.backends.networks import Net, Network
-from ibpbench.backends.numpy.layered import Kernels
-from ibpbench.checks import finite_array
+from ibpbench.backends.networks import Net
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.enclosure import Enclosure
+from ibpbench.suite.certification.exact import Fractions, exact_outputs, fractions
 from ibpbench.suite.certification.rounding import Floats, floats_around
 
 Mask: TypeAlias = NDArray[np.bool_]
-
-EXACT_LIMIT = 20_000  # operations in a forward pass: a tenth of a second in fractions
-
-_fractions: Any = np.frompyfunc(Fraction, 1, 1)
 
 
 class Prover:
@@ -49,33 +39,12 @@ class Prover:
         least, most = self._enclosure.differences(lower, upper, self.claim, cases)
         fails = np.where(self.claim.ties_hold, most < self._gap_below, most <= self._gap_below)
         refuted = np.asarray(fails.any(axis=1))
-        too_close = ~refuted & (least <= self._gap_above).any(axis=1)
-        if too_close.any() and _operations(self._net) <= EXACT_LIMIT:
-            refuted[too_close] = self._fails_exactly(points[too_close], cases[too_close])
+        too_close = np.flatnonzero(~refuted & (least <= self._gap_above).any(axis=1))
+        if too_close.size:
+            for row, outputs in exact_outputs(self._net, points[too_close]).items():
+                refuted[too_close[row]] = self._fails_exactly(outputs, cases[too_close[row], None])
         return refuted
 
-    def _fails_exactly(self, points: NDArray[Any], cases: Indices) -> Mask:
-        x = points.reshape(-1, *self._net.input_shape)
-        for layer in self._net.layers:
-            x = _apply_exactly(layer, x)
-        margins = self.claim.differences(x, cases) - _fractions(np.array(self.claim.gaps))
-        return np.where(self.claim.ties_hold, margins < 0, margins <= 0).any(axis=1)
-
-
-def _apply_exactly(layer: Layer, x: NDArray[Any]) -> NDArray[Any]:
-    """The reference's own rule, on fractions alone: a mean of ints would be a float."""
-    changes = {
-        name: _fractions(finite_array(name, array)) for name, array in layer_arrays(layer).items()
-    }
-    x = _fractions(x)
-    if isinstance(layer, Conv):  # the reference would pad with int64, which can overflow
-        borders = [(side, side) for side in (0, 0, *layer.padding)]
-        x, changes["padding"] = np.pad(x, borders, constant_values=_fractions(0)), (0, 0)
-    return Kernels().outputs((replace(layer, **changes),), x)
-
-
-def _operations(net: Network) -> int:
-    return sum(
-        math.prod(shape) * (layer.weight[0].size if isinstance(layer, Dense | Conv) else 1)
-        for layer, shape in zip(net.layers, net.shapes[1:], strict=True)
-    )
+    def _fails_exactly(self, outputs: Fractions, case: Indices) -> bool:
+        margins = self.claim.differences(outputs, case) - fractions(np.array(self.claim.gaps))
+        return bool(np.where(self.claim.ties_hold, margins < 0, margins <= 0).any())

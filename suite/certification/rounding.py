@@ -13,6 +13,10 @@ from ibpbench.errors import UnavailableError
 Floats: TypeAlias = NDArray[np.float64]
 Box: TypeAlias = tuple[Floats, Floats]
 
+# Added to whatever is not zero. Its square is far above anything that underflow can lose, and yet
+# an exact zero stays exact, which decides the ties of a dead network.
+FLOOR = 2.0**-400
+
 
 def outer_box(x: Floats, eps: Any, clip: Clip) -> Box:
     """The least box of floats that contains the exact ε-box around `x`: a proof's box."""

@@ -93,6 +93,7 @@ def certify(
     effort = Effort(restarts, steps, seed)
     problem = Problem(net, data, clip, get_backend(REFERENCE) if backend is None else backend)
     (result,) = certify_at(problem, [eps], effort if attack else None)
+    problem.detach()  # `radii` is found later, when the caller may have changed the weights
     return result
 
 

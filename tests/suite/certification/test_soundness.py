@@ -16,18 +16,9 @@ from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.enclosure import Enclosure
 from ibpbench.suite.certification.rounding import floats_around, inner_box, outer_box
 from ibpbench.suite.certification.verdicts import certify
-from tests.suite.certification.oracles import exact_box, exact_margins, fractions
+from tests.suite.certification.oracles import awkward, exact_box, exact_margins, fractions
 
 REFERENCE = get_backend("numpy")
-
-
-def awkward(rng, shape, scale):
-    """Numbers of wildly different sizes, with zeros and pairs that cancel."""
-    values = rng.normal(size=shape) * 10.0 ** rng.integers(-scale, scale + 1, shape)
-    flat = values.reshape(-1)
-    pairs = 2 * np.flatnonzero(rng.random(flat.size // 2) < 0.3)
-    flat[pairs + 1] = -flat[pairs]
-    return values * (rng.random(shape) < 0.85)
 
 
 def awkward_network(rng, scale):

@@ -1,3 +1,4 @@
+import pickle
 from decimal import Context, Decimal
 from pathlib import Path
 
@@ -108,6 +109,24 @@ def test_a_radius_is_certified_and_the_next_is_not(solved, backend):
         for eps, certified in ((radius, True), (following, False)):
             verdicts = certify(net, data.take([index]), eps=eps, attack=False).verdicts
             assert (verdicts[0] == "certified") == certified
+
+
+def test_a_result_outlives_changes_to_what_it_was_given(backend):
+    weight, x = np.array([[1.0]]), np.array([[0.5]])
+    net = Network((1,), [Dense(weight, [0.5])])
+    result = certify(net, Dataset(x, [1]), eps=2, backend=backend)
+    weight *= 10
+    x += 1
+    assert result.radii.tolist() == [0.9999]
+
+
+def test_a_result_pickles_before_and_after_its_radii_are_read(backend):
+    result = certify(LOOSE, FOUR, eps=0.1, backend=backend)
+    before, radii, after = pickle.dumps(result), result.radii, pickle.dumps(result)
+    for copy in map(pickle.loads, (before, after)):
+        assert copy.verdicts.tolist() == result.verdicts.tolist()
+        assert copy.counterexamples == result.counterexamples
+        assert copy.radii.tolist() == radii.tolist()
 
 
 def test_radii_are_right_where_float32_is_not():
