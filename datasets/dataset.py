@@ -13,6 +13,8 @@ from ibpbench.checks import finite_array
 from ibpbench.datasets.labels import SIGNS, choose_classes, class_indices, label_names, listed
 from ibpbench.errors import InputError
 
+_BLOCK_VALUES = 2**18  # turned into floats at a time, for the digest
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -31,13 +33,13 @@ class Dataset:
     (n, d), (n, H, W) or (n, C, H, W), and neither scales it.
 
     Attributes:
-        x: (n, d) float64. Images are flattened with their channels first.
         shape: the shape of one example, (d,) or (C, H, W).
         labels: (n,) int64, indices into `classes`.
         classes: the classes' names.
     """
 
-    x: NDArray[np.float64]
+    # (n, d): bytes as they were read, or else `x` itself. `x` is exactly `_stored / _divisor`.
+    _stored: NDArray[np.uint8] | NDArray[np.float64]
     shape: tuple[int, ...]
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
@@ -52,7 +54,7 @@ class Dataset:
                 f"y must be +1 or -1, but holds {str(names[labels.argmin()])!r}: "
                 "for any other labels use Dataset.from_labels"
             )
-        self._adopt(np.array(examples, dtype=np.float64, order="C"), labels, SIGNS, Origin())
+        self._adopt(np.array(examples, _stored_type(examples), order="C"), labels, SIGNS, Origin())
 
     @classmethod
     def from_labels(
@@ -69,6 +71,14 @@ class Dataset:
         indices = class_indices(names, chosen)
         kept = indices >= 0
         return cls._of(examples[kept], indices[kept], chosen, Origin())
+
+    @cached_property
+    def x(self) -> NDArray[np.float64]:
+        """(n, d) float64. Images are flattened with their channels first.
+
+        Examples that came as bytes are kept so, in an eighth of the memory, until this is read.
+        """
+        return _read_only(self._scaled(self._stored))
 
     @cached_property
     def y(self) -> NDArray[np.float64]:
@@ -98,16 +108,20 @@ class Dataset:
         if len(self) > 1 and np.ptp(self.labels) == 0:  # as a limit leaves data sorted by class
             classes += f"; every example is of class {self.classes[self.labels[0]]!r}"
         scaling = "not scaled" if divisor == 1 else f"divided by {divisor:.15g}"
+        low, high = self._scaled(np.array([self._stored.min(), self._stored.max()]))
         return (
             f"{source}: {examples} of {size} values, {scaling}, "
-            f"in [{self.x.min():.4g}, {self.x.max():.4g}]; {classes}."
+            f"in [{low:.4g}, {high:.4g}]; {classes}."
         )
 
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of `x`, `shape` and `labels`, in hexadecimal."""
         digest = hashlib.sha256(repr((len(self), *self.shape)).encode())
-        digest.update(self.x.astype("<f8", copy=False).data)
+        values = self._stored.reshape(-1)
+        for start in range(0, values.size, _BLOCK_VALUES):
+            block = self._scaled(values[start : start + _BLOCK_VALUES])
+            digest.update(block.astype("<f8", copy=False).data)
         digest.update(self.labels.astype("<i8", copy=False).data)
         return digest.hexdigest()
 
@@ -120,26 +134,38 @@ class Dataset:
             raise InputError(f"cannot take from {len(self):,} examples: {reason}") from error
         if picked.ndim != 1 or not picked.size:
             raise InputError("take needs a slice or a list that picks at least one example")
-        x = self.x[picked].reshape(-1, *self.shape)
+        x = self._stored[picked].reshape(-1, *self.shape)
         return self._of(x, self.labels[picked], self.classes, self._origin)
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.labels)
 
     def __repr__(self) -> str:
         return f"<Dataset {self.description}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Unpickled arrays are writeable, so they go through the constructor again.
-        return self._of, (self.x.reshape(-1, *self.shape), self.labels, self.classes, self._origin)
+        x = self._stored.reshape(-1, *self.shape)
+        return self._of, (x, self.labels, self.classes, self._origin)
+
+    @property
+    def _divisor(self) -> float:
+        """What `_stored` has yet to be divided by."""
+        return self._origin.divisor if self._stored.dtype == np.uint8 else 1.0
+
+    def _scaled(self, stored: NDArray[Any]) -> NDArray[np.float64]:
+        return np.divide(stored, self._divisor, dtype=float) if stored.dtype == np.uint8 else stored
 
     @classmethod
     def _of(
         cls, x: NDArray[Any], labels: NDArray[np.int64], classes: tuple[str, ...], origin: Origin
     ) -> Self:
-        """Wrap checked arrays that nobody else holds, without a copy. For this package's use."""
+        """Wrap checked arrays that nobody else holds, without a copy. For this package's use.
+
+        Bytes have yet to be divided by the origin's divisor, and any other `x` has been.
+        """
         data = cls.__new__(cls)
-        data._adopt(np.ascontiguousarray(x, dtype=np.float64), labels, classes, origin)
+        data._adopt(np.ascontiguousarray(x, _stored_type(x)), labels, classes, origin)
         return data
 
     def _adopt(
@@ -161,6 +187,10 @@ def checked_examples(x: ArrayLike, count: int) -> NDArray[Any]:
     if len(array) != count:
         raise InputError(f"x holds {len(array):,} examples, but there are {count:,} labels")
     return array
+
+
+def _stored_type(x: NDArray[Any]) -> type[np.uint8 | np.float64]:
+    return np.uint8 if x.dtype == np.uint8 else np.float64
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

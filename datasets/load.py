@@ -1,5 +1,6 @@
 """Load a data set by name or path: read it, choose its classes and scale its values."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -87,14 +88,17 @@ class _Opened:
         rows = np.flatnonzero(labels >= 0)[: self.limit]
         if not rows.size:
             raise InputError(f"the {split} split of {self.name} has none of {listed(self.classes)}")
-        scaled = np.ascontiguousarray(x[rows], dtype=np.float64)
-        with np.errstate(over="ignore"):
-            scaled /= self.divisor
-        finite_array(f"x divided by the scale {self.divisor}", scaled)
+        x = x[rows]
+        # Bytes are divided only when they are used, unless that could overflow.
+        if x.dtype != np.uint8 or math.isinf(255 / self.divisor):
+            x = np.ascontiguousarray(x, dtype=np.float64)
+            with np.errstate(over="ignore"):
+                x /= self.divisor
+            finite_array(f"x divided by the scale {self.divisor}", x)
         if "test" in self.splits:
             notes = (f"{split} split", *notes)
         origin = Origin(self.name, notes, self.divisor)
-        return Dataset._of(scaled, labels[rows], self.classes, origin)
+        return Dataset._of(x, labels[rows], self.classes, origin)
 
 
 def _open(
