@@ -20,6 +20,11 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 _PREFIXES = {"train": "train", "test": "(t10k|test)"}
 
 
+def holds_idx(folder: Path) -> bool:
+    """Whether `folder`, or its `raw` folder, has a file that is named like an IDX file."""
+    return any(any(place.glob("*idx[0-9]-*")) for place in (folder, folder / "raw"))
+
+
 def read_idx_folder(folder: Path) -> Splits:
     """The splits in `folder`, or in its `raw` folder, where torchvision keeps them."""
     if (folder / "raw").is_dir() and not any(folder.glob("*idx*")):
@@ -33,7 +38,8 @@ def read_idx_folder(folder: Path) -> Splits:
             raise InputError(f"{found.name} has no file of {'labels' if images else 'images'}")
     if not splits:
         raise InputError(
-            "the folder holds no IDX files, such as train-images-idx3-ubyte.gz: "
+            "the folder holds no IDX files, such as train-images-idx3-ubyte.gz, and none of "
+            "CIFAR-10's, such as data_batch_1.bin: "
             "name a folder that does, an .npz file or a CSV file"
         )
     return splits

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from ibpbench.checks import finite_array, positive, whole_number
+from ibpbench.datasets.cifar import holds_cifar10, read_cifar10, read_cifar10_folder
 from ibpbench.datasets.csv_reader import read_csv
 from ibpbench.datasets.dataset import Dataset, Origin, checked_examples
-from ibpbench.datasets.idx import read_idx_folder
+from ibpbench.datasets.idx import holds_idx, read_idx_folder
 from ibpbench.datasets.labels import choose_classes, class_indices, label_names, listed
 from ibpbench.datasets.mnist import read_mnist, read_mnist_2v5
 from ibpbench.datasets.npz import read_npz
@@ -27,6 +28,7 @@ NAMED: dict[str, Callable[[], Splits]] = {
     "mnist-2v5": read_mnist_2v5,
     "synthetic": read_synthetic,
     "mnist": read_mnist,
+    "cifar10": read_cifar10,
 }
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
 _CHANNELS = (1, 3, 4)
@@ -44,8 +46,8 @@ def load_dataset(
     """Load one split of a data set. The result's `description` says what was done.
 
     Args:
-        source: "mnist-2v5", "synthetic", "mnist", or the path of a folder of IDX files, an .npz
-            file or a CSV file.
+        source: "mnist-2v5", "synthetic", "mnist", "cifar10", or the path of a folder of IDX or
+            CIFAR-10 files, an .npz file or a CSV file.
         split: "train" or "test". A file with no splits is a training split.
         classes: the labels to keep, in order; of two, the first is +1. By default all, sorted.
         label_column: for a CSV file, the column's name, its number from 1, "first" or "last".
@@ -130,7 +132,8 @@ def _reader(source: Source, label_column: str | int | None) -> tuple[str, Callab
     elif path.is_dir():
         folder = path.resolve()  # torchvision's MNIST/raw is better known by its parent
         name = (folder.parent if folder.name == "raw" else folder).name
-        read = partial(read_idx_folder, path)
+        is_cifar = holds_cifar10(path) and not holds_idx(path)
+        read = partial(read_cifar10_folder if is_cifar else read_idx_folder, path)
     elif not path.is_file():
         if isinstance(source, str) and source == path.stem:
             require_known("data set or folder", source, NAMED)
@@ -144,7 +147,7 @@ def _reader(source: Source, label_column: str | int | None) -> tuple[str, Callab
     else:
         raise InputError(
             f"cannot read {source}: give an uncompressed .csv file, an .npz file, "
-            "or the folder that holds IDX files"
+            "or the folder that holds IDX files or CIFAR-10's unpacked binary files"
         )
     if label_column is not None:
         raise InputError(f"--label-column is for CSV files, and {source} is not one: leave it out")

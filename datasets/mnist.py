@@ -1,17 +1,16 @@
 """MNIST: the digits 2 and 5 from the package, and all ten from a download that is made once."""
 
 import os
-import sys
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from numpy.typing import NDArray
 
+from ibpbench.datasets.download import cache_folder, cached
 from ibpbench.datasets.idx import read_idx
 from ibpbench.datasets.npz import read_npz
 from ibpbench.datasets.split import Split, Splits
-from ibpbench.errors import InputError, UnavailableError
 
 DEFAULT_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 
@@ -31,48 +30,14 @@ def read_mnist_2v5() -> Splits:
 
 def read_mnist() -> Splits:
     """All of MNIST, from the cache. Files that are not there yet are downloaded."""
-    cache = os.environ.get("IBPBENCH_CACHE") or "~/.cache/ibpbench"
-    folder = Path(cache).expanduser() / "mnist"
-    x_train, y_train, x_test, y_test = (_cached(folder, name) for name in SHA256)
+    x_train, y_train, x_test, y_test = map(_read_cached, SHA256)
     return {"train": Split(x_train, y_train), "test": Split(x_test, y_test)}
 
 
-def _cached(folder: Path, name: str) -> NDArray[Any]:
-    packed = folder / f"{name}.gz"
-    for path in (folder / name, packed):
-        if path.is_file():
-            try:
-                return read_idx(path, SHA256[name])
-            except InputError as error:
-                raise InputError(f"{error}, or delete {path} to have it downloaded") from error
-    return _download(packed, SHA256[name])
-
-
-def _download(path: Path, sha256: str) -> NDArray[Any]:
-    site = (os.environ.get("IBPBENCH_MNIST_URL") or DEFAULT_URL).rstrip("/")
-    url = f"{site}/{path.name}"
-    try:
-        from pooch import HTTPDownloader
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        print(f"Downloading {url}", file=sys.stderr)
-        # Only a whole, checked file takes its place in the cache.
-        with TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch) / path.name
-            HTTPDownloader(timeout=30)(url, str(partial), None)
-            array = read_idx(partial, sha256)
-            partial.replace(path)
-    except (ImportError, InputError, OSError) as error:
-        raise UnavailableError(
-            f"cannot download {url} ({_reason(error)}): "
-            f"put {', '.join(f'{name}.gz' for name in SHA256)} in {path.parent}, "
-            "or give --data a folder that holds them"
-        ) from error
-    return array
-
-
-def _reason(error: BaseException) -> str:
-    """A network error's first cause, which is far shorter than the errors that wrap it."""
-    while not isinstance(error, InputError) and error.__context__:
-        error = error.__context__
-    return str(error)
+def _read_cached(name: str) -> NDArray[Any]:
+    folder = cache_folder("mnist")
+    path = folder / (name if (folder / name).is_file() else f"{name}.gz")
+    site = os.environ.get("IBPBENCH_MNIST_URL") or DEFAULT_URL
+    files = ", ".join(f"{file}.gz" for file in SHA256)
+    remedy = f"put {files} in {folder}, or give --data a folder that holds them"
+    return cached(path, partial(read_idx, sha256=SHA256[name]), site, remedy)

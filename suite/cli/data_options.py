@@ -3,7 +3,7 @@
 import argparse
 
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.datasets.load import load_splits
+from ibpbench.datasets.load import NAMED, load_splits
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="SOURCE",
-        help="mnist-2v5, synthetic, mnist, a folder of IDX files, an .npz file or a CSV file",
+        help=f"{', '.join(NAMED)}, a folder of IDX or CIFAR-10 files, an .npz file or a CSV file",
     )
     group.add_argument(
         "--classes",

@@ -4,10 +4,7 @@ import gzip
 import hashlib
 import socket
 import sys
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.util import find_spec
-from threading import Thread
-from types import SimpleNamespace
 
 import pytest
 
@@ -21,27 +18,12 @@ needs_pooch = pytest.mark.skipif(find_spec("pooch") is None, reason="needs pooch
 
 
 @pytest.fixture(autouse=True)
-def site(tmp_path, monkeypatch):
-    files = {f"{name}.gz": gzip.compress(content) for name, content in idx_files().items()}
-    site = SimpleNamespace(files=files, requests=[], cache=tmp_path / "mnist")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            site.requests.append(self.path)
-            content = files.get(self.path.removeprefix("/"))
-            self.send_response(200 if content else 404)
-            self.end_headers()
-            self.wfile.write(content or b"")
-
+def site(server, tmp_path, monkeypatch):
+    server.files |= {f"{name}.gz": gzip.compress(content) for name, content in idx_files().items()}
+    server.cache = tmp_path / "mnist"
     sums = {name: hashlib.sha256(content).hexdigest() for name, content in idx_files().items()}
     monkeypatch.setattr(mnist, "SHA256", sums)
-    monkeypatch.setenv("IBPBENCH_CACHE", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        monkeypatch.setenv("IBPBENCH_MNIST_URL", f"http://127.0.0.1:{server.server_port}/")
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield site
-        server.shutdown()
+    return server
 
 
 @needs_pooch
