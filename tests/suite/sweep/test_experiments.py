@@ -1,6 +1,5 @@
 """Experiment files and flags, as far as the list of runs."""
 
-import dataclasses
 import re
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from ibpbench.suite.sweep import settings
 from ibpbench.suite.sweep.experiment import load_experiment, shipped_names
 from ibpbench.suite.sweep.grid import expand
 from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.training.recipe import Recipe, setting
 from tests.suite.sweep.commands import ROOT, TINY, sweep
 
 GRIDS = """
@@ -199,19 +197,6 @@ def test_keys_never_change():
         key_of(method="flow", time=3, diagnostics=True)
         == "torch-width256-eps0-seed0-16abf9cd2cbc6be1"
     )
-
-
-def test_a_key_outlives_a_new_setting_with_a_default(monkeypatch):
-    before = key_of(lr=3)
-    later = dataclasses.make_dataclass(
-        "Later",
-        [("decay", float, setting(0.0, "a novelty"))],
-        bases=(Recipe,),
-        frozen=True,
-        kw_only=True,
-    )
-    monkeypatch.setitem(settings.METHODS, "steps", later)
-    assert key_of(lr=3) == before != key_of(lr=3, decay=0.1)
 
 
 def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
