@@ -112,7 +112,7 @@ def _end(layer, same, other):
         case ib.Sigmoid():
             return each(_sigmoid)
         case ib.Tanh():
-            return each(lambda z: z if abs(z) < 1e-30 else 2 * _sigmoid(2 * z) - 1)
+            return each(lambda z: z - z**3 / 3 if abs(z) < 1e-30 else 2 * _sigmoid(2 * z) - 1)
         case ib.Flatten():
             return same.ravel()
         case ib.Reshape(shape):
