@@ -133,7 +133,9 @@ class Backend:
         """Refuse to train `net`, which is already in main memory, unless the rest fits too."""
         parameters = sum(array.size for array in net.parameters)
         tuned = isinstance(net, TwoLayerNet) and clip is None
-        footprint = training_footprint(parameters, x.size, self.dtype, optimizer, step, tuned=tuned)
+        footprint = training_footprint(
+            parameters, x.size, self.dtype, optimizer, step, tuned=tuned, gpu=self.device != "cpu"
+        )
         self.require_room(
             footprint, "training this network", held=sum(a.nbytes for a in net.parameters)
         )

@@ -13,7 +13,7 @@ from ibpbench.backends.seam import Examples, Settings, Step
 
 @dataclass
 class PythonLoop:
-    """A `Loop` for the CPU, where a call costs little beside the step. `take` gathers a batch."""
+    """The `Loop` of the CPU, and of a GPU's plain path. `take` gathers a batch."""
 
     step: Step
     fixed: Any

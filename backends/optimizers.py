@@ -21,6 +21,24 @@ class State(NamedTuple):
     steps_taken: Array
 
 
+def arrays_in(nest: Any) -> list[Array]:
+    """Every array in a `State`, or in a part of one."""
+    if not isinstance(nest, list | tuple):
+        return [nest]
+    return [array for part in nest for array in arrays_in(part)]
+
+
+def map_arrays(function: Callable[..., Array], *states: State) -> State:
+    """A state, in lists of its own, of `function` applied to the matching arrays of `states`."""
+
+    def mapped(*parts: Any) -> Any:
+        if not isinstance(parts[0], list | tuple):
+            return function(*parts)
+        return [mapped(*group) for group in zip(*parts, strict=True)]
+
+    return State(*mapped(*states))
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """A rule that turns the gradient of a batch's mean loss into a step.

@@ -41,6 +41,7 @@ class StepKind:
     optimizer: Optimizer
     robust: bool  # ε > 0
     mixed: bool  # ε > 0 and κ > 0
+    plain: bool = False  # whether to do without a GPU's custom kernels
 
 
 # (state, the model's `fixed`, a batch, settings) → the next state, perhaps in the old's memory.
@@ -55,7 +56,10 @@ class Loop(Protocol):
     def __call__(
         self, state: State, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
     ) -> State:
-        """Step on the examples `rows` (steps, batch), or on all, with `settings` (steps, 3)."""
+        """Step on the examples `rows` (steps, batch), or on all, with a row of `Settings` each.
+
+        The arrays of `state` may be overwritten, and so may those that an earlier call returned.
+        """
 
 
 @dataclass(frozen=True)
@@ -91,14 +95,17 @@ class Runtime(Protocol):
     def put(self, array: NDArray[Any]) -> Array:
         """A copy on the device: floats in `dtype`, and integers as indices."""
 
+    def refill(self, array: Array, values: NDArray[Any]) -> Array:
+        """`values` on the device in place of `array`: at the same address, if a graph needs it."""
+
     def get(self, array: Array) -> NDArray[Any]:
         """A NumPy array that may share memory with `array`, and so must not be kept."""
 
     def wait(self, arrays: Sequence[Array]) -> None:
         """Return once the device has computed `arrays`."""
 
-    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
-        """The quickest way to repeat `step` on this device."""
+    def loop(self, step: Step, fixed: Any, examples: Examples, *, plain: bool) -> Loop:
+        """What repeats `step`: one call after another if `plain`, or else a GPU's own loop."""
 
     def tiling(self, dim: int) -> Tiling:
         """Block sizes for this device, and examples of `dim` features."""
@@ -108,6 +115,9 @@ class Runtime(Protocol):
 
     def free_bytes(self) -> int:
         """The device memory that can still be taken."""
+
+    def release_memory(self) -> None:
+        """Give the device memory that the framework only caches back to other programs."""
 
     def peak_bytes(self) -> int | None:
         """The most memory that this process has held on the GPU; None on the CPU."""

@@ -13,7 +13,7 @@ gates, and the second finds the drift (b, μ) and moves the tile. Only gates out
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -87,7 +87,11 @@ def tile_size(width: int, largest: int) -> int:
 
 
 class TwoLayerModel:
-    """The `Model` of a `TwoLayerNet`. `features` picks the columns of x that the kernels read."""
+    """The `Model` of a `TwoLayerNet`. `features` picks the columns of x that the kernels read.
+
+    `custom` kernels share the layout of the others. They serve only a GPU's training steps, which
+    the trainer can try before it relies on them.
+    """
 
     def __init__(
         self,
@@ -96,6 +100,7 @@ class TwoLayerModel:
         net: TwoLayerNet,
         size: int,
         features: NDArray[np.int64] | slice = slice(None),
+        custom: TileKernels | None = None,
     ) -> None:
         self._kernels, self._runtime, self._features = kernels, runtime, features
         self._shape, self._size, self._spans = net.w.shape, size, blocks(net.width, size)
@@ -103,6 +108,7 @@ class TwoLayerModel:
         fitting = self._tiling.workspace // (4 * size * runtime.dtype.itemsize)
         block_size = max(1, min(self._tiling.examples, fitting))
         self._sweeps = _Sweeps(kernels, 1 / math.sqrt(net.width), block_size)
+        self._fast_sweeps = replace(self._sweeps, kernels=custom or kernels)
         self.params = self.to_device(net.parameters)
         self.fixed = [runtime.put(self._padded(net.a[span])) for span in self._spans]
 
@@ -153,7 +159,7 @@ class TwoLayerModel:
         return two_layer_gram(self._kernels, self._runtime, groups, width, examples, eps, spans)
 
     def step(self, kind: StepKind) -> Step:
-        return _Step(self._sweeps, kind)
+        return _Step(self._sweeps if kind.plain else self._fast_sweeps, kind)
 
     def _neurons(self) -> list[tuple[Tile, Array]]:
         return list(zip(self._sweeps.tiles(self.params), self.fixed, strict=True))

@@ -20,6 +20,15 @@ def framework(request):
     return ib.get_backend(request.param, dtype="float64")
 
 
+@pytest.fixture(params=["torch", "jax"])
+def rehearsed(request):
+    """Each framework in float64, taking its GPU's path on the CPU. See `tests.rehearsal`."""
+    from tests.rehearsal import rehearsal  # imports both frameworks
+
+    with rehearsal():
+        yield ib.get_backend(request.param, "cuda", "float64")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and ib.get_backend("torch", "auto").device == "cpu":
         pytest.skip("needs a GPU")

@@ -42,7 +42,7 @@ def scan_steps(
     rows: jax.Array | None,
     settings: jax.Array,
 ) -> State:
-    """The state after a step for each of `rows` (steps, batch) and `settings` (steps, 3)."""
+    """The state after a step for each of `rows` (steps, batch) and each row of `settings`."""
 
     def body(state: State, inputs: tuple[jax.Array | None, jax.Array]) -> tuple[State, None]:
         batch_rows, scalars = inputs

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.jax import cards
 from ibpbench.backends.jax.loops import ScanLoop, take
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
@@ -62,6 +63,10 @@ class Runtime:
         copy = np.array(array, self.dtype if array.dtype.kind == "f" else np.int32, order="C")
         return jax.device_put(copy, self._device, may_alias=False)
 
+    def refill(self, array: jax.Array, values: NDArray[Any]) -> jax.Array:
+        array.delete()  # so that the device never holds both
+        return self.put(values)
+
     def get(self, array: jax.Array) -> NDArray[Any]:
         # JAX caches the host's copy on the array, which for the weights would double their memory.
         return np.asarray(array if self._on_cpu else array.copy())
@@ -69,14 +74,12 @@ class Runtime:
     def wait(self, arrays: Sequence[jax.Array]) -> None:
         jax.block_until_ready(arrays)
 
-    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
-        if self._on_cpu:  # where the body of an XLA loop runs slower than the same code outside
-            return PythonLoop(step, fixed, examples, take)
-        return ScanLoop(step, fixed, examples)
+    def loop(self, step: Step, fixed: Any, examples: Examples, *, plain: bool) -> Loop:
+        return PythonLoop(step, fixed, examples, take) if plain else ScanLoop(step, fixed, examples)
 
     def tiling(self, dim: int) -> Tiling:
         if not self._on_cpu:
-            return gpu_tiling(dim, self._device.memory_stats()["bytes_limit"])
+            return gpu_tiling(dim, self._memory()[1])
         neurons = max(1, _CPU_TILE_BYTES // (max(dim, 784) * self.dtype.itemsize))
         return Tiling(CPU_WORKSPACE, examples=512, neurons=neurons)
 
@@ -84,10 +87,17 @@ class Runtime:
         return processor_name() if self._on_cpu else self._device.device_kind
 
     def free_bytes(self) -> int:
-        if self._on_cpu:
-            return free_host_bytes()
-        stats = self._device.memory_stats()
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+        return free_host_bytes() if self._on_cpu else self._memory()[0]
+
+    def release_memory(self) -> None:
+        """JAX has no way to shrink its pool."""
 
     def peak_bytes(self) -> int | None:
-        return None if self._on_cpu else self._device.memory_stats()["peak_bytes_in_use"]
+        return (self._device.memory_stats() or {}).get("peak_bytes_in_use")
+
+    def _memory(self) -> tuple[int, int]:
+        """The bytes that JAX can still take of the card, and the most that it could ever hold."""
+        free, total = cards.memory(self._device.local_hardware_id)
+        stats = self._device.memory_stats() or {}  # not every allocator keeps them
+        limit, used = stats.get("bytes_limit", total), stats.get("bytes_in_use", 0)
+        return min(limit, free + stats.get("pool_bytes", used)) - used, limit

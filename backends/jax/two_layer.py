@@ -37,8 +37,9 @@ def load(
     is_used = np.ones(dim, bool) if x is None else x.any(axis=0)
     count = _FEATURE_MULTIPLE * max(1, -(-int(is_used.sum()) // _FEATURE_MULTIPLE))
     used, idle = np.split(np.argsort(~is_used, kind="stable"), [count])
-    tensor_cores = runtime.device != "cpu" and runtime.dtype == np.float32
-    return TwoLayerModel(Kernels(used, idle, tensor_cores), runtime, net, size, used)
+    on_tensor_cores = runtime.device != "cpu" and runtime.dtype == np.float32
+    custom = Kernels(used, idle, on_tensor_cores)
+    return TwoLayerModel(Kernels(used, idle), runtime, net, size, used, custom)
 
 
 class Pull(NamedTuple):
@@ -52,7 +53,7 @@ class Kernels:
 
     used: NDArray[np.int64] = field(compare=False)
     idle: NDArray[np.int64] = field(compare=False)
-    tensor_cores: bool
+    tensor_cores: bool = False
     arrays_per_tile = 2
 
     def pack(self, w: NDArray[Any]) -> tuple[NDArray[Any], ...]:

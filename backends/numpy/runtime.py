@@ -33,13 +33,16 @@ class Runtime:
     def put(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.array(array, self.dtype if array.dtype.kind == "f" else np.int64)
 
+    def refill(self, array: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+        return self.put(values)
+
     def get(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(array)
 
     def wait(self, arrays: Sequence[NDArray[Any]]) -> None:
         """NumPy computes at once."""
 
-    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
+    def loop(self, step: Step, fixed: Any, examples: Examples, *, plain: bool) -> Loop:
         return PythonLoop(step, fixed, examples, _take, warm_up_steps=0)
 
     def tiling(self, dim: int) -> Tiling:
@@ -50,6 +53,9 @@ class Runtime:
 
     def free_bytes(self) -> int:
         return free_host_bytes()
+
+    def release_memory(self) -> None:
+        """NumPy caches none."""
 
     def peak_bytes(self) -> None:
         return None

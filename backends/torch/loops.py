@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibpbench.backends.optimizers import State
+from ibpbench.backends.optimizers import State, arrays_in, map_arrays
 from ibpbench.backends.seam import Examples, Settings, Step
 
 
@@ -34,14 +34,16 @@ class GraphLoop:
             inputs.append(self._uploaded(rows))
         first = 0
         if self._graph is None:
-            self._state, self._inputs = state, [per_step[0].clone() for per_step in inputs]
+            # In lists that no caller has, so that what the graph writes to lives as long as it.
+            self._state = _relisted(state)
+            self._inputs = [per_step[0].clone() for per_step in inputs]
             self._graph, first = self._step_and_capture(), 1
         _overwrite(self._state, state)
         for index in range(first, len(settings)):
             for slot, per_step in zip(self._inputs, inputs, strict=True):
                 slot.copy_(per_step[index])
             self._graph.replay()
-        return self._state
+        return _relisted(self._state)
 
     def _uploaded(self, array: NDArray[Any]) -> Tensor:
         pinned = torch.from_numpy(array).pin_memory()
@@ -51,12 +53,14 @@ class GraphLoop:
         """Take one real step, so that libraries set themselves up, and then record one."""
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._step_in_place()
-        # Only this thread's calls concern the capture: JAX's threads may use the card meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self._step_in_place()
-        torch.cuda.current_stream().wait_stream(stream)
+        try:
+            with torch.cuda.stream(stream):  # which, unlike a capture that fails, always leaves it
+                self._step_in_place()
+                # JAX's threads may use the card meanwhile, and do not concern the capture.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    self._step_in_place()
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
         return graph
 
     def _step_in_place(self) -> None:
@@ -66,10 +70,10 @@ class GraphLoop:
 
 
 def _overwrite(target: State, source: State) -> None:
-    for old, new in zip(_tensors(target), _tensors(source), strict=True):
+    for old, new in zip(arrays_in(target), arrays_in(source), strict=True):
         if new is not old:
             old.copy_(new)
 
 
-def _tensors(state: State) -> list[Tensor]:
-    return [*state.params, *(t for moment in state.moments for t in moment), state.steps_taken]
+def _relisted(state: State) -> State:
+    return map_arrays(lambda tensor: tensor, state)

@@ -14,6 +14,7 @@ from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
 from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, gpu_tiling
 from ibpbench.backends.torch.loops import GraphLoop, take
+from ibpbench.backends.torch.precision import products_in
 
 NO_GPU_REMEDY = "use the device cpu, or a CUDA build of torch on a machine with a GPU"
 
@@ -34,17 +35,8 @@ class Runtime:
 
     @contextmanager
     def scope(self, *, tf32: bool = False) -> Iterator[None]:
-        backends: Any = torch.backends
         on_cpu = self._gpu is None
-        switches = (
-            [backends.mkldnn.matmul, backends.mkldnn.conv]
-            if on_cpu
-            else [backends.cuda.matmul, backends.cudnn.conv]
-        )
-        with ExitStack() as stack:
-            for switch in switches:
-                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "tf32" if tf32 else "ieee"
+        with products_in("tf32" if tf32 else "ieee", on_cpu=on_cpu), ExitStack() as stack:
             if torch.is_autocast_enabled(kind := "cpu" if on_cpu else "cuda"):
                 stack.enter_context(torch.autocast(kind, enabled=False))
             if torch.is_inference_mode_enabled():
@@ -60,6 +52,9 @@ class Runtime:
         tensor.numpy()[...] = array
         return tensor.to(self.device)
 
+    def refill(self, array: Tensor, values: NDArray[Any]) -> Tensor:
+        return array.copy_(torch.from_numpy(values))
+
     def get(self, array: Tensor) -> NDArray[Any]:
         return array.numpy(force=True)
 
@@ -67,8 +62,8 @@ class Runtime:
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
 
-    def loop(self, step: Step, fixed: Any, examples: Examples) -> Loop:
-        if self._gpu is None:
+    def loop(self, step: Step, fixed: Any, examples: Examples, *, plain: bool) -> Loop:
+        if plain:
             return PythonLoop(step, fixed, examples, take)
         return GraphLoop(step, fixed, examples)
 
@@ -87,6 +82,10 @@ class Runtime:
             return free_host_bytes()
         cached = torch.cuda.memory_reserved(self._gpu) - torch.cuda.memory_allocated(self._gpu)
         return torch.cuda.mem_get_info(self._gpu)[0] + cached
+
+    def release_memory(self) -> None:
+        if self._gpu is not None:
+            torch.cuda.empty_cache()
 
     def peak_bytes(self) -> int | None:
         return None if self._gpu is None else torch.cuda.max_memory_allocated(self._gpu)

@@ -33,13 +33,13 @@ def load(
 ) -> TwoLayerModel:
     """The `Model` of `net`, in tiles of about `neurons`, fitted to the device and to `x`."""
     size = tile_size(net.width, neurons)
-    kernels = Kernels()
+    kernels, custom = Kernels(), None
     if x is not None and runtime.dtype == np.float32:
         if runtime.device != "cpu":
-            kernels = Kernels(fused=_has_triton(runtime.device))
+            custom = Kernels(fused=_has_triton(runtime.device))
         elif net.width >= SPARSE_WIDTH and np.count_nonzero(x) < SPARSE_DENSITY * x.size:
             kernels = Kernels(sparse_panels=max(1, size // TILE_MULTIPLE))
-    return TwoLayerModel(kernels, runtime, net, size)
+    return TwoLayerModel(kernels, runtime, net, size, custom=custom)
 
 
 def _has_triton(device: str) -> bool:

@@ -172,8 +172,9 @@ def _differences(p: Problem, function: Callable[[Problem], Any]) -> NDArray[Any]
 
 
 def _weights(trainer: Trainer) -> NDArray[Any]:
+    """NaN, which matches nothing, if they are not finite or the fast path did not make them."""
     net = trainer.network()
-    return np.array(np.nan) if net is None else _flat(net.parameters)
+    return np.array(np.nan) if net is None or trainer.fallback else _flat(net.parameters)
 
 
 def _flat(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -41,6 +41,7 @@ BY_METHOD: dict[str, dict[str, Any]] = {
         "lr_decay": "none",
         "grad_clip": None,
         "tf32": False,
+        "plain": False,
     },
     "flow": {
         "time": 2.0,

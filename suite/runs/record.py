@@ -27,6 +27,7 @@ class Environment:
     hardware: str
     precision: str  # of the training products, as probed: "float64", "float32" or "tf32"
     versions: dict[str, str]
+    fallback: str | None = None  # as in `Run`
 
 
 @dataclass(frozen=True)

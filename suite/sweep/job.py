@@ -65,6 +65,9 @@ def perform(
         return _train_and_score(job, station, files, _Watch(on_progress, pause))
     except Exception as error:  # whatever it is, the other runs must go on
         return failure(job, station.data, explain(error, files), environment)
+    finally:
+        if environment:  # the card may be shared with other workers, or with the other framework
+            station.backend(job.spec).runtime.release_memory()
 
 
 def failure(
@@ -96,7 +99,7 @@ def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Wat
         key=job.key,
         settings=spec.settings() | {"eval_eps": [], "attack": False},
         data=station.data.summary,
-        environment=environment,
+        environment=replace(environment, fallback=run.fallback),
         status=run.status,
         reason=_reason(run),
         history={name: column.tolist() for name, column in run.history.items()},

@@ -31,7 +31,13 @@ def footprint(spec: RunSpec, data: Dataset) -> Footprint:
     recipe, count = spec.recipe, len(data)
     step = step_shape(recipe, count) if isinstance(recipe, Recipe) else StepShape(count)
     host, device = training_footprint(
-        parameters, data.x.size, spec.dtype, spec.optimizer, step, tuned=tuned
+        parameters,
+        data.x.size,
+        spec.dtype,
+        spec.optimizer,
+        step,
+        tuned=tuned,
+        gpu=spec.device != "cpu",
     )
     if spec.method == "flow":  # two trajectories go side by side, and the start is kept
         return Footprint(2 * host, 2 * device)

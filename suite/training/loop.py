@@ -62,16 +62,26 @@ class Training:
         y, optimizer = labels_for(net, data), optimizer_of(recipe)
         step = step_shape(recipe, len(y))
         self._trainer = Trainer(
-            backend, net, data.x, y, optimizer, clip=recipe.clip, tf32=recipe.tf32, step=step
+            backend,
+            net,
+            data.x,
+            y,
+            optimizer,
+            clip=recipe.clip,
+            tf32=recipe.tf32,
+            plain=recipe.plain,
+            step=step,
         )
         self._labels, self._recipe, self._probe = data.labels, recipe, probe
         self.epoch, self.history, self._late_loss = 0, History(), math.nan
         self._margins: NDArray[Any] | None = None  # at the target ε, for the present weights
+        self._earlier_fallback: str | None = None
         if isinstance(start, Checkpoint):
             self._trainer.restore_optimizer(start.optimizer_state)
             progress = copy.deepcopy(start.progress)
             self.epoch, self._late_loss = progress["epoch"], progress["late_loss"]
             self.history = History(**progress["history"])
+            self._earlier_fallback = progress.get("fallback")
 
     def epochs(self) -> Iterator[int]:
         """Train to the end, yielding the number of epochs done after each."""
@@ -94,6 +104,7 @@ class Training:
             return None
         history = asdict(self.history)
         progress = {"epoch": self.epoch, "late_loss": self._late_loss, "history": history}
+        progress["fallback"] = self._fallback()
         return Checkpoint(net, self._trainer.optimizer_state(), progress)
 
     def result(self) -> Run:
@@ -105,7 +116,11 @@ class Training:
         trained = self._trainer.margins([radius])[0] if radius < recipe.eps else None
         margins = self._target_margins()
         status = judge(margins, self._labels, trend, at_target=at_target, trained=trained)
-        return Run(net, "diverged" if net is None else status, self.history.arrays())
+        history, fallback = self.history.arrays(), self._fallback()
+        return Run(net, "diverged" if net is None else status, history, fallback=fallback)
+
+    def _fallback(self) -> str | None:
+        return self._trainer.fallback or self._earlier_fallback
 
     def _is_over(self) -> bool:
         latest = self.history.rows[-1]

@@ -41,6 +41,7 @@ class Recipe:
     grad_clip: float | None = setting(None, "the largest norm of a step's gradient")
     stop_early: bool = setting(False, "stop at the first evaluation that certifies every example")
     tf32: bool = setting(False, "train with a GPU's TF32 products; evaluation never uses them")
+    plain: bool = setting(False, "train on a GPU without graphs or custom kernels")
 
     def __post_init__(self) -> None:
         # Numbers are stored in one type, so that lr=10 and lr=10.0 are the same recipe.

@@ -1,6 +1,6 @@
 """What training returns, and what it needs in order to go on after an interruption."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,13 @@ class Run:
             `loss` (the mean), `certified_error` (both at the target ε) and `clean_error` are on the
             training set. `seconds`, `compile_seconds` and `eval_seconds` are running totals that do
             not overlap: `seconds` is the training steps alone.
+        fallback: why a GPU's fast path was given up for the plain one; None if it was not.
     """
 
     net: Net | None
     status: Status
     history: dict[str, NDArray[np.float64]]
+    fallback: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

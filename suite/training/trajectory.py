@@ -98,7 +98,7 @@ class Trajectory:
         """The run as far as it has gone."""
         net, trend = self._trainer.network(), LossTrend(self.row(0)["loss"], self._late_loss)
         status = "diverged" if net is None else judge(self._margins, self._labels, trend)
-        return Run(net, status, self.history.arrays())
+        return Run(net, status, self.history.arrays(), fallback=self._trainer.fallback)
 
     def _advance(self) -> None:
         with self.history.timing("seconds"):

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -14,12 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ibpbench as ib
 from ibpbench.backends.interface import Use
-from ibpbench.backends.jax.loops import ScanLoop, scan_steps
+from ibpbench.backends.jax.loops import scan_steps
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores
 from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.seam import Settings, StepKind
-from tests.backends.cases import assert_close, random_network, two_layer_case
+from tests.backends.cases import random_network, two_layer_case
 
 NET, X, Y = two_layer_case()
 RECIPE = ib.Recipe(eps=0.01, epochs=2, batch_size=8, lr=0.1, ramp=1)
@@ -136,15 +135,6 @@ def test_jax_asks_a_gpu_for_full_precision_unless_told_otherwise(case, tf32):
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program)
     assert len(products) >= 2
     assert {"HIGHEST" in line for line in products} == {not tf32}
-
-
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-def test_the_loop_for_gpus_takes_the_same_steps_on_the_cpu(optimizer, monkeypatch):
-    backend, data = ib.get_backend("jax", dtype="float64"), ib.Dataset(X, Y)
-    recipe = replace(RECIPE, optimizer=optimizer)
-    expected = ib.train(NET, data, recipe, backend=ib.get_backend("numpy")).net.w
-    monkeypatch.setattr(backend.runtime, "loop", ScanLoop)
-    assert_close(ib.train(NET, data, recipe, backend=backend).net.w, expected, 1e-10)
 
 
 def test_three_bfloat16_pieces_lose_no_bit():

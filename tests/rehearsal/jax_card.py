@@ -1,0 +1,12 @@
+"""A card for JAX that is really the CPU, with a driver that answers for its memory."""
+
+import jax
+
+from ibpbench.backends.jax import cards
+
+
+def install(patch, total_bytes):
+    """Make JAX and the driver show one card, until `patch` is undone."""
+    devices = jax.devices
+    patch.setattr(jax, "devices", lambda kind=None: devices("cpu" if kind == "cuda" else kind))
+    patch.setattr(cards, "memory", lambda gpu: (total_bytes, total_bytes))
