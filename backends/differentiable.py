@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ibpbench.backends.inputs import check_example_shape, check_label_shape, check_labels
-from ibpbench.backends.layer_tree import trained, with_arrays
 from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.layers import Array
 from ibpbench.backends.networks import Net
@@ -56,6 +55,6 @@ class Differentiable:
             return runtime.put(check_labels(self._net, values, count))
 
     def _call(self, kernel: Callable[..., Any], params: Sequence[Array], *arrays: Array) -> Any:
-        layers = with_arrays(self._model.fixed, trained, params)
+        layers = self._model.fixed.filled(params, self._model.statistics)
         with self._model.runtime.scope():
             return kernel(layers, *arrays)

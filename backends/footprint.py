@@ -1,11 +1,17 @@
-"""How much memory an operation takes at its peak, worked out before anything is allocated."""
+"""How much memory an operation takes at its peak, and refusing one that cannot fit."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from ibpbench.backends.inputs import Inputs
+from ibpbench.backends.layer_tree import arrays_of, shaped_leaves, tracked
+from ibpbench.backends.memory import require_memory
+from ibpbench.backends.networks import Network
+from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.seam import Tiling
+from ibpbench.backends.seam import Runtime, Tiling
 
 _TEMPORARIES = 400_000_000  # the blocks in flight, and what compiling them takes
 # An epoch has a graph for its whole batches and one for a short batch, and each keeps the memory of
@@ -27,36 +33,75 @@ class StepShape(NamedTuple):
     mixed: bool = False  # whether the clean loss has a share
 
 
-def training_footprint(
-    parameters: int,
-    data_values: int,
-    dtype: str,
-    optimizer: Optimizer,
-    step: StepShape,
-    *,
-    tuned: bool,
-    gpu: bool,
-) -> Footprint:
-    """The footprint of training `parameters` numbers on data of `data_values` numbers.
+class TrainingSize(NamedTuple):
+    """What is trained, and how, as far as memory goes."""
+
+    parameters: int
+    layers: Network | None  # None where the two-layer network takes its closed forms
+    data: Inputs
+    optimizer: Optimizer
+    loss: Loss
+    step: StepShape
+
+
+def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprint:
+    """The footprint of training.
 
     The host holds one copy of the weights and moments: the start, a checkpoint or the result. The
-    `tuned` two-layer kernels take a plain step in place, and store a gradient only to add up
-    blocks of examples. Any other step holds the gradient, the direction and the new state.
+    two-layer network's closed forms take a plain step in place, and store a gradient only to add
+    up blocks of examples. Any other step holds the gradient, the direction and the new state.
     The trial of a `gpu`'s fast path keeps two more copies on the host.
     """
-    itemsize = np.dtype(dtype).itemsize
-    weights = parameters * itemsize
-    state = weights * (1 + optimizer.moment_count)
-    if tuned and optimizer.is_local and not step.mixed:
-        spare = weights if step.batch_size > Tiling.examples else 0
+    itemsize, (batch_size, mixed) = np.dtype(dtype).itemsize, work.step
+    weights = work.parameters * itemsize
+    state = weights * (1 + work.optimizer.moment_count)
+    if work.layers is None and work.optimizer.is_local and not mixed:
+        spare = weights if batch_size > Tiling.examples else 0
     else:
         spare = state + 2 * weights
-    resident, working = state + data_values * itemsize, spare + _TEMPORARIES
+    if work.layers is not None:
+        is_cut = work.loss.is_separable and not arrays_of(work.layers.layers, tracked)
+        per_example = values_per_example(work.layers, linear=work.loss.may_use_linear_bounds)
+        spare += itemsize * per_example * (1 if is_cut else batch_size)
+    data = work.data.stored.size * (
+        1 if work.data.is_bytes and work.layers is not None else itemsize
+    )
+    resident, working = state + data, spare + _TEMPORARIES
     if gpu:
         return Footprint(3 * state, resident + _STEPS_HELD_ON_A_GPU * working)
     return Footprint(state, resident + working)
 
 
+def values_per_example(net: Network, *, linear: bool = False) -> int:
+    """How many numbers one example's bounds and their gradients take, for IBP or `linear` ones."""
+    units = sum(math.prod(produced) for *_, produced in shaped_leaves(net.layers, net.shapes))
+    # For each unit, IBP has two bounds, a centre, a radius and their gradients. A linear bound adds
+    # a coefficient for each rival class, and its positive part.
+    return (math.prod(net.input_shape) + units) * (8 + 2 * net.outputs * linear)
+
+
 def gram_bytes(count: int, dtype: str) -> int:
     """The size of the Gram matrix of `count` examples."""
     return count * count * np.dtype(dtype).itemsize
+
+
+def require_room_for_gram(runtime: Runtime, count: int) -> None:
+    """Refuse the Gram matrix of `count` examples unless it fits, with as much to work in."""
+    size, task = gram_bytes(count, runtime.dtype.name), f"the Gram matrix of {count:,} examples"
+    require_room(runtime, Footprint(size, size), task, "take a subset of them")
+
+
+def require_room(
+    runtime: Runtime,
+    footprint: Footprint,
+    task: str,
+    remedy: str = "choose a smaller network or batch, or fewer examples",
+    held: int = 0,
+) -> None:
+    """Refuse `task` unless its footprint fits, less the bytes of main memory already `held`."""
+    if runtime.device == "cpu":
+        require_memory(footprint.host + footprint.device - held, task, remedy)
+    else:
+        require_memory(footprint.host - held, task, remedy)
+        free = runtime.free_bytes()
+        require_memory(footprint.device, f"{task} on {runtime.device}", remedy, free=free)

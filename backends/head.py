@@ -19,6 +19,13 @@ def split_head(layers: Sequence[Layer], outputs: int) -> tuple[Sequence[Layer], 
     return layers, Dense(np.eye(outputs), frozen=True)
 
 
+def head_of(layers: Sequence[Layer]) -> Dense:
+    """The last of `layers`, which have been given a head."""
+    head = layers[-1]
+    assert isinstance(head, Dense)
+    return head
+
+
 def as_logits(head: Dense, concatenate: Callable[[Any], Array] = np.concatenate) -> Dense:
     """`head` with a row for each class. A single output f stands for the two logits (f, 0)."""
     if len(head.weight) > 1:

@@ -1,6 +1,7 @@
 """Checks on the examples, labels and boxes that are given to a network."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,29 @@ from ibpbench.errors import InputError
 Clip: TypeAlias = tuple[float, float] | None
 
 
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Finite examples (n, d) as they are stored: floats, or bytes that stand for byte / divisor."""
+
+    stored: NDArray[Any]
+    divisor: float = 1.0
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.stored.dtype == np.uint8
+
+    def floats(self) -> NDArray[Any]:
+        """The values. Bytes take eight times the memory as floats."""
+        return self.stored / self.divisor if self.is_bytes else self.stored
+
+    def extremes(self) -> NDArray[Any]:
+        """The least and the greatest value."""
+        return Inputs(np.array([self.stored.min(), self.stored.max()]), self.divisor).floats()
+
+    def block(self, rows: slice) -> "Inputs":
+        return Inputs(self.stored[rows], self.divisor)
+
+
 def check_network(net: object) -> None:
     """Refuse what is not a network."""
     require_type("net", net, Net, "a TwoLayerNet or a Network")
@@ -25,6 +49,19 @@ def check_examples(net: Net, x: ArrayLike, name: str = "x") -> NDArray[Any]:
     x = finite_array(name, x)
     check_example_shape(net, x.shape, name)
     return x.reshape(len(x), -1)
+
+
+def check_examples_and_labels(
+    net: Net, x: ArrayLike | Inputs, y: ArrayLike, clip: Any
+) -> tuple[Inputs, NDArray[np.int64], Clip]:
+    """The examples, their class indices and the range of clipping, checked against each other."""
+    if isinstance(x, Inputs):
+        check_network(net)
+        check_example_shape(net, x.stored.shape, "x")
+    else:
+        x = Inputs(check_examples(net, x))
+    labels = check_labels(net, y, len(x.stored))
+    return x, labels, None if clip is None else check_clip(clip, x.extremes())
 
 
 def check_example_shape(net: Net, shape: Shape, name: str) -> None:

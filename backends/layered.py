@@ -1,94 +1,77 @@
-"""A general network on a device: blocking and training, around one framework's layer rules."""
+"""A general network on a device: its arrays, and the blocks that its work is cut into."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.footprint import values_per_example
 from ibpbench.backends.gram import Block, symmetric_from_blocks
-from ibpbench.backends.inputs import Clip, box_around
-from ibpbench.backends.layer_tree import arrays_of, layer_arrays, trained, with_arrays
-from ibpbench.backends.layers import Array, Dense, Layer
+from ibpbench.backends.head import split_head
+from ibpbench.backends.inputs import Clip, Inputs, box_around
+from ibpbench.backends.kernels import Kernels
+from ibpbench.backends.layer_tree import arrays_of, held, tracked, trained, with_arrays
+from ibpbench.backends.layered_step import Fixed, LayeredStep
+from ibpbench.backends.layers import Array, Layers
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Network
-from ibpbench.backends.optimizers import State
-from ibpbench.backends.seam import Examples, Runtime, Settings, Step, StepKind
-
-Layers: TypeAlias = tuple[Layer, ...]
+from ibpbench.backends.objectives.loss import Yardstick
+from ibpbench.backends.ops import Box
+from ibpbench.backends.seam import Examples, Runtime, Step, StepKind
 
 
 class LayerKernels(Protocol):
-    """One framework's computations on one block of examples, (n, *input_shape).
+    """The computations on one block of examples, (n, *input_shape), by one kind of bound.
 
     `layers` holds device arrays and ends in a `Dense`. One output stands for the logits (f, 0).
     """
 
-    def outputs(self, layers: Layers, x: Array) -> Array:
+    @property
+    def bound(self) -> Bound:
+        """What `bounds` and `margins` use."""
+
+    def outputs(self, layers: Layers, x: Array, /) -> Array:
         """(n, outputs)."""
 
-    def layer_bounds(self, layers: Layers, lower: Array, upper: Array) -> list[tuple[Array, Array]]:
-        """The bounds on each layer's output, each (n, *shape)."""
+    def activation_bounds(self, layers: Layers, lower: Array, upper: Array, /) -> list[Box]:
+        """IBP's box at the input of each activation, (n, *shape), and last that of the outputs."""
 
-    def bounds(self, layers: Layers, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """The last of `layer_bounds`."""
+    def bounds(self, layers: Layers, lower: Array, upper: Array, /) -> Box:
+        """The bounds on the outputs."""
 
-    def margins(self, layers: Layers, lower: Array, upper: Array, labels: Array) -> Array:
+    def margins(self, layers: Layers, lower: Array, upper: Array, labels: Array, /) -> Array:
         """(n, classes - 1), with each difference of logits folded into the last layer."""
 
-    def input_gradient(self, layers: Layers, x: Array, weights: Array) -> tuple[Array, Array]:
+    def input_gradient(self, layers: Layers, x: Array, weights: Array, /) -> tuple[Array, Array]:
         """The outputs, and the gradient of Σ weights ∘ outputs with respect to `x`."""
 
 
-class GradientKernels(LayerKernels, Protocol):
-    """What a framework with automatic differentiation adds."""
+class LayeredBounder:
+    """The `Bounder` of a `Network`. No block holds more than the device's workspace."""
 
-    def loss_and_grad(
-        self, layers: Layers, batch: Examples, box: tuple[Array, Array] | None, kappa: Any
-    ) -> tuple[Array, list[Array]]:
-        """Σ κ CE(x) + (1 - κ) CE(-margins on the box), and its gradient for the trained arrays.
-
-        Without a box it is the clean loss alone, and without κ the IBP loss alone.
-        """
-
-    def margin_gradients(self, layers: Layers, lower: Array, upper: Array, labels: Array) -> Array:
-        """(n, parameters): the gradient of each example's smallest margin."""
-
-    def product(self, left: Array, right: Array) -> Array:
-        """left rightᵀ."""
-
-    def compiled(self, method: Callable[..., State]) -> Callable[..., State]:
-        """A `Step`'s unbound `method` as one computation, where the framework gains by it."""
-
-
-class LayeredModel:
-    """The `Model` of a `Network`. No block holds more than the device's workspace."""
-
-    def __init__(self, kernels: Any, runtime: Runtime, net: Network, clip: Clip) -> None:
-        self.kernels: GradientKernels = kernels
-        self.runtime, self._net, self._clip = runtime, net, clip
-        layers = list(net.layers)
-        if not isinstance(layers[-1], Dense):  # margins need a last layer to be folded into
-            layers.append(Dense(np.eye(net.outputs), frozen=True))
-        on_device = [
-            replace(layer, **{name: runtime.put(a) for name, a in layer_arrays(layer).items()})
-            for layer in layers
-        ]
-        self.params = arrays_of(on_device, trained)
-        self.fixed = with_arrays(on_device, trained, [()] * len(self.params))  # () holds a place
+    def __init__(self, kernels: LayerKernels, runtime: Runtime, net: Network, clip: Clip) -> None:
+        self.kernels, self.runtime, self._net, self._clip = kernels, runtime, net, clip
+        body, head = split_head(net.layers, net.outputs)
+        layers: Layers = (*body, head)
+        layers = with_arrays(layers, held, self.to_device(arrays_of(layers, held)))
+        self.params, self.statistics = arrays_of(layers, trained), arrays_of(layers, tracked)
+        for changing in trained, tracked:  # () holds a place, and is no array to JAX
+            layers = with_arrays(layers, changing, [()] * len(arrays_of(layers, changing)))
+        self.fixed = Fixed(layers)
         tiling = runtime.tiling(math.prod(net.input_shape))
         self._workspace = tiling.workspace // runtime.dtype.itemsize
-        # Two bounds, a centre, a radius and their gradients, for every unit.
-        per_example = 8 * sum(map(math.prod, net.shapes))
+        per_example = values_per_example(net, linear=kernels.bound != "ibp")
         self._block_size = max(1, self._workspace // per_example)
         self._evaluation_size = min(self._block_size, tiling.examples)
 
     @property
     def layers(self) -> Layers:
-        """The layers with the present `params`."""
-        return with_arrays(self.fixed, trained, self.params)
+        """The layers with the present `params` and `statistics`."""
+        return self.fixed.filled(self.params, self.statistics)
 
     def shaped(self, x: Array) -> Array:
         """Examples (n, d) as (n, *input_shape)."""
@@ -100,26 +83,31 @@ class LayeredModel:
     def to_host(self, arrays: Sequence[Array]) -> tuple[NDArray[Any], ...]:
         return tuple(np.array(self.runtime.get(array), order="C") for array in arrays)
 
-    def examples(self, x: NDArray[Any], labels: NDArray[np.int64]) -> Examples:
-        return Examples(self.runtime.put(self.shaped(x)), self.runtime.put(labels))
+    def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
+        return Examples(self.runtime.put(self.shaped(x.floats())), self.runtime.put(labels))
+
+    def outputs(self, x: NDArray[Any]) -> NDArray[Any]:
+        """(n, outputs): the forward pass on `x` (n, d)."""
+        return self._joined(self._map(self.kernels.outputs, self.shaped(x)))
 
     def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
         parts = self._map(self.kernels.bounds, self.shaped(lower), self.shaped(upper))
         return np.concatenate([np.stack(self.to_host(part)) for part in parts], axis=1)
 
-    def layer_bounds(
+    def activation_bounds(
         self, lower: NDArray[Any], upper: NDArray[Any]
     ) -> Iterator[list[tuple[NDArray[Any], ...]]]:
-        """For one block of boxes after another, the (lower, upper) of each layer's output."""
-        for part in self._map(self.kernels.layer_bounds, self.shaped(lower), self.shaped(upper)):
-            yield [self.to_host(box) for box in part[: len(self._net.layers)]]
+        """For one block of boxes after another, what the kernel of this name returns."""
+        kernel = self.kernels.activation_bounds
+        for part in self._map(kernel, self.shaped(lower), self.shaped(upper)):
+            yield [self.to_host(box) for box in part]
 
     def box_margins(
         self, lower: NDArray[Any], upper: NDArray[Any], labels: NDArray[np.int64]
     ) -> NDArray[Any]:
         """(n, rivals): the margins over any n boxes, for class indices `labels`."""
-        parts = self._map(self.kernels.margins, self.shaped(lower), self.shaped(upper), labels)
-        return np.concatenate([self.runtime.get(part) for part in parts])
+        box = self.shaped(lower), self.shaped(upper)
+        return self._joined(self._map(self.kernels.margins, *box, labels))
 
     def input_gradient(
         self, x: NDArray[Any], weights: NDArray[Any]
@@ -132,38 +120,17 @@ class LayeredModel:
     def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
         layers, parts = self.layers, []
         for rows in blocks(len(examples.y), self._evaluation_size):
-            x, labels = examples.block(rows)
-            boxes = [box_around(x, eps, self._clip) for eps in radii]
-            parts.append([self.kernels.margins(layers, *box, labels) for box in boxes])
+            boxes = [self._boxes(examples, rows, eps) for eps in radii]
+            parts.append([self.kernels.margins(layers, *box) for box in boxes])
         return np.concatenate([np.stack(self.to_host(part)) for part in parts], axis=1)
 
-    def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
-        objective = _Objective(self.kernels, self._clip, self._block_size)
-        return objective(self.layers, examples, eps, None)
+    def _boxes(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, Array, Array]:
+        """The corners of the ε-boxes of some examples, and their labels."""
+        x, labels = examples.block(rows)
+        return *box_around(self._floats(x), eps, self._clip), labels
 
-    def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
-        layers, count = self.layers, len(examples.y)
-        parameters = sum(array.size for array in self._net.parameters)
-        # Two blocks of gradients are alive at a time, and making one takes as much again.
-        size = max(1, min(self._block_size, self._workspace // (2 * parameters)))
-        spans = blocks(count, size)
-
-        def gradients(rows: slice) -> Array:
-            x, labels = examples.block(rows)
-            return self.kernels.margin_gradients(layers, *box_around(x, eps, self._clip), labels)
-
-        def lower_triangle() -> Iterator[Block]:
-            for index, rows in enumerate(spans):
-                left = gradients(rows)
-                for columns in spans[: index + 1]:
-                    right = left if columns == rows else gradients(columns)
-                    yield rows, columns, self.runtime.get(self.kernels.product(left, right))
-
-        return symmetric_from_blocks(count, self.runtime.dtype, lower_triangle())
-
-    def step(self, kind: StepKind) -> Step:
-        objective = _Objective(self.kernels, self._clip, self._block_size)
-        return _Step(objective, kind)
+    def _floats(self, x: Array) -> Array:
+        return x
 
     def _map(self, kernel: Callable[..., Any], *arrays: NDArray[Any]) -> Iterator[Any]:
         for rows in blocks(len(arrays[0]), self._evaluation_size):
@@ -171,44 +138,58 @@ class LayeredModel:
                 result = kernel(self.layers, *(self.runtime.put(array[rows]) for array in arrays))
             yield result
 
-
-@dataclass(frozen=True)
-class _Objective:
-    """The summed loss and its gradient, a block at a time. ε = None asks for the clean loss."""
-
-    kernels: GradientKernels
-    clip: Clip
-    block_size: int
-
-    def __call__(
-        self, layers: Layers, examples: Examples, eps: Any, kappa: Any
-    ) -> tuple[Array, list[Array]]:
-        totals: list[Array] = []
-        for rows in blocks(len(examples.y), self.block_size):
-            batch = examples.block(rows)
-            box = None if eps is None else box_around(batch.x, eps, self.clip)
-            loss, grads = self.kernels.loss_and_grad(layers, batch, box, kappa)
-            terms = [loss, *grads]
-            totals = [a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
-        return totals[0], totals[1:]
+    def _joined(self, parts: Iterator[Array]) -> NDArray[Any]:
+        return np.concatenate([self.runtime.get(part) for part in parts])
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A `Step` that compares by value, so that runs of one kind share a compilation."""
+class LayeredModel(LayeredBounder):
+    """The `Model` of a `Network`, on a framework with automatic differentiation."""
 
-    objective: _Objective
-    kind: StepKind
+    kernels: Kernels
 
-    def __call__(self, state: State, fixed: Layers, batch: Examples, settings: Settings) -> State:
-        # Compiling a batch of many blocks as a whole would compile each block anew.
-        whole = len(batch.y) <= self.objective.block_size
-        take = self.objective.kernels.compiled(_Step._take) if whole else _Step._take
-        return take(self, state, fixed, batch, settings)
+    def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
+        """Bytes stay bytes on the device, so a model takes only one set of examples."""
+        if x.is_bytes:
+            self.fixed = self.fixed._replace(levels=self.runtime.put(np.arange(256) / x.divisor))
+        return Examples(self.runtime.put(self.shaped(x.stored)), self.runtime.put(labels))
 
-    def _take(self, state: State, fixed: Layers, batch: Examples, settings: Settings) -> State:
-        eps = settings.eps if self.kind.robust else None
-        kappa = settings.kappa if self.kind.mixed else None
-        layers = with_arrays(fixed, trained, state.params)
-        _, grads = self.objective(layers, batch, eps, kappa)
-        return self.kind.optimizer.update(state, [g / len(batch.y) for g in grads], settings.lr)
+    def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
+        layers, total, totals = self.layers, 0, [0] * len(self.params)
+        for rows in blocks(len(examples.y), self._block_size):
+            loss, grads = self.kernels.loss_and_grad(layers, *self._boxes(examples, rows, eps))
+            total, totals = total + loss, [a + b for a, b in zip(totals, grads, strict=True)]
+        return total, totals
+
+    def margins_by(self, yardstick: Yardstick, examples: Examples, eps: float) -> NDArray[Any]:
+        """(n, rivals): the margins by a bound, or at the worst points that a brief attack finds."""
+        kernels, size = self.kernels, self._evaluation_size
+        if yardstick == "crown-ibp":
+            kernels, size = replace(kernels, bound=yardstick), max(1, size // self._net.outputs)
+        kernel = kernels.attacked_margins if yardstick == "attack" else kernels.margins
+        layers, spans = self.layers, blocks(len(examples.y), size)
+        return self._joined(kernel(layers, *self._boxes(examples, rows, eps)) for rows in spans)
+
+    def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
+        layers, count, product = self.layers, len(examples.y), self.kernels.ops.product
+        parameters = sum(array.size for array in self._net.parameters)
+        # Two blocks of gradients are alive at a time, and making one takes as much again.
+        size = max(1, min(self._block_size, self._workspace // (2 * parameters)))
+        spans = blocks(count, size)
+
+        def gradients(rows: slice) -> Array:
+            return self.kernels.margin_gradients(layers, *self._boxes(examples, rows, eps))
+
+        def lower_triangle() -> Iterator[Block]:
+            for index, rows in enumerate(spans):
+                left = gradients(rows)
+                for columns in spans[: index + 1]:
+                    right = left if columns == rows else gradients(columns)
+                    yield rows, columns, self.runtime.get(product(left, right))
+
+        return symmetric_from_blocks(count, self.runtime.dtype, lower_triangle())
+
+    def step(self, kind: StepKind) -> Step:
+        return LayeredStep(self.kernels.ops, self._clip, self._block_size, kind)
+
+    def _floats(self, x: Array) -> Array:
+        return self.fixed.floats(self.kernels.ops, x)

@@ -3,15 +3,16 @@
 Both hold NumPy arrays, which nothing in this package changes, and answer the same questions.
 """
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layer_tree import arrays_of, trained, with_arrays
+from ibpbench.backends.layer_tree import arrays_of, tracked, trained, with_arrays
 from ibpbench.backends.layers import Dense, Layer, ReLU, Shape, example_shape, fitted_stack
 from ibpbench.backends.memory import require_memory
 from ibpbench.checks import finite_array, whole_number
@@ -119,3 +120,20 @@ class TwoLayerNet:
 
 
 Net: TypeAlias = TwoLayerNet | Network
+Arrays: TypeAlias = Sequence[NDArray[Any]]
+
+
+def rebuilder(net: Net) -> Callable[[Arrays, Arrays], Net]:
+    """A function from trained arrays and tracked statistics to `net` with those in its own place.
+
+    It shares no array with `net`, which its owner may change. Nor does it hold on to the trained
+    arrays, which can fill the memory.
+    """
+    if isinstance(net, TwoLayerNet):
+        signs = net.a.copy()
+        return lambda parameters, _: TwoLayerNet(parameters[0], signs)
+    shape, blank = net.input_shape, with_arrays(net.layers, trained, [()] * len(net.parameters))
+    layers = copy.deepcopy(blank)
+    return lambda parameters, statistics: Network(
+        shape, with_arrays(with_arrays(layers, trained, parameters), tracked, statistics)
+    )

@@ -19,6 +19,7 @@ class State(NamedTuple):
     params: list[Array]
     moments: list[list[Array]]
     steps_taken: Array
+    statistics: list[Array]  # of batch norms, which an optimiser leaves alone
 
 
 def arrays_in(nest: Any) -> list[Array]:
@@ -77,7 +78,7 @@ class Optimizer:
             rule = _momentum(lr, self.momentum) if self.momentum else lambda w, g: (w - lr * g,)
         updated = map(rule, state.params, grads, *state.moments)
         params, *moments = map(list, zip(*updated, strict=True))
-        return State(params, moments, count)
+        return State(params, moments, count, state.statistics)
 
 
 def _momentum(lr: Any, momentum: float) -> _Rule:

@@ -2,11 +2,11 @@
 
 import importlib
 import re
-from typing import Any
 
 import numpy as np
 
 from ibpbench.backends.interface import REFERENCE, Backend
+from ibpbench.backends.loader import Framework, Loader
 from ibpbench.errors import InputError, UnavailableError, require_known
 
 # Each backend's folder, and its dtypes with the default first.
@@ -28,14 +28,13 @@ def get_backend(name: str = "torch", device: str = "cpu", dtype: str | None = No
     require_known(f"dtype for the {name} backend", dtype, BACKENDS[name])
     check_device_name(device)
     try:
-        runtime_module: Any = importlib.import_module(f"ibpbench.backends.{name}.runtime")
+        framework = importlib.import_module(f"ibpbench.backends.{name}.framework").FRAMEWORK
     except ImportError as error:
         raise UnavailableError(
             f"the {name} backend cannot be imported ({error}): install {name}, or choose another"
         ) from error
-    return Backend(
-        name, runtime_module.Runtime(_gpu(name, device, runtime_module), np.dtype(dtype))
-    )
+    runtime = framework.runtime(_gpu(name, device, framework), np.dtype(dtype))
+    return Backend(Loader(name, framework, runtime))
 
 
 def check_device_name(device: object) -> None:
@@ -44,16 +43,16 @@ def check_device_name(device: object) -> None:
         raise InputError(f"unknown device {device!r}: choose from cpu, cuda, cuda:N, auto")
 
 
-def _gpu(name: str, device: str, runtime_module: Any) -> int | None:
+def _gpu(name: str, device: str, framework: Framework) -> int | None:
     """The index of the GPU that `device` means, or None for the CPU."""
     if device == "cpu":
         return None
-    count = runtime_module.gpu_count()
+    count = framework.gpu_count()
     if device == "auto":
         return 0 if count else None
     index = int(device.partition(":")[2] or 0)
     if index >= count:
-        remedy = f"the last is cuda:{count - 1}" if count else runtime_module.NO_GPU_REMEDY
+        remedy = f"the last is cuda:{count - 1}" if count else framework.no_gpu_remedy
         raise UnavailableError(
             f"device {device!r} is not available: {name} sees {count} CUDA devices; {remedy}"
         )

@@ -1,7 +1,6 @@
 """What a backend's folder provides. The rest of the package is written against these types.
 
-A folder has three modules: `runtime` (a `Runtime` class), and `two_layer` and `layered`, each with
-a function `load` that returns a `Model`.
+A folder gathers its implementations of them in a `loader.Framework`.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.layers import Array
+from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer, State
 
 
@@ -27,20 +28,24 @@ class Examples(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The scalars of one step. The loss is κ (clean loss) + (1 - κ) (IBP loss at radius ε)."""
+    """The scalars of one step. The loss is κ (clean loss) + (1 - κ) (objective at radius ε)."""
 
     eps: Any
     lr: Any
     kappa: Any
+    progress: Any  # of the ramp, from 0 to 1
+    noise_key: Any  # a whole number below `noise.KEYS`
 
 
 @dataclass(frozen=True)
 class StepKind:
-    """What is fixed when a step is compiled: its rule, and which of the two losses it needs."""
+    """What is fixed when a step is compiled: its rule, its loss, and the terms that it needs."""
 
     optimizer: Optimizer
     robust: bool  # ε > 0
     mixed: bool  # ε > 0 and κ > 0
+    loss: Loss = PLAIN_IBP
+    ramping: bool = False  # whether `progress` is below 1, for a loss that follows the ramp
     plain: bool = False  # whether to do without a GPU's custom kernels
 
 
@@ -83,6 +88,11 @@ def gpu_tiling(dim: int, total_bytes: int) -> Tiling:
     return Tiling(workspace, 16384, neurons, gram_examples=4096, gram_neurons=min(neurons, 8192))
 
 
+def device_dtype(array: NDArray[Any], floats: DTypeLike, indices: DTypeLike) -> np.dtype[Any]:
+    """The dtype that `Runtime.put` gives to `array`."""
+    return np.dtype({"f": floats, "u": array.dtype}.get(array.dtype.kind, indices))
+
+
 class Runtime(Protocol):
     """One framework on one device in one dtype."""
 
@@ -93,7 +103,7 @@ class Runtime(Protocol):
         """Hold the framework at this dtype and full precision, and put its settings back after."""
 
     def put(self, array: NDArray[Any]) -> Array:
-        """A copy on the device: floats in `dtype`, and integers as indices."""
+        """A copy on the device: floats in `dtype`, bytes as they are, and integers as indices."""
 
     def refill(self, array: Array, values: NDArray[Any]) -> Array:
         """`values` on the device in place of `array`: at the same address, if a graph needs it."""
@@ -123,10 +133,24 @@ class Runtime(Protocol):
         """The most memory that this process has held on the GPU; None on the CPU."""
 
 
-class Model(Protocol):
+class Bounder(Protocol):
     """A network on a device. Examples come as NumPy arrays, (n, d), with class indices (n,)."""
 
+    def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
+        """Put examples on the device."""
+
+    def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
+        """(2, n, outputs): the lower and upper bounds of the outputs over n boxes."""
+
+    def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
+        """(radii, n, rivals): lower bounds on logit[label] - logit[k] for each other class k."""
+
+
+class Model(Bounder, Protocol):
+    """A `Bounder` by IBP that can also be differentiated and trained."""
+
     params: list[Array]  # the trained arrays, in the model's own layout
+    statistics: list[Array]  # the stored means and variances of the batch norms that train
     fixed: Any  # its other arrays
 
     def to_device(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
@@ -134,15 +158,6 @@ class Model(Protocol):
 
     def to_host(self, arrays: Sequence[Array]) -> tuple[NDArray[Any], ...]:
         """The inverse of `to_device`, as fresh copies."""
-
-    def examples(self, x: NDArray[Any], labels: NDArray[np.int64]) -> Examples:
-        """Put examples on the device."""
-
-    def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
-        """(2, n, outputs): the lower and upper IBP bounds of the outputs over n boxes."""
-
-    def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
-        """(radii, n, rivals): lower bounds on logit[label] - logit[k] for each other class k."""
 
     def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
         """The summed IBP loss, and its gradient in the layout of `params`."""

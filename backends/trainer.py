@@ -2,62 +2,25 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.footprint import StepShape
+from ibpbench.backends.footprint import StepShape, TrainingSize, require_room, training_footprint
 from ibpbench.backends.guard import FallbackWarning, Trial, copy_to_host
-from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
-from ibpbench.backends.interface import Backend, Use, check_backend
-from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.inputs import Clip, Inputs, check_examples_and_labels
+from ibpbench.backends.interface import Backend, check_backend
+from ibpbench.backends.layered import LayeredModel
+from ibpbench.backends.networks import Net, TwoLayerNet, rebuilder
+from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer, State, map_arrays
 from ibpbench.backends.seam import Loop, Settings, StepKind
+from ibpbench.backends.steps import Group, Steps
 from ibpbench.errors import InputError
 
-
-@dataclass(frozen=True)
-class Steps:
-    """Consecutive steps, each on a batch's mean loss. `eps`, `lr` and `kappa` have one entry each.
-
-    The batches cut `order` into runs of `batch_size`, and the last may be short. Without an
-    `order`, every step takes all the examples.
-    """
-
-    eps: NDArray[np.float64]
-    lr: NDArray[np.float64]
-    kappa: NDArray[np.float64]
-    order: NDArray[np.int64] | None = None
-    batch_size: int = 0
-
-    @classmethod
-    def constant(
-        cls,
-        count: int,
-        *,
-        eps: float,
-        lr: float,
-        kappa: float = 0.0,
-        order: NDArray[np.int64] | None = None,
-    ) -> "Steps":
-        """`count` steps with the same settings, which share `order` equally."""
-        ones, batch_size = np.ones(count), 0 if order is None else len(order) // count
-        return cls(eps * ones, lr * ones, kappa * ones, order, batch_size)
-
-    def groups(self) -> Iterator[tuple[NDArray[np.int64] | None, NDArray[np.float64]]]:
-        """The rows (steps, batch) and `Settings` (steps, columns) of each run of equal batches."""
-        settings = np.stack([getattr(self, name) for name in Settings._fields], axis=1)
-        if self.order is None:
-            yield None, settings
-            return
-        whole = len(self.order) // self.batch_size
-        full, short = np.split(self.order, [whole * self.batch_size])
-        if len(full):
-            yield full.reshape(whole, self.batch_size), settings[:whole]
-        if len(short):
-            yield short[None], settings[whole:]
+_LoopKey: TypeAlias = tuple[StepKind, tuple[int, ...]]  # the kind of step, and the rows' shape
 
 
 class Trainer:
@@ -71,10 +34,11 @@ class Trainer:
         self,
         backend: Backend,
         net: Net,
-        x: ArrayLike,
+        x: ArrayLike | Inputs,
         y: ArrayLike,
         optimizer: Optimizer,
         *,
+        loss: Loss = PLAIN_IBP,
         clip: Clip = None,
         tf32: bool = False,
         plain: bool = False,
@@ -82,27 +46,28 @@ class Trainer:
     ) -> None:
         """There must be room for steps of the shape `step`: by default, on all the examples."""
         check_backend(backend)
-        x = check_examples(net, x)
-        labels, clip = check_labels(net, y, len(x)), check_clip(clip, x)
+        x, labels, clip = check_examples_and_labels(net, x, y, clip)
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
         if optimizer.name == "proximal" and not (isinstance(net, TwoLayerNet) and clip is None):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
-        backend.require_room_to_train(net, x, clip, optimizer, step or StepShape(len(x)))
-        self._runtime, self._optimizer, self._tf32 = backend.runtime, optimizer, tf32
-        self._plain, self._rebuild = plain or backend.device == "cpu", _rebuilder(net)
+        _require_room(backend, net, x, clip, optimizer, loss, step or StepShape(len(labels)))
+        self._runtime, self._optimizer, self._loss = backend.runtime, optimizer, loss
+        self._plain, self._tf32 = plain or backend.device == "cpu", tf32
+        self._rebuild = rebuilder(net)
         self.fallback: str | None = None
-        self._loops: dict[tuple[StepKind, tuple[int, ...]], Loop] = {}
+        self._loops: dict[_LoopKey, Loop] = {}
         with self._runtime.scope():
-            self._model = backend.load(net, Use.GRADIENT, clip, x)
+            self._model = backend.loader.for_gradients(net, clip, x, plain_ibp=loss == PLAIN_IBP)
             self._examples = self._model.examples(x, labels)
             params = self._model.params
             moments = [[0 * array for array in params] for _ in range(optimizer.moment_count)]
-            self._state = State(params, moments, self._runtime.put(np.zeros(())))
+            steps_taken = self._runtime.put(np.zeros(()))
+            self._state = State(params, moments, steps_taken, self._model.statistics)
 
     def compile(self, steps: Steps) -> None:
         """Do any compilation that `steps` need, so that `advance` can be timed alone."""
-        needed = {self._loop_key(steps, *group): group for group in steps.groups()}
+        needed = dict(self._groups(steps))
         # A graph holds on to a step's memory, and a run never goes back to an earlier kind of step.
         self._loops = {key: loop for key, loop in self._loops.items() if key in needed}
         while missing := [key for key in needed if key not in self._loops]:
@@ -116,9 +81,8 @@ class Trainer:
         """Take `steps`, and wait for the device once, at the end."""
         self.compile(steps)
         with self._runtime.scope(tf32=self._tf32):
-            for rows, settings in steps.groups():
-                loop = self._loops[self._loop_key(steps, rows, settings)]
-                self._adopt(loop(self._state, rows, settings))
+            for key, group in self._groups(steps):
+                self._adopt(self._loops[key](self._state, *group))
             self._runtime.wait(self._state.params)
 
     def margins(self, radii: Sequence[float]) -> NDArray[Any]:
@@ -126,12 +90,20 @@ class Trainer:
         with self._runtime.scope():
             return self._model.margins(self._examples, radii)
 
+    def own_margins(self, eps: float) -> NDArray[Any]:
+        """(n, rivals): the training examples' margins by the `yardstick` of the loss."""
+        with self._runtime.scope():
+            if isinstance(self._model, LayeredModel):
+                return self._model.margins_by(self._loss.yardstick, self._examples, eps)
+            return self._model.margins(self._examples, [eps])[0]
+
     def network(self) -> Net | None:
         """A copy of the network as it stands, or None if a weight is no longer finite."""
         with self._runtime.scope():
             parameters = self._model.to_host(self._model.params)
+            statistics = [np.array(self._runtime.get(array)) for array in self._state.statistics]
         try:
-            return self._rebuild(parameters)
+            return self._rebuild(parameters, statistics)
         except InputError:
             return None
 
@@ -156,7 +128,8 @@ class Trainer:
         self._adopt(self._state._replace(moments=moments, steps_taken=steps_taken))
 
     def _adopt(self, state: State) -> None:
-        self._state, self._model.params = state, state.params
+        self._state = state
+        self._model.params, self._model.statistics = state.params, state.statistics
 
     def _plain_loop(
         self, kind: StepKind, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
@@ -190,16 +163,27 @@ class Trainer:
         step = self._model.step(replace(kind, plain=plain))
         return self._runtime.loop(step, self._model.fixed, self._examples, plain=plain)
 
-    def _loop_key(
-        self, steps: Steps, rows: NDArray[np.int64] | None, settings: NDArray[Any]
-    ) -> tuple[StepKind, tuple[int, ...]]:
+    def _groups(self, steps: Steps) -> Iterator[tuple[_LoopKey, Group]]:
         robust = bool(steps.eps.any())
-        kind = StepKind(self._optimizer, robust, mixed=robust and bool(steps.kappa.any()))
-        return kind, (len(settings),) if rows is None else rows.shape
+        mixed = robust and bool(steps.kappa.any())
+        for ramping, (rows, settings) in steps.groups(split_ramp=self._loss.follows_the_ramp):
+            kind = StepKind(self._optimizer, robust, mixed, self._loss, ramping)
+            yield (kind, (len(settings),) if rows is None else rows.shape), (rows, settings)
 
 
-def _rebuilder(net: Net) -> Any:
-    """`net.with_parameters`, but without keeping a wide network's weights alive."""
-    if isinstance(net, TwoLayerNet):
-        return TwoLayerNet(net.a[:, None], net.a).with_parameters
-    return net.with_parameters
+def _require_room(
+    backend: Backend,
+    net: Net,
+    x: Inputs,
+    clip: Clip,
+    optimizer: Optimizer,
+    loss: Loss,
+    step: StepShape,
+) -> None:
+    """Refuse to train `net`, which is already in main memory, unless the rest fits too."""
+    closed = loss == PLAIN_IBP and backend.loader.has_closed_forms(net, clip)
+    parameters = sum(array.size for array in net.parameters)
+    size = TrainingSize(parameters, None if closed else net.as_network(), x, optimizer, loss, step)
+    footprint = training_footprint(size, backend.dtype, gpu=backend.device != "cpu")
+    held = sum(array.nbytes for array in net.parameters)
+    require_room(backend.runtime, footprint, "training this network", held=held)

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.gram import GramKernels, two_layer_gram
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.layers import Array
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import TwoLayerNet
@@ -110,6 +111,7 @@ class TwoLayerModel:
         self._sweeps = _Sweeps(kernels, 1 / math.sqrt(net.width), block_size)
         self._fast_sweeps = replace(self._sweeps, kernels=custom or kernels)
         self.params = self.to_device(net.parameters)
+        self.statistics: list[Array] = []
         self.fixed = [runtime.put(self._padded(net.a[span])) for span in self._spans]
 
     def to_device(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
@@ -124,10 +126,9 @@ class TwoLayerModel:
             w[span] = padded[: span.stop - span.start]
         return (w,)
 
-    def examples(self, x: NDArray[Any], labels: NDArray[np.int64]) -> Examples:
-        return Examples(
-            self._runtime.put(x[:, self._features]), self._runtime.put(1.0 - 2 * labels)
-        )
+    def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
+        used = Inputs(x.stored[:, self._features], x.divisor).floats()
+        return Examples(self._runtime.put(used), self._runtime.put(1.0 - 2 * labels))
 
     def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
         parts = []

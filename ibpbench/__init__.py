@@ -45,6 +45,7 @@ __all__ = [
     "gradient_flow",
     "load_dataset",
     "load_model",
+    "objectives",
     "save_model",
     "theory",
     "train",

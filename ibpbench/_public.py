@@ -1,5 +1,6 @@
 """Where each public name is defined."""
 
+from ibpbench.backends import objectives as objectives
 from ibpbench.backends.interface import Backend as Backend
 from ibpbench.backends.layers import Affine as Affine
 from ibpbench.backends.layers import AvgPool as AvgPool

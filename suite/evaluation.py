@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import check_network
+from ibpbench.backends.inputs import Inputs, check_network
 from ibpbench.backends.networks import Net
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
@@ -22,6 +22,11 @@ def check_data(net: Net, data: Dataset) -> None:
             f"{data.name} has images of shape {data.shape}, channels first, but the network takes "
             f"{net.input_shape}: give the examples flat, in the network's order"
         )
+
+
+def inputs_of(data: Dataset) -> Inputs:
+    """The examples of `data` as a backend takes them. Unlike `data.x`, bytes stay bytes."""
+    return Inputs(data._stored, data._divisor)
 
 
 def labels_for(net: Net, data: Dataset) -> NDArray[Any]:

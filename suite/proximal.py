@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
 from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.backends.steps import Steps
+from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.evaluation import labels_for

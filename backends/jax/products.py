@@ -11,24 +11,6 @@ def product(left: Array, right: Array) -> Array:
     return left @ right.T
 
 
-def convolution(
-    images: Array, weight: Array, stride: tuple[int, int], padding: tuple[int, int]
-) -> Array:
-    """Of `images` (n, height, width, inputs) with `weight` (outputs, inputs, height, width)."""
-    pads = [(side, side) for side in padding]
-    if weight.shape[1] > 1:
-        numbers = "NHWC", "OIHW", "NHWC"
-        return lax.conv_general_dilated(images, weight, stride, pads, dimension_numbers=numbers)
-    # For one channel, a product with the unfolded windows is several times as fast on the CPU.
-    windows = jnp.pad(images, [(0, 0), *pads, (0, 0)])
-    for axis, size, step in zip((1, 2), weight.shape[2:], stride, strict=True):
-        starts = windows.shape[axis] - size + 1
-        shifted = [lax.slice_in_dim(windows, k, k + starts, step, axis) for k in range(size)]
-        windows = jnp.concatenate(shifted, axis=-1)
-    sums = windows.reshape(-1, windows.shape[-1]) @ weight.T.reshape(-1, len(weight))
-    return sums.reshape(*windows.shape[:-1], -1)
-
-
 def gated_sums_on_tensor_cores(gates: Array, rows: Array) -> Array:
     """gates @ rows in float32, for boolean `gates` (t, n) and `rows` (n, d).
 

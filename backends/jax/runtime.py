@@ -14,7 +14,15 @@ from ibpbench.backends.jax import cards
 from ibpbench.backends.jax.loops import ScanLoop, take
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, gpu_tiling
+from ibpbench.backends.seam import (
+    CPU_WORKSPACE,
+    Examples,
+    Loop,
+    Step,
+    Tiling,
+    device_dtype,
+    gpu_tiling,
+)
 
 NO_GPU_REMEDY = "use the device cpu, or install this package's cuda extra on a machine with a GPU"
 
@@ -60,7 +68,7 @@ class Runtime:
             yield
 
     def put(self, array: NDArray[Any]) -> jax.Array:
-        copy = np.array(array, self.dtype if array.dtype.kind == "f" else np.int32, order="C")
+        copy = np.array(array, device_dtype(array, self.dtype, np.int32), order="C")
         return jax.device_put(copy, self._device, may_alias=False)
 
     def refill(self, array: jax.Array, values: NDArray[Any]) -> jax.Array:

@@ -1,52 +1,54 @@
-"""General networks from the definitions: a weight splits into its positive and negative parts."""
+"""The reference's kernels for general networks. It has no gradients for their weights."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Clip
-from ibpbench.backends.layered import LayeredModel, Layers
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network
+from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.head import as_logits, head_of
+from ibpbench.backends.layers import Dense, Layers
+from ibpbench.backends.numpy.linear import least_values
 from ibpbench.backends.numpy.rules import Box, Floats, forward, propagate, pull_back
-from ibpbench.backends.seam import Runtime
 
 
-def load(runtime: Runtime, net: Network, clip: Clip) -> LayeredModel:
-    """The `Model` of `net`."""
-    return LayeredModel(Kernels(), runtime, net, clip)
-
-
+@dataclass(frozen=True)
 class Kernels:
     """See `layered.LayerKernels`."""
+
+    bound: Bound = "ibp"
 
     def outputs(self, layers: Layers, x: Floats) -> Floats:
         return forward(layers, x)
 
-    def layer_bounds(self, layers: Layers, lower: Floats, upper: Floats) -> list[Box]:
-        boxes = [(lower, upper)]
-        for layer in layers:
-            boxes.append(propagate([layer], boxes[-1]))
-        return boxes[1:]
+    def activation_bounds(self, layers: Layers, lower: Floats, upper: Floats) -> list[Box]:
+        entering: list[Box] = []
+        last = propagate(layers, (lower, upper), entering)
+        return [*entering, last]
 
     def bounds(self, layers: Layers, lower: Floats, upper: Floats) -> Box:
-        return propagate(layers, (lower, upper))
+        if self.bound == "ibp":
+            return propagate(layers, (lower, upper))
+        box, identity = (lower, upper), np.eye(len(head_of(layers).weight))
+        return _linear_bounds(layers, box, identity), -_linear_bounds(layers, box, -identity)
 
     def margins(
         self, layers: Layers, lower: Floats, upper: Floats, labels: NDArray[np.int64]
     ) -> Floats:
-        lower, upper = self.bounds(layers[:-1], lower, upper)
-        head: Any = layers[-1]
-        classes = max(2, len(head.weight))
-        margins = np.empty((len(labels), classes - 1))
+        head = as_logits(head_of(layers))
+        identity = np.eye(len(head.weight))
+        margins = np.empty((len(labels), len(identity) - 1))
         for label in np.unique(labels):
-            identity = np.eye(classes, len(head.weight))
             differences = np.delete(identity[label] - identity, label, axis=0)
             bias = None if head.bias is None else differences @ head.bias
             folded, rows = Dense(differences @ head.weight, bias), labels == label
-            margins[rows] = propagate([folded], (lower[rows], upper[rows]))[0]
+            margins[rows] = self.bounds((*layers[:-1], folded), lower[rows], upper[rows])[0]
         return margins
 
     def input_gradient(self, layers: Layers, x: Floats, weights: Floats) -> tuple[Floats, Floats]:
         return forward(layers, x), pull_back(layers, x, weights)
+
+
+def _linear_bounds(layers: Layers, box: Box, rows: Floats) -> Floats:
+    """(n, k): a lower bound on the product of each of `rows` (k, outputs) with the outputs."""
+    return np.stack([least_values(layers, box, np.tile(row, (len(box[0]), 1))) for row in rows], 1)

@@ -10,20 +10,13 @@ from numpy.typing import NDArray
 from ibpbench.backends.hardware import processor_name
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling
-
-NO_GPU_REMEDY = "the reference runs on the CPU only"
-
-
-def gpu_count() -> int:
-    """NumPy sees none."""
-    return 0
+from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, device_dtype
 
 
 class Runtime:
     """See `seam.Runtime`."""
 
-    def __init__(self, gpu: None, dtype: np.dtype[Any]) -> None:
+    def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
         self.device, self.dtype = "cpu", dtype
 
     def scope(self, *, tf32: bool = False) -> AbstractContextManager[Any]:
@@ -31,7 +24,7 @@ class Runtime:
         return np.errstate(over="ignore", invalid="ignore")
 
     def put(self, array: NDArray[Any]) -> NDArray[Any]:
-        return np.array(array, self.dtype if array.dtype.kind == "f" else np.int64)
+        return np.array(array, device_dtype(array, self.dtype, np.int64))
 
     def refill(self, array: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
         return self.put(values)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Clip, box_around
+from ibpbench.backends.inputs import Clip, Inputs, box_around
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.optimizers import State
@@ -30,6 +30,7 @@ class Reference:
     def __init__(self, runtime: Runtime, net: TwoLayerNet, clip: Clip) -> None:
         self._runtime, self._clip = runtime, clip
         self.params = self.to_device(net.parameters)
+        self.statistics: list[Floats] = []
         self.fixed = runtime.put(net.a) / np.sqrt(net.width)
         workspace = runtime.tiling(net.w.shape[1]).workspace
         self._block_size = max(1, workspace // (8 * self.fixed.nbytes))
@@ -40,8 +41,8 @@ class Reference:
     def to_host(self, arrays: Sequence[Floats]) -> tuple[Floats, ...]:
         return tuple(array.copy() for array in arrays)
 
-    def examples(self, x: NDArray[Any], labels: NDArray[np.int64]) -> Examples:
-        return Examples(self._runtime.put(x), np.where(labels == 0, 1.0, -1.0))
+    def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
+        return Examples(self._runtime.put(x.floats()), np.where(labels == 0, 1.0, -1.0))
 
     def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> Floats:
         # f ≥ the margin for the label +1, and -f ≥ the margin for the label -1.
@@ -70,7 +71,7 @@ class Reference:
 
     def step(self, kind: StepKind) -> Step:
         def take_step(state: State, fixed: Floats, batch: Examples, settings: Settings) -> State:
-            (w,), (eps, lr, kappa), count = state.params, settings, len(batch.y)
+            (w,), (eps, lr, kappa, *_), count = state.params, settings, len(batch.y)
             if kind.optimizer.name == "proximal":
                 return state._replace(params=[self._proximal_step(w, batch, eps, lr / count)])
             _, grad = self._loss_and_grad(w, batch, eps)

@@ -12,7 +12,15 @@ from torch import Tensor
 from ibpbench.backends.hardware import processor_name
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, gpu_tiling
+from ibpbench.backends.seam import (
+    CPU_WORKSPACE,
+    Examples,
+    Loop,
+    Step,
+    Tiling,
+    device_dtype,
+    gpu_tiling,
+)
 from ibpbench.backends.torch.loops import GraphLoop, take
 from ibpbench.backends.torch.precision import products_in
 
@@ -46,7 +54,7 @@ class Runtime:
             yield
 
     def put(self, array: NDArray[Any]) -> Tensor:
-        dtype = getattr(torch, self.dtype.name) if array.dtype.kind == "f" else torch.int64
+        dtype = getattr(torch, device_dtype(array, self.dtype, np.int64).name)
         # torch's memory is aligned for vector loads. NumPy fills it, from an array of any strides.
         tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
         tensor.numpy()[...] = array

@@ -8,7 +8,7 @@ import numpy as np
 
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
 from ibpbench.backends.interface import REFERENCE, Backend, check_backend
-from ibpbench.backends.layered import LayeredModel
+from ibpbench.backends.layered import LayeredBounder
 from ibpbench.backends.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
@@ -37,9 +37,9 @@ class Problem:
         return Prover(self.net, self.claim)
 
     @cached_property
-    def model(self) -> LayeredModel:
+    def model(self) -> LayeredBounder:
         """The network on the backend's device, for searches."""
-        return self.backend.layered(self.net)
+        return self.backend.loader.layered(self.net)
 
     def detach(self) -> None:
         """Take a copy of the caller's weights, and drop the tools that were built on them."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ibpbench.backends.layered import LayeredModel
+from ibpbench.backends.layered import LayeredBounder
 from ibpbench.checks import whole_number
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.prover import Mask
@@ -57,7 +57,7 @@ class Targets:
 class Pgd:
     """Searches boxes for points at which `claim` fails. Each descent aims at one comparison."""
 
-    def __init__(self, model: LayeredModel, outputs: int, claim: Claim, effort: Effort) -> None:
+    def __init__(self, model: LayeredBounder, outputs: int, claim: Claim, effort: Effort) -> None:
         self._model, self._outputs, self._claim, self._effort = model, outputs, claim, effort
         self._gaps = np.array(claim.gaps, np.float64)
         self._rng = np.random.default_rng(effort.seed)
@@ -90,8 +90,8 @@ class Pgd:
     def _aims(self, targets: Targets) -> Indices:
         """(n, restarts): the unproved comparisons in turn, the closest at the centre first."""
         centres = targets.box[0] / 2 + targets.box[1] / 2
-        no_weights = np.zeros((len(centres), self._outputs))
-        margins, _ = self._evaluate(centres, targets.cases, no_weights)
+        with np.errstate(over="ignore", invalid="ignore"):
+            margins = self._margins(self._model.outputs(centres), targets.cases)
         ranked = np.lexsort((margins, ~targets.unproved))
         turns = np.arange(self._effort.restarts) % targets.unproved.sum(axis=1, keepdims=True)
         return np.take_along_axis(ranked, turns, axis=1)
@@ -142,7 +142,10 @@ class Pgd:
     def _evaluate(self, x: Floats, cases: Indices, weights: Floats) -> tuple[Floats, Floats]:
         with np.errstate(over="ignore", invalid="ignore"):
             outputs, gradient = self._model.input_gradient(x, weights)
-            return self._claim.differences(outputs, cases) - self._gaps, gradient
+            return self._margins(outputs, cases), gradient
+
+    def _margins(self, outputs: Floats, cases: Indices) -> Floats:
+        return self._claim.differences(outputs, cases) - self._gaps
 
 
 def _lowest_of_each(rows: Indices, margins: Floats) -> Indices:

@@ -58,13 +58,13 @@ def check_property(net: Net, spec: Property, backend: Backend, effort: Effort | 
     centre = lower / 2 + upper / 2
     found = {0: centre[0]} if confirm(case, centre)[0] else {}
     if effort is not None and not found:
-        pgd = Pgd(backend.layered(net), net.outputs, claim, effort)
+        pgd = Pgd(backend.loader.layered(net), net.outputs, claim, effort)
         found = pgd.search(Targets((lower, upper), case, margins <= 0), confirm)
     if not found:
         return Answer("unknown", margin)
     inputs = _as_printed(found[0], spec)
-    reference = get_backend(REFERENCE).layered(net)
-    outputs, _ = reference.input_gradient(np.array([inputs], float), np.zeros((1, net.outputs)))
+    reference = get_backend(REFERENCE).loader.layered(net)
+    outputs = reference.outputs(np.array([inputs], float))
     return Answer("sat", margin, inputs, tuple(Decimal(repr(y)) for y in outputs[0].tolist()))
 
 

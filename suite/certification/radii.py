@@ -11,7 +11,6 @@ from typing import TypeAlias
 import numpy as np
 
 from ibpbench.backends.inputs import box_around
-from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.memory import blocks
 from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.claims import Indices
@@ -45,7 +44,7 @@ def _highest_rungs(problem: Problem, rows: Indices) -> Indices:
     """The backend searches, and two proofs confirm. Where they do not, proofs alone search on."""
     proves = partial(_proves, problem)
     low, high = np.zeros(len(rows), np.int64), np.full(len(rows), len(_ladder()))
-    if problem.backend.name != REFERENCE:  # which is no quicker than a proof
+    if problem.backend.loader.framework.ops:  # the reference is no quicker than a proof
         guesses = _bisect(partial(_seems_certified, problem), rows, low.copy(), high.copy())
         for offset in _NEAR:
             _narrow(proves, rows, guesses + offset, low, high)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.backends.steps import Steps
+from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.problems import Problem
 from ibpbench.suite.check.tolerances import Kind
@@ -119,7 +120,7 @@ def _gram(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
 
 
 def _input_gradient(p: Problem, backend: Backend) -> NDArray[Any]:
-    return backend.layered(p.net).input_gradient(p.x, np.eye(p.net.outputs)[p.y])[1]
+    return backend.loader.layered(p.net).input_gradient(p.x, np.eye(p.net.outputs)[p.y])[1]
 
 
 def _change(

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import REFERENCE
-from ibpbench.backends.layers import ReLU
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_dataset
@@ -88,12 +87,10 @@ def _two_layer(width: int, dim: int) -> TwoLayerNet:
 
 def _off_the_kinks(problem: Problem) -> Problem:
     """Without the examples for which rounding could switch a ReLU, and so a whole term."""
-    model, layers = get_backend(REFERENCE).layered(problem.net), problem.net.as_network().layers
-    before_relu = [index - 1 for index, layer in enumerate(layers) if isinstance(layer, ReLU)]
-    distances = []
+    model, distances = get_backend(REFERENCE).loader.layered(problem.net), []
     for eps, clip in (0.0, None), (problem.eps, None), (problem.eps, problem.clip):
-        blocks = list(model.layer_bounds(*box_around(problem.x, eps, clip)))
-        for index in before_relu:
+        blocks = list(model.activation_bounds(*box_around(problem.x, eps, clip)))
+        for index in range(len(blocks[0]) - 1):
             ends = np.abs(np.concatenate([np.hstack(block[index]) for block in blocks]))
             sizes = np.where(ends == 0, np.inf, ends).reshape(len(ends), -1)  # 0 is exact anywhere
             distances.append(sizes.min(axis=1) / ends.max())

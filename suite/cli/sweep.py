@@ -33,8 +33,10 @@ _OWN_GRID = "model", "width", "depth", "method", "eps"
 _METAVARS: dict[str, str] = {
     **dict.fromkeys(["width", "depth", "epochs", "batch_size", "seeds"], "N"),
     **dict.fromkeys(["evaluations", "max_halvings", "diagnostic_examples"], "N"),
-    **dict.fromkeys(["ramp", "warmup", "eval_every"], "EPOCHS"),
-    **dict.fromkeys(["kappa", "kappa_end"], "WEIGHT"),
+    **dict.fromkeys(["ramp", "warmup", "eval_every", "milestones"], "EPOCHS"),
+    **dict.fromkeys(["kappa", "kappa_end", "l1", "weight_decay", "shi"], "WEIGHT"),
+    "milestone_factor": "FACTOR",
+    "crop": "PIXELS",
     "lr": "RATE",
     "train_eps": "EPS",
     "grad_clip": "NORM",

@@ -1,13 +1,15 @@
 """The intervals inside a network, layer by layer. They show why a run collapsed."""
 
 from collections import Counter
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.interface import Backend
-from ibpbench.backends.layers import ReLU
+from ibpbench.backends.layer_tree import leaves
+from ibpbench.backends.layers import Activation, ReLU
 from ibpbench.backends.networks import Net
 
 
@@ -19,21 +21,22 @@ def layer_figures(
     `layer{k}_width` is that of the interval which enters the ReLU. A unit is active if the interval
     is above 0, inactive if none of it is, and otherwise unstable. `output_width` is the outputs'.
     """
-    relus = [index for index, layer in enumerate(net.as_network().layers) if type(layer) is ReLU]
     totals: Counter[str] = Counter()
-    done = 0
-    for outputs in backend.layered(net).layer_bounds(*box):
-        rows = slice(done, done + len(outputs[0][0]))
-        inputs = [(box[0][rows], box[1][rows]), *outputs]
+    for *entering, last in backend.loader.layered(net).activation_bounds(*box):
         means = {
             f"layer{number}_{name}": value
-            for number, index in enumerate(relus, start=1)
-            for name, value in _relu_means(*inputs[index]).items()
+            for number, ends in enumerate(compress(entering, relu_places(net)), start=1)
+            for name, value in _relu_means(*ends).items()
         }
-        means["output_width"] = _mean_width(*outputs[-1])
-        totals.update({name: value * (rows.stop - done) for name, value in means.items()})
-        done = rows.stop
-    return {name: total / done for name, total in totals.items()}
+        means["output_width"] = _mean_width(*last)
+        totals.update({name: value * len(last[0]) for name, value in means.items()})
+    return {name: total / len(box[0]) for name, total in totals.items()}
+
+
+def relu_places(net: Net) -> list[bool]:
+    """For each activation of `net`, whether it is a ReLU."""
+    layers = leaves(net.as_network().layers)
+    return [isinstance(layer, ReLU) for layer in layers if isinstance(layer, Activation)]
 
 
 def _relu_means(lower: NDArray[Any], upper: NDArray[Any]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.footprint import Footprint, gram_bytes
+from ibpbench.backends.footprint import Footprint, gram_bytes, require_room
 from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
@@ -110,7 +110,9 @@ def require_room_for_spectrum(backend: Backend, count: int, remedy: str = _SUBSE
     """Refuse unless H(0) and H(t) fit, with two float64 matrices for their eigenvalues."""
     size = gram_bytes(count, backend.dtype)
     footprint = Footprint(host=2 * size + 2 * gram_bytes(count, "float64"), device=size)
-    backend.require_room(footprint, f"analysing the Gram matrix of {count:,} examples", remedy)
+    require_room(
+        backend.runtime, footprint, f"analysing the Gram matrix of {count:,} examples", remedy
+    )
 
 
 def _applicable(record: Sequence[str] | None, net: Net, clip: Clip) -> set[str]:

@@ -135,7 +135,8 @@ def _layer(settings: dict[str, Any], arrays: Tensors, numbers: Iterator[int]) ->
         branches = settings["body"], settings["shortcut"]
         return Residual(*([_layer(inner, arrays, numbers) for inner in part] for part in branches))
     index = next(numbers)
-    return kind(**{name: arrays.get(f"{index}.{name}") for name in kind.array_names}, **settings)
+    settings |= {name: arrays.get(f"{index}.{name}") for name in kind.array_names}
+    return kind(**settings)
 
 
 def _checksum(description: dict[str, Any], arrays: Tensors) -> int:

@@ -12,7 +12,8 @@ from ibpbench.backends.inputs import Clip
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.backends.steps import Steps
+from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.load import load_dataset
 from ibpbench.suite.architectures import Architecture
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ibpbench.backends.networks import Net
-from ibpbench.suite.evaluation import error_rate, labels_for, mean_loss
+from ibpbench.suite.evaluation import error_rate, inputs_of, labels_for, mean_loss
 from ibpbench.suite.runs.record import RunRecord, Score
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.spec import RunSpec
@@ -65,7 +65,7 @@ def _bound(
 ) -> list[Score]:
     data, with_zero = station.data.splits[split], sorted({0.0, *radii})
     margins = station.backend(spec).rival_margins(
-        net, data.x, labels_for(net, data), radii=with_zero, clip=spec.clip
+        net, inputs_of(data), labels_for(net, data), radii=with_zero, clip=spec.clip
     )
     return [
         Score(split, eps, error_rate(margins[0]), error_rate(robust), mean_loss(robust))

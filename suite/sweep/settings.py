@@ -25,7 +25,7 @@ class Axis:
 
     help: str
     default: Any
-    kind: Literal["number", "word", "switch", "pair", "set"] = "number"
+    kind: Literal["number", "word", "switch", "pair", "numbers", "set"] = "number"
     scope: str = "every run"
     nullable: bool = False
 
@@ -36,6 +36,7 @@ def _recipe_axis(field: Field[Any]) -> Axis:
     if field.metadata["choices"]:
         meaning += f": {', '.join(field.metadata['choices'])}"
     kinds: dict[Any, Any] = {bool: "switch", str: "word", tuple[float, float]: "pair"}
+    kinds[tuple[float, ...]] = "numbers"
     scope = "every run" if len(methods) == len(METHODS) else f"the method {methods[0]!r}"
     return Axis(meaning, field.default, kinds.get(types[0], "number"), scope, type(None) in types)
 
@@ -94,7 +95,11 @@ def _axis_values(name: str, given: Any) -> list[Any]:
 def _is_one_value(name: str, items: list[Any]) -> bool:
     if name == "model":
         return all(isinstance(layer, dict) for layer in items)
-    elements: dict[str, tuple[type, ...]] = {"pair": (int, float), "set": (str,)}
+    elements: dict[str, tuple[type, ...]] = {
+        "pair": (int, float),
+        "numbers": (int, float),
+        "set": (str,),
+    }
     return all(isinstance(item, elements.get(AXES[name].kind, ())) for item in items)
 
 

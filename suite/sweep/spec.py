@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.networks import Net
+from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.registry import BACKENDS, check_device_name
 from ibpbench.checks import whole_number
@@ -18,7 +19,7 @@ from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.runs.defaults import without_defaults
 from ibpbench.suite.sweep.settings import AXES, METHODS
 from ibpbench.suite.training.flow import FlowRecipe
-from ibpbench.suite.training.recipe import Recipe, optimizer_of
+from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class RunSpec:
         if isinstance(self.recipe, Recipe):
             return optimizer_of(self.recipe)
         return Optimizer("proximal")
+
+    def loss(self, data: Dataset) -> Loss:
+        """What is minimised."""
+        return loss_of(self.recipe, data.shape) if isinstance(self.recipe, Recipe) else PLAIN_IBP
 
     def initial_network(self, data: Dataset) -> Net:
         """The network before training, which is the same on every backend."""

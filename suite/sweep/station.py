@@ -1,7 +1,6 @@
 """One process's means of computing runs. What is slow to find out is found out once."""
 
 import functools
-import importlib
 import platform
 import sys
 from dataclasses import dataclass, replace
@@ -45,8 +44,8 @@ class Station:
     def _gpus(self, spec: RunSpec) -> int:
         if spec.device != "cuda" or self.workers == 1:
             return 1
-        _backend(spec.backend, spec.device, spec.dtype)  # refuses a machine that has none
-        return importlib.import_module(f"ibpbench.backends.{spec.backend}.runtime").gpu_count()
+        any_gpu = _backend(spec.backend, spec.device, spec.dtype)  # refuses a machine with none
+        return any_gpu.loader.framework.gpu_count()
 
 
 @functools.cache

@@ -16,9 +16,10 @@ from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.evaluation import check_data, labels_for, mean_loss
+from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
+from ibpbench.suite.training.held_out import held_out_probe
 from ibpbench.suite.training.history import History
-from ibpbench.suite.training.recipe import Recipe, optimizer_of
+from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
 from ibpbench.suite.training.run import Checkpoint, Run
 from ibpbench.suite.training.schedule import epoch_steps, step_shape
 from ibpbench.suite.training.status import LATE, LossTrend, judge
@@ -31,13 +32,17 @@ def train(
     *,
     backend: Backend,
     diagnostics: Diagnostics | None = None,
+    held_out: Dataset | None = None,
 ) -> Run:
-    """Train a copy of `net` on `data`, and leave `net` as it is."""
+    """Train a copy of `net` on `data`, and leave `net` as it is.
+
+    The errors on `held_out` join the history. They are only recorded, and never steer the run.
+    """
     require_type("recipe", recipe, Recipe, "a Recipe")
     check_backend(backend)
     check_data(net, data)
     probe = probe_for(diagnostics, net, data, recipe, backend)
-    training = Training(net, data, recipe, backend=backend, probe=probe)
+    training = Training(net, data, recipe, backend=backend, probe=probe, held_out=held_out)
     for _ in training.epochs():
         pass
     return training.result()
@@ -57,24 +62,29 @@ class Training:
         *,
         backend: Backend,
         probe: Probe | None = None,
+        held_out: Dataset | None = None,
     ) -> None:
         net = start.net if isinstance(start, Checkpoint) else start
         y, optimizer = labels_for(net, data), optimizer_of(recipe)
-        step = step_shape(recipe, len(y))
+        loss, step = loss_of(recipe, data.shape), step_shape(recipe, len(y))
+        self._probes = [probe] if probe else []
+        if held_out is not None:
+            self._probes.append(held_out_probe(held_out, net, data, recipe, backend))
         self._trainer = Trainer(
             backend,
             net,
-            data.x,
+            inputs_of(data),
             y,
             optimizer,
+            loss=loss,
             clip=recipe.clip,
             tf32=recipe.tf32,
             plain=recipe.plain,
             step=step,
         )
-        self._labels, self._recipe, self._probe = data.labels, recipe, probe
+        self._labels, self._recipe, self._yardstick = data.labels, recipe, loss.yardstick
         self.epoch, self.history, self._late_loss = 0, History(), math.nan
-        self._margins: NDArray[Any] | None = None  # at the target ε, for the present weights
+        self._margins: NDArray[Any] | None = None  # see `_own_margins`
         self._earlier_fallback: str | None = None
         if isinstance(start, Checkpoint):
             self._trainer.restore_optimizer(start.optimizer_state)
@@ -110,11 +120,11 @@ class Training:
     def result(self) -> Run:
         """The run, once `epochs` has ended."""
         recipe, net = self._recipe, self._trainer.network()
-        trend = LossTrend(self.history.rows[0]["loss"], self._late_loss)
+        trend = LossTrend(_own_loss(self.history.rows[0]), self._late_loss)
         at_target = recipe.eps == 0 or recipe.warmup + recipe.ramp <= self.epoch
         radius = self.history.rows[-1]["train_eps"]
-        trained = self._trainer.margins([radius])[0] if radius < recipe.eps else None
-        margins = self._target_margins()
+        trained = self._trainer.own_margins(radius) if radius < recipe.eps else None
+        margins = self._own_margins()
         status = judge(margins, self._labels, trend, at_target=at_target, trained=trained)
         history, fallback = self.history.arrays(), self._fallback()
         return Run(net, "diverged" if net is None else status, history, fallback=fallback)
@@ -125,7 +135,7 @@ class Training:
     def _is_over(self) -> bool:
         latest = self.history.rows[-1]
         certified = self._recipe.stop_early and latest["certified_error"] == 0
-        return self.epoch >= self._recipe.epochs or certified or not np.isfinite(latest["loss"])
+        return self.epoch >= self._recipe.epochs or certified or not np.isfinite(_own_loss(latest))
 
     def _observe(self, train_eps: float) -> None:
         recipe = self._recipe
@@ -134,19 +144,29 @@ class Training:
         # Taken whether or not this epoch is recorded, so that eval_every cannot sway the status.
         if self.epoch == int(LATE * recipe.epochs):
             with self.history.timing("eval_seconds"):
-                self._late_loss = mean_loss(self._target_margins())
+                self._late_loss = mean_loss(self._own_margins())
 
     def _evaluate(self, train_eps: float) -> None:
+        measured: dict[str, float] = {}
         with self.history.timing("eval_seconds"):
             margins = self._trainer.margins(sorted({0.0, self._recipe.eps}))
-            measured: Mapping[str, float] = {}
-            if self._probe and (net := self._trainer.network()):
-                measured = self._probe(net)
-        self._margins = margins[-1]
+            if self._yardstick == "ibp":
+                self._margins = margins[-1]
+            else:
+                own = self._own_margins()
+                measured = {"own_loss": mean_loss(own), "own_error": error_rate(own)}
+            if self._probes and (net := self._trainer.network()):
+                for probe in self._probes:
+                    measured |= probe(net)
         position = {"epoch": self.epoch, "train_eps": train_eps}
         self.history.record(position, margins[-1], margins[0]).update(measured)
 
-    def _target_margins(self) -> NDArray[Any]:
+    def _own_margins(self) -> NDArray[Any]:
+        """The present margins at the target ε, by what the run is trained for."""
         if self._margins is None:
-            self._margins = self._trainer.margins([self._recipe.eps])[0]
+            self._margins = self._trainer.own_margins(self._recipe.eps)
         return self._margins
+
+
+def _own_loss(row: Mapping[str, float]) -> float:
+    return row.get("own_loss", row["loss"])

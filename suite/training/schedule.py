@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import StepShape
-from ibpbench.backends.trainer import Steps
+from ibpbench.backends.noise import KEYS
+from ibpbench.backends.steps import Steps
 from ibpbench.suite.training.recipe import Recipe
 
 _STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is divided by 10
@@ -21,12 +22,16 @@ def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
     progress = ramp_progress(recipe, elapsed)
     radius = recipe.eps if recipe.train_eps is None else recipe.train_eps
     shuffle = np.random.default_rng([recipe.seed, epoch, 1]).permutation
+    cuts = np.searchsorted(recipe.milestones or (), elapsed, side="right")
+    share = _decay(recipe.lr_decay, elapsed / recipe.epochs) * recipe.milestone_factor**cuts
     return Steps(
         eps=radius * progress,
-        lr=recipe.lr * _decay(recipe.lr_decay, elapsed / recipe.epochs),
+        lr=recipe.lr * share,
         kappa=recipe.kappa + (recipe.kappa_end - recipe.kappa) * progress,
         order=shuffle(examples) if count > 1 else None,
         batch_size=size,
+        progress=progress,
+        noise_key=np.random.default_rng([recipe.seed, epoch, 2]).integers(KEYS, size=count),
     )
 
 
@@ -37,10 +42,16 @@ def step_shape(recipe: Recipe, examples: int) -> StepShape:
 
 
 def ramp_progress(recipe: Recipe, elapsed: NDArray[np.float64]) -> NDArray[np.float64]:
-    """0 until the warm-up ends, and 1 once the ramp has: t between, or 3t² - 2t³ if smooth."""
+    """0 until the warm-up ends, and 1 once the ramp has.
+
+    At the share t of the ramp it is t if linear, and 3t² - 2t³ if smooth. The quartic ramp, which
+    is the field's usual one, is (256/13) t⁴ up to t = 1/4, and then (16 t - 3) / 13.
+    """
     if recipe.ramp == 0:
         return (elapsed >= recipe.warmup).astype(np.float64)
     t = np.clip((elapsed - recipe.warmup) / recipe.ramp, 0, 1)
+    if recipe.ramp_shape == "quartic":
+        return np.where(t < 1 / 4, 256 / 13 * t**4, (16 * t - 3) / 13)
     return t * t * (3 - 2 * t) if recipe.ramp_shape == "smooth" else t
 
 

@@ -34,11 +34,13 @@ def judge(
 ) -> Status:
     """The status of a run that ends with `margins` (n, rivals) at its target ε.
 
-    - converged: every example is certified.
+    They are the margins that it was trained for: a bound's, or those at an attack's worst points.
+
+    - converged: every example is certified, or withstands the attack.
     - diverged: the loss is not finite, or is 100 times what it was at the start. A run that was
       training at a smaller radius is held to the loss of its margins there, `trained`: sound
       training at one radius can raise the loss at a larger one without limit.
-    - collapsed: 98% of some class is uncertified, and the loss has stopped falling. A run that was
+    - collapsed: 98% of some class is not, and the loss has stopped falling. A run that was
       not yet training `at_target` has not had the chance to collapse there.
     - unfinished: anything else.
     """

@@ -10,7 +10,8 @@ import torch
 import ibpbench as ib
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.precision import probe_precision
-from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.backends.steps import Steps
+from ibpbench.backends.trainer import Trainer
 from tests.backends.cases import assert_close, retiled, two_layer_case
 
 pytestmark = pytest.mark.gpu

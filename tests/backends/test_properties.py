@@ -7,7 +7,8 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.backends.seam import gpu_tiling
-from tests.backends.cases import assert_close, random_network, retiled, two_layer_case
+from tests.backends.cases import assert_close, retiled, two_layer_case
+from tests.backends.random_networks import random_network
 
 REFERENCE = ib.get_backend("numpy")
 

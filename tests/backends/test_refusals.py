@@ -100,7 +100,9 @@ def test_layers_that_do_not_fit_are_named(layers, cause):
 
 
 def test_a_missing_framework_is_not_replaced_by_another(monkeypatch):
-    monkeypatch.delitem(sys.modules, "ibpbench.backends.jax.runtime", raising=False)
+    for module in [name for name in sys.modules if name.startswith("ibpbench.backends.jax")]:
+        monkeypatch.delitem(sys.modules, module)
+    monkeypatch.delattr("ibpbench.backends.jax", raising=False)
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(ib.InputError, match="jax backend cannot be imported"):
         ib.get_backend("jax")

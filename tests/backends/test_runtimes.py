@@ -12,13 +12,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ibpbench as ib
-from ibpbench.backends.interface import Use
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.jax.loops import scan_steps
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores
 from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.seam import Settings, StepKind
-from tests.backends.cases import random_network, two_layer_case
+from tests.backends.cases import two_layer_case
+from tests.backends.random_networks import random_network
 
 NET, X, Y = two_layer_case()
 RECIPE = ib.Recipe(eps=0.01, epochs=2, batch_size=8, lr=0.1, ramp=1)
@@ -90,9 +91,10 @@ def test_a_framework_is_imported_only_when_it_is_asked_for():
 
 
 def step_and_arguments(backend, net, x, y, optimizer):
-    model = backend.load(net, Use.GRADIENT, None, x.reshape(len(x), -1))
+    x = Inputs(x.reshape(len(x), -1))
+    model = backend.loader.for_gradients(net, None, x)
     moments = [[0 * array for array in model.params] for _ in range(optimizer.moment_count)]
-    state = State(model.params, moments, backend.runtime.put(np.zeros(())))
+    state = State(model.params, moments, backend.runtime.put(np.zeros(())), model.statistics)
     examples = model.examples(x, (y < 0).astype(int) if net.outputs == 1 else y)
     return (
         model.step(StepKind(optimizer, True, optimizer.name == "adam")),
@@ -113,7 +115,7 @@ def test_a_torch_step_stays_on_its_device_and_never_reads_from_it(case, monkeypa
         on_device = lambda a: torch.empty(a.shape, device="meta", dtype=_torch_dtype(a))  # noqa: E731
         monkeypatch.setattr(backend.runtime, "put", on_device)
         step, state, fixed, examples = step_and_arguments(backend, *problem, optimizer)
-        after = step(state, fixed, examples, Settings(*on_device(np.zeros(3))))
+        after = step(state, fixed, examples, Settings(*on_device(np.zeros(5))))
     assert {tensor.device.type for tensor in after.params} == {"meta"}
 
 
@@ -128,7 +130,7 @@ def test_jax_asks_a_gpu_for_full_precision_unless_told_otherwise(case, tf32):
     with backend.runtime.scope(tf32=tf32):
         step, *arguments = step_and_arguments(backend, *problem, optimizer)
         exporter = jax.export.export(
-            jax.jit(lambda: jax.tree.leaves(scan_steps(step, *arguments, None, np.ones((2, 3))))),
+            jax.jit(lambda: jax.tree.leaves(scan_steps(step, *arguments, None, np.ones((2, 5))))),
             platforms=["cuda"],
         )
         program = exporter().mlir_module()

@@ -11,8 +11,9 @@ import ibpbench as ib
 from ibpbench.backends.guard import FallbackWarning
 from ibpbench.backends.jax import two_layer as jax_two_layer
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.steps import Steps
 from ibpbench.backends.torch import loops, two_layer
-from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check.compare import compare
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.training.loop import Training

@@ -9,11 +9,13 @@ import torch
 
 import ibpbench as ib
 from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.trainer import Steps, Trainer
+from ibpbench.backends.steps import Steps
+from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check.compare import backends_to_check, compare
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.training.loop import Training
-from tests.backends.cases import assert_close, random_network, retiled, two_layer_case
+from tests.backends.cases import assert_close, retiled, two_layer_case
+from tests.backends.random_networks import random_network
 from tests.rehearsal import graphs, rehearsal
 
 OPERATIONS = {f"{operation.problem}: {operation.name}": operation for operation in operations()}

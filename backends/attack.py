@@ -1,0 +1,54 @@
+"""Projected gradient descent (PGD) inside a training step, on the device."""
+
+from collections.abc import Callable, Iterator
+
+from ibpbench.backends.layers import Array
+from ibpbench.backends.ops import Box, Elementwise, Ops
+
+
+def attack(
+    ops: Ops, margins_at: Elementwise, box: Box, start: Array, steps: int, step_size: float
+) -> Array:
+    """The `worst_point` for the cross-entropy of the margins (n, rivals) at a point."""
+    # This rises with the cross-entropy, but its gradient does not vanish on easy examples.
+    effort = steps, step_size
+    return worst_point(ops, lambda x: ops.logsumexp(-margins_at(x), 1), box, start, *effort)
+
+
+def worst_point(
+    ops: Ops, badness: Elementwise, box: Box, start: Array, steps: int, step_size: float
+) -> Array:
+    """For each of n boxes, the point with the greatest `badness` (n,) that PGD visited.
+
+    It starts at the share `start` of the way across the box. Each step follows the sign of the
+    gradient by `step_size` half-widths, and is projected back. No gradient flows to the result.
+    """
+    lower, upper = map(ops.stop_gradient, box)
+    stride = (upper - lower) * (step_size / 2)
+
+    def move(x: Array, gradient: Array) -> Array:
+        return (x + stride * ops.sign(gradient)).clip(lower, upper)
+
+    visits = _visits(ops, badness, lower + start * (upper - lower), move, steps)
+    worst, most = next(visits)
+    for x, found in visits:
+        is_worse = found > most
+        worst = ops.where(is_worse.reshape(-1, *[1] * (x.ndim - 1)), x, worst)
+        most = ops.where(is_worse, found, most)
+    return ops.stop_gradient(worst)
+
+
+def _visits(
+    ops: Ops, badness: Elementwise, x: Array, move: Callable[[Array, Array], Array], steps: int
+) -> Iterator[tuple[Array, Array]]:
+    """The start and the point after each step, each with its badness."""
+
+    def total(points: list[Array]) -> tuple[Array, Array]:
+        each = badness(points[0])
+        return each.sum(), ops.stop_gradient(each)
+
+    for _ in range(steps):
+        (_, found), (gradient,) = ops.value_and_grad(total, [x])
+        yield x, found
+        x = move(x, gradient)
+    yield x, badness(x)

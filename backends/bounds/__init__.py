@@ -1,0 +1,1 @@
+"""Bounds on a general network over boxes of inputs, written once for every framework."""

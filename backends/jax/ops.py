@@ -1,0 +1,118 @@
+"""The `Ops` of JAX."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ibpbench.backends.jax.products import product as product
+from ibpbench.backends.layers import KINDS, Conv, Residual
+from ibpbench.backends.ops import Elementwise
+from ibpbench.backends.windows import Borders, Shape, Window
+
+for _kind in KINDS.values():  # so that layers can be the arguments of compiled functions
+    _traced = ("body", "shortcut") if _kind is Residual else _kind.array_names
+    _static = [field.name for field in fields(_kind) if field.name not in _traced]
+    jax.tree_util.register_dataclass(_kind, _traced, _static)
+
+relu: Elementwise = jax.nn.relu
+sigmoid: Elementwise = jax.nn.sigmoid
+tanh: Elementwise = jnp.tanh
+sign: Elementwise = jnp.sign
+exp: Elementwise = jnp.exp
+log: Elementwise = jnp.log
+stop_gradient: Elementwise = lax.stop_gradient
+where: Callable[..., Any] = jnp.where
+logsumexp: Callable[..., Any] = jax.nn.logsumexp
+concatenate: Callable[..., Array] = jnp.concatenate
+permute: Callable[..., Array] = jnp.transpose
+abs: Elementwise = lambda x: x * jnp.sign(x)  # noqa: E731  jnp.abs has derivative 1 at 0
+
+
+def pad(x: Array, amounts: Borders, value: float = 0.0) -> Array:
+    return lax.pad(x, cast(value, x), [(*pair, 0) for pair in amounts])
+
+
+def arange(count: int, like: Array) -> Array:
+    return jnp.arange(count, dtype=jnp.int32)
+
+
+def full(shape: Shape, value: float, like: Array) -> Array:
+    return jnp.full(shape, value, like.dtype)
+
+
+def cast(x: Any, like: Array) -> Array:
+    return jnp.asarray(x).astype(like.dtype)
+
+
+def convolve(images: Array, layer: Conv) -> Array:
+    window = layer.window(images.shape[1:3])
+    if images.shape[3] == 1:
+        sums = _convolve_one_channel(images, layer.weight, window)
+    else:
+        sums = lax.conv_general_dilated(
+            images,
+            layer.weight,
+            window.stride,
+            window.padding,
+            rhs_dilation=window.dilation,
+            dimension_numbers=("NHWC", "OIHW", "NHWC"),
+            feature_group_count=layer.groups,
+        )
+    return sums if layer.bias is None else sums + layer.bias[None, None, None]
+
+
+def convolve_transposed(images: Array, layer: Conv, sides: Shape) -> Array:
+    x = jnp.zeros((len(images), *sides, layer.weight.shape[1] * layer.groups), images.dtype)
+    return transpose(lambda x: convolve(x, replace(layer, bias=None)), x, images)
+
+
+def sum_pool(images: Array, window: Window) -> Array:
+    return _pool(images, window, 0.0, lax.add)
+
+
+def max_pool(images: Array, window: Window) -> Array:
+    return _pool(images, window, -jnp.inf, lax.max)
+
+
+def value_and_grad(
+    function: Callable[[list[Array]], tuple[Array, Any]], arrays: list[Array]
+) -> tuple[tuple[Array, Any], list[Array]]:
+    return jax.value_and_grad(function, has_aux=True)(arrays)
+
+
+def transpose(linear: Elementwise, x: Array, cotangent: Array) -> Array:
+    return jax.vjp(linear, x)[1](cotangent)[0]
+
+
+def per_example_grads(
+    function: Callable[..., Array], arrays: list[Array], *examples: Array
+) -> list[Array]:
+    return jax.vmap(jax.grad(function), (None, *[0] * len(examples)))(arrays, *examples)
+
+
+@functools.cache
+def compile(function: Callable[..., Any], static: int, donate: bool) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=range(static), donate_argnums=[static] * donate)
+
+
+def _convolve_one_channel(images: Array, weight: Array, window: Window) -> Array:
+    """A product with the unfolded windows, which is several times as fast on the CPU."""
+    windows = pad(images, ((0, 0), *window.padding, (0, 0)))
+    for axis, size, step, gap in zip((1, 2), *window[:3], strict=True):
+        starts = windows.shape[axis] - (size - 1) * gap
+        offsets = range(0, size * gap, gap)
+        shifted = [lax.slice_in_dim(windows, k, k + starts, step, axis) for k in offsets]
+        windows = jnp.concatenate(shifted, axis=-1)
+    sums = windows.reshape(-1, windows.shape[-1]) @ weight.T.reshape(-1, len(weight))
+    return sums.reshape(*windows.shape[:-1], -1)
+
+
+def _pool(images: Array, window: Window, identity: float, combine: Callable[..., Array]) -> Array:
+    padding = ((0, 0), *window.padding, (0, 0))
+    sizes = (1, *window.kernel, 1), (1, *window.stride, 1)
+    return lax.reduce_window(images, identity, combine, *sizes, padding)

@@ -1,0 +1,97 @@
+"""Putting a network on a device, with the kernels that suit it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.inputs import Clip, Inputs
+from ibpbench.backends.kernels import Kernels
+from ibpbench.backends.layered import LayeredBounder, LayeredModel, LayerKernels
+from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.ops import Ops
+from ibpbench.backends.seam import Bounder, Model, Runtime
+from ibpbench.errors import InputError
+
+
+@dataclass(frozen=True)
+class Framework:
+    """What a backend's folder provides, as `FRAMEWORK` in its module `framework`.
+
+    Attributes:
+        runtime: makes the `Runtime` for the GPU of this index, or for the CPU if it is None.
+        gpu_count: the number of CUDA devices that it can use.
+        no_gpu_remedy: what to tell a user who asks for a GPU when there is none.
+        two_layer: loads the two-layer network with its closed forms, for this range of clipping,
+            these examples or any, and tiles of about so many neurons.
+        clips_two_layer: whether those closed forms hold for clipped boxes too.
+        layer_kernels: the kernels that bound a general network.
+        ops: its operations, if it has automatic differentiation.
+    """
+
+    runtime: Callable[[int | None, np.dtype[Any]], Runtime]
+    gpu_count: Callable[[], int]
+    no_gpu_remedy: str
+    two_layer: Callable[[Runtime, TwoLayerNet, Clip, NDArray[Any] | None, int], Model]
+    clips_two_layer: bool
+    layer_kernels: Callable[[Bound], LayerKernels]
+    ops: Ops | None
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The one place that chooses between the closed forms and the general kernels.
+
+    A network that is loaded with examples `x` will see no others, and may fit its layout to them.
+    """
+
+    name: str
+    framework: Framework
+    runtime: Runtime
+
+    def has_closed_forms(self, net: Net, clip: Clip) -> TypeGuard[TwoLayerNet]:
+        """Whether `net` has kernels of its own for IBP on boxes that are cut to `clip`."""
+        return isinstance(net, TwoLayerNet) and (clip is None or self.framework.clips_two_layer)
+
+    def for_bounds(
+        self, net: Net, clip: Clip = None, x: Inputs | None = None, bound: Bound = "ibp"
+    ) -> Bounder:
+        """`net`, ready for `bound`."""
+        if bound == "ibp" and self.has_closed_forms(net, clip):
+            return self._two_layer(net, clip, x)
+        return self.layered(net, clip, bound)
+
+    def for_gradients(
+        self, net: Net, clip: Clip, x: Inputs, *, plain_ibp: bool = True, gram: bool = False
+    ) -> Model:
+        """`net`, ready for its `gram` matrix, or for gradients of `plain_ibp` or of any loss."""
+        use = "Gram matrices" if gram else "gradients and training"
+        if not net.parameters:
+            raise InputError(f"every layer of the network is frozen, which rules out {use}")
+        if plain_ibp and self.has_closed_forms(net, clip):
+            return self._two_layer(net, clip, x, gram=gram)
+        kind = "a general network" if plain_ibp else "other objectives, penalties or augmentation"
+        return self.differentiable(net, f"{use} for {kind}", clip)
+
+    def layered(self, net: Net, clip: Clip = None, bound: Bound = "ibp") -> LayeredBounder:
+        """Either family as a stack of layers: for any box, inner bounds, and input gradients."""
+        kernels = self.framework.layer_kernels(bound)
+        with self.runtime.scope():
+            return LayeredBounder(kernels, self.runtime, net.as_network(), clip)
+
+    def differentiable(self, net: Net, use: str, clip: Clip = None) -> LayeredModel:
+        """The same with gradients for its weights, which are wanted for `use`."""
+        if self.framework.ops is None:
+            raise InputError(f"the {self.name} backend does not offer {use}: use torch or jax")
+        with self.runtime.scope():
+            return LayeredModel(Kernels(self.framework.ops), self.runtime, net.as_network(), clip)
+
+    def _two_layer(
+        self, net: TwoLayerNet, clip: Clip, x: Inputs | None, *, gram: bool = False
+    ) -> Model:
+        tiling = self.runtime.tiling(net.w.shape[1])
+        neurons = min(tiling.neurons, tiling.gram_neurons) if gram else tiling.neurons
+        return self.framework.two_layer(self.runtime, net, clip, x.stored if x else None, neurons)

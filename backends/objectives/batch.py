@@ -1,0 +1,125 @@
+"""What an objective is given: one batch, and what the network can do with it."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import count
+from typing import TypeAlias
+
+from ibpbench.backends.attack import attack
+from ibpbench.backends.batch_norm import clean_pass, folded
+from ibpbench.backends.bounds.margins import cross_entropy, differences, point_margins
+from ibpbench.backends.bounds.propagation import BOUNDS, Bound, Propagation
+from ibpbench.backends.forward import channels_last
+from ibpbench.backends.head import as_logits, head_of
+from ibpbench.backends.inputs import Clip, box_around
+from ibpbench.backends.layer_tree import arrays_of, held, tracked, with_arrays
+from ibpbench.backends.layers import Array, Layers, Shape
+from ibpbench.backends.noise import uniform
+from ibpbench.backends.ops import Box, Ops
+from ibpbench.checks import positive, whole_number
+from ibpbench.errors import InputError, require_known
+
+
+class Batch:
+    """One training step's examples, with the network at its present weights.
+
+    Arrays are the framework's own, and gradients flow through every method but `attack`. Margins
+    are logit[label] - logit[k] for each other class k, as (n, classes - 1). Batch norm has the
+    statistics of the clean batch in every pass.
+
+    Attributes:
+        x: the examples, (n, *input_shape), after any crops and flips.
+        y: their class indices, (n,). For a network with one output, the label +1 is class 0.
+        eps: the radius at this step, as an array without axes.
+        box: the corners (lower, upper) of the ε-boxes, cut to the recipe's `clip`.
+        progress: how far the ramp has gone, from 0 to 1, as an array without axes.
+        ramping: whether `progress` is below 1, as a Python bool that an `if` can test.
+        ops: functions that are spelt alike on both frameworks, such as `ops.relu`.
+
+    Members that are not named here or in the manual serve the built-in objectives, and may change.
+    """
+
+    def __init__(
+        self,
+        ops: Ops,
+        layers: Layers,
+        x: Array,
+        y: Array,
+        *,
+        eps: Array,
+        clip: Clip,
+        progress: Array,
+        ramping: bool,
+        noise_key: Array,
+    ) -> None:
+        self.ops, self.x, self.y, self.eps = ops, x, y, eps
+        self.progress, self.ramping = progress, ramping
+        self._clip, self._noise_key, self._streams = clip, noise_key, count(1)
+        layers = (*layers[:-1], as_logits(head_of(layers), ops.concatenate))
+        if arrays_of(layers, tracked):
+            self.layers, logits, self.statistics = clean_pass(ops, layers, channels_last(ops, x))
+            self.clean_margins = differences(ops, logits, y)
+        else:
+            self.layers, self.statistics = folded(ops, layers), []
+
+    @cached_property
+    def box(self) -> Box:
+        return box_around(self.x, self.eps, self._clip)
+
+    @cached_property
+    def clean_margins(self) -> Array:
+        """The margins at the examples themselves."""
+        return self.margins_at(self.x)
+
+    def margins_at(self, points: Array) -> Array:
+        """The margins at `points`, which are shaped like `x`."""
+        return point_margins(self.ops, self.layers, self._like_x("points", points), self.y)
+
+    def margin_bounds(self, box: Box | None = None, bound: Bound = "ibp") -> Array:
+        """Lower bounds on the margins over `box`, by default the ε-boxes, by IBP or CROWN-IBP."""
+        require_known("bound", bound, BOUNDS)
+        if box is None:
+            return self.propagation.margins(self.y, bound)
+        lower, upper = (self._like_x("a box's corners", corner) for corner in box)
+        return Propagation(self.ops, self.layers, (lower, upper)).margins(self.y, bound)
+
+    def attack(self, steps: int = 5, step_size: float = 0.4) -> Array:
+        """The point of each ε-box with the greatest cross-entropy that PGD finds.
+
+        PGD starts at a uniform point, and takes `steps` signed steps of `step_size` half-widths.
+        """
+        margins_at = partial(point_margins, self.ops, self.constant(self.layers), labels=self.y)
+        effort = whole_number("steps", steps), positive("step_size", step_size)
+        return attack(self.ops, margins_at, self.box, self.noise(), *effort)
+
+    def noise(self, shape: Shape | None = None) -> Array:
+        """New values from the run's seed, uniform on [0, 1), and by default shaped like `x`."""
+        shape = self.x.shape if shape is None else shape
+        return uniform(self.ops, self._noise_key, next(self._streams), shape)
+
+    def losses(self, margins: Array) -> Array:
+        """(n,): each example's cross-entropy, log(1 + Σ_k exp(-margin_k))."""
+        return cross_entropy(self.ops, margins)
+
+    def loss(self, margins: Array) -> Array:
+        """The mean of `losses` over the batch."""
+        return self.losses(margins).mean()
+
+    @cached_property
+    def propagation(self) -> Propagation:
+        """IBP on the ε-boxes, which the objective and the penalties share."""
+        return Propagation(self.ops, self.layers, self.box)
+
+    def constant(self, layers: Layers) -> Layers:
+        """`layers` with their arrays held constant."""
+        constants = list(map(self.ops.stop_gradient, arrays_of(layers, held)))
+        return with_arrays(layers, held, constants)
+
+    def _like_x(self, name: str, array: Array) -> Array:
+        if (shape := tuple(getattr(array, "shape", ()))) != tuple(self.x.shape):
+            raise InputError(f"{name} must be shaped like x, {tuple(self.x.shape)}, not {shape}")
+        return array
+
+
+# A batch → the loss to minimise, as an array without axes.
+Objective: TypeAlias = Callable[[Batch], Array]

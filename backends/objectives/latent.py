@@ -1,0 +1,50 @@
+"""TAPS's margins: PGD inside the box that IBP gives for a hidden layer."""
+
+from ibpbench.backends.attack import worst_point
+from ibpbench.backends.bounds.margins import differences
+from ibpbench.backends.forward import forward
+from ibpbench.backends.head import head_of
+from ibpbench.backends.layer_tree import leaves
+from ibpbench.backends.layers import Array, Dense, Layers
+from ibpbench.backends.objectives.batch import Batch
+from ibpbench.backends.ops import Box, Ops
+
+
+def latent_margins(
+    batch: Batch, dense_layers: int, connector: float, steps: int, step_size: float
+) -> Array:
+    """(n, rivals): each margin at the worst point for it that PGD finds in the hidden box.
+
+    That box enters the last `dense_layers` dense layers, or all of them if there are fewer.
+    """
+    ops, layers, propagation = batch.ops, batch.layers, batch.propagation
+    starts = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
+    split = starts[-dense_layers:][0]
+    boxes = [*(box for _, box in propagation.trace), propagation.last]
+    lower, upper = boxes[len(list(leaves(layers[:split])))]
+    count, rivals = len(lower), len(head_of(layers).weight) - 1
+    searches = ops.arange(count * rivals, lower)  # one for each example and rival
+    owner, aim = searches // rivals, searches % rivals
+    box, labels = (lower[owner], upper[owner]), batch.y[owner]
+    is_aim = ops.arange(rivals, lower)[None] == aim[:, None]
+
+    def aimed_margin(classifier: Layers, z: Array) -> Array:
+        return ops.where(is_aim, differences(ops, forward(ops, classifier, z), labels), 0).sum(1)
+
+    constant = batch.constant(layers[split:])
+    noise = batch.noise(box[0].shape)
+    z = worst_point(ops, lambda z: -aimed_margin(constant, z), box, noise, steps, step_size)
+    return aimed_margin(layers[split:], _connected(ops, z, box, connector)).reshape(count, rivals)
+
+
+def _connected(ops: Ops, z: Array, box: Box, connector: float) -> Array:
+    """`z`, given the derivative max(0, 1 - (u - z) / (c (u - l))) for u, and likewise for l.
+
+    Where the box has no width, its two faces share the gradient equally.
+    """
+    lower, upper = map(ops.stop_gradient, box)
+    is_wide = upper > lower
+    reach = connector * ops.where(is_wide, upper - lower, 1)
+    for face, constant, distance in (box[0], lower, z - lower), (box[1], upper, upper - z):
+        z = z + ops.where(is_wide, ops.relu(1 - distance / reach), 0.5) * (face - constant)
+    return z

@@ -1,0 +1,81 @@
+"""The whole loss of a training step: an objective, the clean loss beside it, and penalties."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from ibpbench.backends.augmentation import Augmentation
+from ibpbench.backends.layers import Array, Layers
+from ibpbench.backends.objectives.batch import Batch, Objective
+from ibpbench.backends.objectives.methods import IBP, CrownIBP, Method
+from ibpbench.backends.objectives.penalties import penalised_weights, shi_penalty
+from ibpbench.errors import InputError
+
+Yardstick: TypeAlias = Literal["ibp", "crown-ibp", "attack"]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """κ clean + (1 - κ) objective + l1 Σ|W| + weight_decay ΣW² / 2 + shi (1 - progress) Shi's.
+
+    It is taken on the batch that the `augmentation`, if any, makes of the examples.
+    """
+
+    objective: Objective = field(default_factory=IBP)
+    l1: float = 0.0
+    weight_decay: float = 0.0
+    shi: float = 0.0
+    augmentation: Augmentation | None = None
+
+    @property
+    def yardstick(self) -> Yardstick:
+        """The margins that tell whether training is succeeding.
+
+        They are a bound's where that is what is trained. Every other objective leaves networks
+        that IBP may be unable to certify, however robust they are, so an attack judges those.
+        """
+        if isinstance(self.objective, CrownIBP):
+            return "crown-ibp" if self.objective.beta_end else "ibp"
+        return "ibp" if self.objective == IBP() else "attack"
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether it is a mean over examples, without noise, so that a batch can be cut up."""
+        return self.objective == IBP() and not (self.shi or self.augmentation)
+
+    @property
+    def follows_the_ramp(self) -> bool:
+        """Whether a step may compute something else once the ramp is over."""
+        return self.objective != IBP() or self.shi > 0
+
+    @property
+    def may_use_linear_bounds(self) -> bool:
+        """Whether the objective is CROWN-IBP, or one of the user's own, which could call that."""
+        return isinstance(self.objective, CrownIBP) or not isinstance(self.objective, Method)
+
+    def __call__(self, batch: Batch, layers: Layers, robust: bool, kappa: Array | None) -> Array:
+        """The loss of `batch`, for `layers` before any folding. ε is 0 unless `robust`."""
+        if robust or not isinstance(self.objective, Method):
+            loss = _checked(self.objective(batch))
+        else:
+            loss = batch.loss(batch.clean_margins)
+        if kappa is not None:
+            loss = kappa * batch.loss(batch.clean_margins) + (1 - kappa) * loss
+        weights = penalised_weights(layers)
+        if self.l1:
+            loss = loss + self.l1 * sum(batch.ops.abs(weight).sum() for weight in weights)
+        if self.weight_decay:
+            loss = loss + self.weight_decay / 2 * sum((weight * weight).sum() for weight in weights)
+        if self.shi and batch.ramping:
+            loss = loss + self.shi * (1 - batch.progress) * shi_penalty(batch)
+        return loss
+
+
+PLAIN_IBP = Loss()  # the only loss that the two-layer network has closed forms for
+
+
+def _checked(loss: Array) -> Array:
+    shape = getattr(loss, "shape", None)
+    if shape != ():
+        given = type(loss).__name__ if shape is None else f"an array of shape {tuple(shape)}"
+        raise InputError(f"an objective must return one loss, as batch.loss does, not {given}")
+    return loss

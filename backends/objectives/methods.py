@@ -1,0 +1,141 @@
+"""The field's training objectives. Each maps a `Batch` to its mean loss.
+
+Below, B is an example's ε-box, and ℓ(m) = log(1 + Σ_k exp(-m_k)) is the cross-entropy of margins m.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from ibpbench.backends.layers import Array
+from ibpbench.backends.objectives.batch import Batch
+from ibpbench.backends.objectives.latent import latent_margins
+from ibpbench.checks import fraction, non_negative, positive, whole_number
+
+_CHECKS: dict[str, Callable[[str, object], Any]] = {
+    **dict.fromkeys(["steps", "dense_layers"], whole_number),
+    **dict.fromkeys(["step_size", "connector"], positive),
+    **dict.fromkeys(["alpha", "beta_end", "shrink"], fraction),
+    "gradient_scale": non_negative,
+}
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A built-in objective. At ε = 0 each is the clean loss, so training computes only that."""
+
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            checked = _CHECKS[field.name](field.name, getattr(self, field.name))
+            object.__setattr__(self, field.name, checked)
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Array:
+        """The mean loss of `batch`."""
+
+
+@dataclass(frozen=True)
+class IBP(Method):
+    """ℓ of IBP's margins on B (Gowal et al., 2018; Mirman et al., 2018)."""
+
+    name = "ibp"
+
+    def __call__(self, batch: Batch) -> Array:
+        return batch.loss(batch.margin_bounds())
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(Method):
+    """Adversarial training: ℓ at the worst point of B that PGD finds (Madry et al., 2018)."""
+
+    name = "pgd"
+    steps: int = 5
+    step_size: float = 0.4
+
+    def __call__(self, batch: Batch) -> Array:
+        return batch.loss(batch.margins_at(batch.attack(self.steps, self.step_size)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrownIBP(Method):
+    """ℓ(β m_CROWN-IBP + (1 - β) m_IBP) (Zhang et al., 2020).
+
+    β falls from 1 to `beta_end` along the ramp.
+    """
+
+    name = "crown-ibp"
+    beta_end: float = 0.0
+
+    def __call__(self, batch: Batch) -> Array:
+        margins = batch.margin_bounds()
+        if batch.ramping or self.beta_end:
+            beta = 1 - batch.progress * (1 - self.beta_end)
+            margins = beta * batch.margin_bounds(bound="crown-ibp") + (1 - beta) * margins
+        return batch.loss(margins)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SABR(Method):
+    """ℓ of IBP's margins on a small box round PGD's point (Müller et al., 2023).
+
+    That box is `shrink` times as wide as B, and is moved so that it lies inside B.
+    """
+
+    name = "sabr"
+    shrink: float = 0.6
+    steps: int = 5
+    step_size: float = 0.4
+
+    def __call__(self, batch: Batch) -> Array:
+        lower, upper = batch.box
+        radius = (upper - lower) * (self.shrink / 2)
+        centre = batch.attack(self.steps, self.step_size).clip(lower + radius, upper - radius)
+        return batch.loss(batch.margin_bounds((centre - radius, centre + radius)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtlIBP(Method):
+    """(1 - `alpha`) times PGD's loss, plus `alpha` times IBP's (De Palma et al., 2024).
+
+    By default the attack is one step, which reaches a corner of B.
+    """
+
+    name = "mtl-ibp"
+    alpha: float = 0.5
+    steps: int = 1
+    step_size: float = 2.0
+
+    def __call__(self, batch: Batch) -> Array:
+        adversarial = PGD(steps=self.steps, step_size=self.step_size)(batch)
+        return (1 - self.alpha) * adversarial + self.alpha * IBP()(batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TAPS(Method):
+    """IBP's loss times that of PGD in a hidden layer's IBP box (Mao et al., 2023).
+
+    PGD goes through the last `dense_layers` dense layers. `connector` is the share of the hidden
+    box over which each of its faces takes gradient from PGD's point, and the gradient through PGD's
+    loss is multiplied by `gradient_scale`. During the ramp the loss is IBP's alone.
+    """
+
+    name = "taps"
+    dense_layers: int = 2
+    connector: float = 0.5
+    gradient_scale: float = 4.0
+    steps: int = 5
+    step_size: float = 0.4
+
+    def __call__(self, batch: Batch) -> Array:
+        if batch.ramping:
+            return IBP()(batch)
+        effort = self.steps, self.step_size
+        loss = batch.loss(latent_margins(batch, self.dense_layers, self.connector, *effort))
+        value = batch.ops.stop_gradient(loss)
+        return (value + self.gradient_scale * (loss - value)) * IBP()(batch)
+
+
+METHODS: dict[str, type[Method]] = {m.name: m for m in (IBP, PGD, CrownIBP, SABR, MtlIBP, TAPS)}

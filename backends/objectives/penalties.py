@@ -1,0 +1,52 @@
+"""Penalties, which are added to any objective."""
+
+from ibpbench.backends.layer_tree import leaves
+from ibpbench.backends.layers import Array, Conv, Dense, Layers, ReLU
+from ibpbench.backends.objectives.batch import Batch
+from ibpbench.backends.ops import Box, Ops
+
+_TOLERANCE = 0.5  # Shi's τ: a ratio is penalised once it falls below this
+
+
+def penalised_weights(layers: Layers) -> list[Array]:
+    """The trained weights of dense and convolution layers. Biases and batch norms are left out."""
+    return [k.weight for k in leaves(layers) if isinstance(k, Dense | Conv) and not k.frozen]
+
+
+def shi_penalty(batch: Batch) -> Array:
+    """Shi et al.'s (2021) tightness and balance on the ε-boxes, averaged over the ReLU layers.
+
+    Tightness keeps the mean radius that enters a ReLU within twice that which enters the first
+    dense or convolution layer. Balance keeps active and inactive units alike in weight.
+    """
+    ops, trace = batch.ops, batch.propagation.trace
+    entering = [box for layer, box in trace if isinstance(layer, ReLU)]
+    if not entering:
+        return 0.0
+    weighted = (box for layer, box in trace if isinstance(layer, Dense | Conv))
+    first = _mean_width(next(weighted, batch.propagation.last))
+    terms = [_shortfall(ops, first, _mean_width(box)) + _imbalance(ops, box) for box in entering]
+    return sum(terms) / len(terms)
+
+
+def _mean_width(box: Box) -> Array:
+    return (box[1] - box[0]).mean()
+
+
+def _imbalance(ops: Ops, box: Box) -> Array:
+    """Compares the active and the inactive units by the sum of c, and by that of (c - mean c)²."""
+    centre = box[1] + box[0]  # twice the centre, which changes no ratio
+    active, inactive = ops.cast(box[0] > 0, centre), ops.cast(box[1] < 0, centre)
+    deviation = centre - centre.mean()
+    squares = deviation * deviation
+    sums = (active * centre).sum(), -(inactive * centre).sum()
+    spreads = (active * squares).sum(), (inactive * squares).sum()
+    total = sum(_shortfall(ops, a, b) + _shortfall(ops, b, a) for a, b in (sums, spreads))
+    return ops.where((sums[0] > 0) & (sums[1] > 0), total, 0)
+
+
+def _shortfall(ops: Ops, numerator: Array, denominator: Array) -> Array:
+    """max(0, τ - numerator / denominator) / τ, and 0 where both are 0."""
+    is_short = numerator < _TOLERANCE * denominator
+    ratio = numerator / ops.where(is_short, denominator, 1)
+    return ops.where(is_short, 1 - ratio / _TOLERANCE, 0)

@@ -1,0 +1,35 @@
+"""Following the errors on examples that a run does not train on."""
+
+from ibpbench.backends.inputs import check_examples_and_labels
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.diagnostics.probe import Probe
+from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
+from ibpbench.suite.training.recipe import Recipe
+
+
+def held_out_probe(
+    held_out: Dataset, start: Net, data: Dataset, recipe: Recipe, backend: Backend
+) -> Probe:
+    """Measures on `held_out` what the history has for the training `data`, by IBP."""
+    check_data(start, held_out)
+    if held_out.classes != data.classes:
+        raise InputError(
+            f"held_out has the classes {held_out.classes}, but the training data has "
+            f"{data.classes}: load both with the same classes"
+        )
+    x, y = inputs_of(held_out), labels_for(start, held_out)
+    check_examples_and_labels(start, x, y, recipe.clip)
+
+    def measure(net: Net) -> dict[str, float]:
+        radii = sorted({0.0, recipe.eps})
+        margins = backend.rival_margins(net, x, y, radii=radii, clip=recipe.clip)
+        return {
+            "held_out_loss": mean_loss(margins[-1]),
+            "held_out_certified_error": error_rate(margins[-1]),
+            "held_out_clean_error": error_rate(margins[0]),
+        }
+
+    return measure

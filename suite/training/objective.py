@@ -1,0 +1,48 @@
+"""From what a recipe says of its objective to the loss that a backend trains."""
+
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+from ibpbench.backends.layers import Array
+from ibpbench.backends.objectives.batch import Batch, Objective
+from ibpbench.backends.objectives.methods import METHODS, Method
+from ibpbench.errors import InputError, require_known
+
+
+@dataclass(frozen=True, eq=False)
+class _OwnObjective:
+    """A user's objective in one run.
+
+    It equals nothing else, so no run is given a step that JAX compiled for an earlier one, when
+    the objective's attributes or the globals that it reads may have had other values.
+    """
+
+    function: Objective
+
+    def __call__(self, batch: Batch) -> Array:
+        return self.function(batch)
+
+
+def checked_objective(objective: Any) -> str | Objective:
+    """`objective` as a recipe keeps it. A built-in one at its default settings is its name."""
+    if isinstance(objective, type):
+        raise InputError(f"objective is the class {objective.__name__}: give an instance of it")
+    if isinstance(objective, str):
+        require_known("objective", objective, METHODS)
+    elif not callable(objective):
+        raise InputError(f"objective must be a name or a function of a batch, not {objective!r}")
+    elif _is_built_in(objective) and objective == type(objective)():
+        return objective.name
+    return objective
+
+
+def objective_for_a_run(objective: str | Objective) -> Objective:
+    """The function of a batch that a checked `objective` stands for."""
+    if isinstance(objective, str):
+        return METHODS[objective]()
+    return objective if _is_built_in(objective) else _OwnObjective(objective)
+
+
+def _is_built_in(objective: object) -> TypeGuard[Method]:
+    """A user's subclass of a built-in objective is the user's own."""
+    return type(objective) in METHODS.values()
