@@ -41,6 +41,7 @@ _METAVARS: dict[str, str] = {
     "train_eps": "EPS",
     "grad_clip": "NORM",
     "clip": "LOW HIGH",
+    "normalize": "MEAN... STD",
 }
 _AXES_NOTE = (
     "Several values after a flag make an axis of the grid. A flag overrides the experiment, and "
@@ -158,6 +159,10 @@ def _experiment(args: argparse.Namespace) -> Experiment:
     flags = {name: v for name in (*OPTIONS, *AXES) if (v := getattr(args, name)) is not None}
     if flags.get("diagnostics") == []:
         flags["diagnostics"] = True
+    if len(numbers := flags.get("normalize", [])) % 2 and numbers != ["none"]:
+        raise InputError("--normalize takes each channel's mean, and then each one's deviation")
+    if half := len(numbers) // 2:
+        flags["normalize"] = {"mean": numbers[:half], "std": numbers[half:]}
     if args.experiment is None and flags.keys() & _OWN_GRID:
         return Experiment("custom").overridden(flags)
     source = "default" if args.experiment is None else args.experiment

@@ -9,7 +9,7 @@ Settings: TypeAlias = Mapping[str, Any]
 
 # These say what a row is, so they have a column of their own even when they do not vary.
 TRAINING = ("eps", "ramp")
-NETWORK = ("model", "depth", "init", "width")
+NETWORK = ("model", "depth", "batch_norm", "normalize", "init", "width")
 
 
 def frozen(value: Any) -> Hashable:
@@ -38,11 +38,14 @@ def varying(all_settings: Iterable[Settings]) -> list[str]:
 def shown(name: str, value: Any) -> str:
     """The value of a setting. Different values never read alike."""
     if value is None:
-        return "all" if name == "batch_size" else "-"
+        return {"batch_size": "all", "batch_norm": "usual"}.get(name, "-")
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
+    if name == "normalize":
+        mean, std = (shown("", tuple(json.loads(value)[key])) for key in ("mean", "std"))
+        return f"{mean} / {std}"
     if not isinstance(value, tuple):
         return str(value)
     if name == "model":

@@ -17,6 +17,8 @@ EVERY_RUN: dict[str, Any] = {
     "width": 256,
     "depth": None,
     "init": None,
+    "batch_norm": None,
+    "normalize": None,
     "method": "steps",
     "eps": 0.0,
     "stop_early": False,

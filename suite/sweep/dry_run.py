@@ -106,8 +106,9 @@ def _distinguishing(
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(_text, value))
-    if isinstance(value, dict):  # a layer
-        return ":".join(map(_text, value.values()))
+    if isinstance(value, dict):  # a layer, or what `normalize` holds
+        parts = ((_text(part), isinstance(part, list)) for part in value.values())
+        return ":".join(f"({text})" if several else text for text, several in parts)
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 

@@ -7,8 +7,9 @@ from typing import Any, Literal, TypeAlias, get_args
 from ibpbench.backends.registry import BACKENDS
 from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.errors import InputError
-from ibpbench.suite.architectures import FAMILIES, INITS
+from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
 from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.recipe import Recipe
 
@@ -47,9 +48,26 @@ AXES: dict[str, Axis] = {
     "device": Axis("cpu, cuda, cuda:N, or auto for a GPU if there is one", "cpu", "word"),
     "dtype": Axis("float32 (the default, except on numpy) or float64", None, "word"),
     "model": Axis(", ".join(FAMILIES), "two-layer", "word"),
-    "width": Axis("neurons in a hidden layer", 256, scope="the named models"),
+    "width": Axis(
+        "neurons in a hidden layer; channels grow in step with it",
+        DEFAULT_WIDTH,
+        scope="the named models",
+    ),
     "depth": Axis("hidden layers (default: 2)", None, scope="the model 'mlp'"),
     "init": Axis(f"{' or '.join(INITS)} (default: ibp)", None, "word", "the deep models"),
+    "batch_norm": Axis(
+        f"batch norm after each hidden layer (default: in {' and '.join(BATCH_NORM_BY_DEFAULT)})",
+        None,
+        "switch",
+        "the named deep models",
+    ),
+    "normalize": Axis(
+        "start with a layer that normalises each channel of the input",
+        None,
+        "pair",
+        "the named deep models",
+        nullable=True,
+    ),
     "method": Axis("steps, or flow for the gradient flow", "steps", "word"),
     **{
         field.name: _recipe_axis(field)

@@ -101,7 +101,7 @@ class RunSpec:
     def takes(self, name: str) -> bool:
         """Whether the setting `name` has a meaning for this run."""
         if hasattr(self.architecture, name):
-            return getattr(self.architecture, name) is not None
+            return self.architecture.takes(name)
         return name == "device" or name in self.settings()
 
     def key(self, data_digest: str) -> str:

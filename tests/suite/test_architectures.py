@@ -1,15 +1,103 @@
+import zlib
+
 import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends.layer_tree import leaves
+from ibpbench.backends.layers import KINDS
+from ibpbench.suite.sweep.experiment import load_experiment
+from ibpbench.suite.sweep.grid import expand
 
 DIGITS = ib.Dataset.from_labels(np.zeros((10, 28, 28)), range(10))
+COLOUR = ib.Dataset.from_labels(np.zeros((10, 3, 32, 32)), range(10))
+EVERY_LAYER = """
+model = [
+    { type = "normalize", mean = 0.5, std = 2 },
+    { type = "pad", amounts = [[0, 1], [0, 0], [-1, 1]] },
+    { type = "conv", channels = 4, kernel = 3, groups = 2, dilation = 2, padding = [[0, 1], 1] },
+    { type = "batchnorm", momentum = 0.5, bias = false },
+    { type = "residual", body = [
+        { type = "residual", body = [{ type = "relu" }] },
+        { type = "conv", channels = 6, kernel = 3, stride = 2, padding = 1, bias = false },
+    ], shortcut = [{ type = "conv", channels = 6, kernel = 1, stride = 2 }] },
+    { type = "maxpool", kernel = 2, ceil_mode = true },
+    { type = "permute", axes = [1, 0, 2] },
+    { type = "reshape", shape = [7, 42] },
+    { type = "conv", channels = 2, kernel = 3 },
+    { type = "avgpool", kernel = 4 },
+    { type = "affine", weight = [-1, 2], bias = true },
+    { type = "leakyrelu", slope = 0.2 },
+    { type = "clamp", high = 6 },
+    { type = "sigmoid" },
+    { type = "tanh" },
+    { type = "flatten" },
+    { type = "dense" },
+]
+"""
+
+
+def kinds(net):
+    return " ".join(type(layer).__name__ for layer in leaves(net.layers))
+
+
+def nested(depth):
+    return [{"type": "residual", "body": nested(depth - 1)}] if depth else []
 
 
 def test_the_small_cnn():
     net = ib.build_network("cnn", DIGITS, width=256)
     weights = [array.shape for array in net.parameters[::2]]
     assert weights == [(8, 1, 4, 4), (16, 8, 4, 4), (256, 784), (10, 256)]
+
+
+@pytest.mark.parametrize(
+    ("model", "init", "checksum"),
+    [("mlp", "ibp", 1248644421), ("cnn", "ibp", 2676928593), ("cnn", "he", 2626850466)],
+)
+def test_the_released_models_draw_the_weights_that_they_did(model, init, checksum):
+    net = ib.build_network(model, DIGITS, width=64, init=init, seed=3)
+    assert zlib.crc32(b"".join(array.tobytes() for array in net.parameters)) == checksum
+
+
+def test_cnn7_is_the_usual_one():
+    statistics = {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2023, 0.1994, 0.2010]}
+    net = ib.build_network("cnn7", COLOUR, normalize=statistics)
+    hidden = "Conv BatchNorm ReLU " * 5 + "Flatten Dense BatchNorm ReLU"
+    assert kinds(net) == f"Normalize {hidden} Dense"
+    assert net.layers[0].std.tolist() == statistics["std"]
+    assert net.shapes[2:17:3] == ((64, 32, 32),) * 2 + ((128, 16, 16),) * 3
+    assert sum(array.size for array in net.parameters) == 17_192_650
+    assert {array.dtype.name for array in net.parameters} == {"float32"}
+
+
+def test_the_resnet_has_ibp_initialisation_inside_its_blocks():
+    net = ib.build_network("resnet", COLOUR)
+    convs = [layer for layer in leaves(net.layers) if isinstance(layer, ib.Conv)]
+    assert [len(conv.weight) for conv in convs] == [16] * 3 + [32] * 3 + [64] * 3
+    assert kinds(net).count("Conv BatchNorm") == 9
+    for conv in convs:
+        assert np.abs(conv.weight).sum(axis=(1, 2, 3)).mean() == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn", "cnn7", "resnet"])
+def test_batch_norm_changes_no_other_layer(model):
+    plain, normed = (ib.build_network(model, DIGITS, width=1, batch_norm=b) for b in (False, True))
+    assert kinds(normed).replace(" BatchNorm", "") == kinds(plain)
+    assert kinds(normed).count("BatchNorm") == len(plain.parameters) // 2 - 1
+    assert (plain.layers[-1].weight == normed.layers[-1].weight).all()
+
+
+def test_a_file_can_list_every_layer(tmp_path):
+    (tmp_path / "all.toml").write_text(EVERY_LAYER)
+    (spec,) = expand(load_experiment(str(tmp_path / "all.toml")))
+    net = spec.initial_network(DIGITS)
+    assert set(kinds(net).lower().split()) == KINDS.keys() - {"residual"}
+    assert net.layers[2].weight.shape == (4, 1, 3, 3)
+    assert (net.layers[3].bias, net.layers[3].momentum) == (None, 0.5)
+    assert net.layers[4].body[1].bias is None
+    assert (net.layers[10].weight.tolist(), net.layers[10].bias.tolist()) == ([-1, 2], [0, 0])
+    assert spec.parameter_count(DIGITS) == 40 + 4 + 216 + 30 + 44 + 4 + 210
 
 
 def test_ibp_initialisation_spares_the_last_layer():
@@ -31,7 +119,13 @@ def test_the_seed_sets_the_weights():
         ("cnm", "did you mean 'cnn'"),
         ("two-layer", "the data has 10"),
         ([{"type": "dense"}], r"layer 0 \(dense\).*Flatten"),
-        ([{"type": "batchnorm"}], "unknown type of layer 0 'batchnorm'"),
+        ([{"type": "batch_norm"}], "type of layer 0 'batch_norm': did you mean 'batchnorm'"),
+        ([{"type": "residual", "body": 3}], "its body must be a list of layers"),
+        ([{"type": "residual", "body": [{"type": "pad"}]}], r"0's body layer 0 \(pad\) needs"),
+        ([{"type": "residual", "body": [{"type": "dense"}]}], r"body layer 0 \(dense\).*Flatten"),
+        ([{"type": "conv", "channels": 2, "kernel": 1, "groups": 2}], "divide into 2 groups"),
+        ([{"type": "flatten"}, {"type": "dense", "bias": 0}], "bias must be true or false"),
+        (nested(17), "past the limit of 16"),
         ([{"type": "conv", "channels": 2}], r"layer 0 \(conv\) needs kernel"),
         ([{"type": "relu"}, {"type": "dense", "unit": 2}], "layer 1 'unit': did you mean 'units'"),
         ([{"type": "maxpool", "kernel": 29}], r"layer 0 \(maxpool\).*does not fit"),

@@ -88,6 +88,24 @@ def test_a_setting_multiplies_only_the_runs_that_take_it():
     assert runs_of(text, "depth") == [(None,), (1,), (3,)]
 
 
+def test_batch_norm_and_normalisation_are_axes_of_the_named_deep_models():
+    text = 'model = ["two-layer", "cnn", "cnn7"]\nbatch_norm = [false, true]'
+    assert runs_of(text, "batch_norm") == [(None,), (None,), (True,), (False,), (None,)]
+    text = 'model = "resnet"\nnormalize = ["none", { mean = 0.5, std = [2] }]'
+    statistics = {"mean": [0.5], "std": [2]}
+    assert runs_of(text, "batch_norm", "normalize") == [(None, None), (None, statistics)]
+
+
+def test_flags_give_batch_norm_and_normalisation(tmp_path):
+    model = "--model cnn7 --no-batch-norm --normalize 0.5 2"
+    flags = f"{TINY} --data mnist-2v5 --backend torch --epochs 1 {model}"
+    assert sweep(flags, tmp_path).status == 0
+    (record,) = read_records(tmp_path)
+    assert record.settings["batch_norm"] is False
+    assert record.settings["normalize"] == {"mean": [0.5], "std": [2]}
+    assert "each channel's mean, and then" in sweep(f"{flags} 3", tmp_path).err
+
+
 def test_a_flag_may_change_the_method_of_a_file():
     assert runs_of("lr = [1, 2]", "method", method=["flow"]) == [("flow",)]
 
@@ -212,7 +230,8 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "optimizer": "adam",
         "lr_decay": "step",
         **dict.fromkeys(["kappa", "kappa_end", "momentum"], 0.5),
-        **dict.fromkeys(["stop_early", "tf32"], True),
+        **dict.fromkeys(["stop_early", "tf32", "batch_norm"], True),
+        "normalize": {"mean": 0.5, "std": 2},
         "diagnostics": ["drift"],
     }
     for name in settings.AXES.keys() - {"seeds"}:

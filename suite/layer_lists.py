@@ -1,0 +1,109 @@
+"""Lists of layers without weights, such as [{"type": "flatten"}, {"type": "dense"}].
+
+An entry's "type" is a name in `layers.KINDS`, and its other keys are the fields of that class.
+The exceptions are the layers whose weights are drawn, which give sizes in place of a `weight`.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ibpbench.backends.layers import KINDS, Layer, Shape
+from ibpbench.backends.memory import require_memory
+from ibpbench.backends.windows import per_axis, spatial_sides
+from ibpbench.checks import switch, whole_number
+from ibpbench.errors import InputError, require_known
+
+Entry: TypeAlias = Mapping[str, Any]
+
+MAX_NESTING = 16
+# The keys that stand for the `weight` of a layer that is drawn, and whether each must be given.
+_SIZES = {"dense": {"units": False}, "conv": {"channels": True, "kernel": True}}
+_BRANCHES = "body", "shortcut"
+
+
+def is_layer_list(value: object) -> bool:
+    """Whether `value` is a list of tables, whatever they hold."""
+    return isinstance(value, Sequence) and all(isinstance(entry, Mapping) for entry in value)
+
+
+def checked_list(
+    entries: Sequence[Entry], noun: str = "layer", nesting: int = 0
+) -> tuple[Entry, ...]:
+    """A copy of `entries`, whose types and keys are known. `blank_layers` checks the values."""
+    if nesting > MAX_NESTING:
+        raise InputError(f"residual blocks nest past the limit of {MAX_NESTING} levels")
+    return tuple(
+        _checked_entry(dict(entry), f"{noun} {index}", nesting)
+        for index, entry in enumerate(entries)
+    )
+
+
+def blank_layers(
+    entries: Sequence[Entry], shape: Shape, classes: int, noun: str = "layer"
+) -> list[Layer]:
+    """The layers for an input of `shape`. The weights that are to be drawn are zeros.
+
+    Those zeros take no memory until they are written.
+    """
+    layers = []
+    for index, entry in enumerate(entries):
+        try:
+            layer, shape = _blank_layer(entry, shape, classes).fitted(shape)
+        except InputError as error:
+            raise InputError(f"{noun} {index} ({entry['type']}): {error}") from None
+        layers.append(layer)
+    return layers
+
+
+def _keys(kind: str) -> dict[str, bool]:
+    """The keys that an entry of this type takes, and whether each must be given."""
+    keys = {field.name: field.default is MISSING for field in fields(KINDS[kind])}
+    if kind in _SIZES:
+        del keys["weight"]
+    return {"type": True, **_SIZES.get(kind, {}), **keys}
+
+
+def _checked_entry(entry: dict[str, Any], name: str, nesting: int) -> Entry:
+    require_known(f"type of {name}", entry.get("type"), KINDS)
+    keys, title = _keys(entry["type"]), f"{name} ({entry['type']})"
+    for key in entry:
+        require_known(f"key in {name}", key, keys)
+    if missing := [key for key, required in keys.items() if required and key not in entry]:
+        raise InputError(f"{title} needs {' and '.join(missing)}")
+    for branch in (key for key in _BRANCHES if key in entry):
+        if not is_layer_list(entry[branch]):
+            raise InputError(f"{title}: its {branch} must be a list of layers")
+        entry[branch] = checked_list(entry[branch], f"{name}'s {branch} layer", nesting + 1)
+    return entry
+
+
+def _blank_layer(entry: Entry, shape: Shape, classes: int) -> Layer:
+    options = dict(entry)
+    kind = options.pop("type")
+    if kind in _SIZES:
+        size = _weight_shape(kind, options, shape, classes)
+        require_memory(4 * math.prod(size), "it", "choose a smaller one")
+        has_bias = switch("bias", options.get("bias", True))
+        options = {key: value for key, value in options.items() if key not in _SIZES[kind]}
+        options["weight"] = np.zeros(size, np.float32)
+        options["bias"] = np.zeros(size[0], np.float32) if has_bias else None
+    for key, neutral in ("weight", 1), ("bias", 0):
+        if isinstance(options.get(key), bool):  # TOML has no None with which to leave one out
+            options[key] = neutral if options[key] else None
+    for branch in (key for key in _BRANCHES if key in options):
+        options[branch] = blank_layers(options[branch], shape, classes, f"{branch} layer")
+    return KINDS[kind](**options)
+
+
+def _weight_shape(kind: str, options: Entry, shape: Shape, classes: int) -> Shape:
+    if kind == "dense":
+        return whole_number("units", options.get("units", classes)), shape[0]
+    kernel = per_axis("kernel", options["kernel"], len(spatial_sides(shape)))
+    groups = whole_number("groups", options.get("groups", 1))
+    if shape[0] % groups:
+        raise InputError(f"its {shape[0]} input channels do not divide into {groups} groups")
+    return whole_number("channels", options["channels"]), shape[0] // groups, *kernel
