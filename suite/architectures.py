@@ -72,7 +72,7 @@ class Architecture:
         if self.model == "two-layer":
             self._require_two(classes)
             return TwoLayerNet.random(self.width or 0, math.prod(input_shape), seed)
-        net = self._blank_network(input_shape, classes)
+        net = self.blank_network(input_shape, classes)
         needed = 4 * sum(array.size for array in net.parameters)
         require_memory(needed, "this network", "choose a smaller one")
         drawn = [layer for layer in leaves(net.layers) if isinstance(layer, Dense | Conv)]
@@ -91,7 +91,7 @@ class Architecture:
         if self.model == "two-layer":
             self._require_two(classes)
             return (self.width or 0) * math.prod(input_shape)
-        return sum(array.size for array in self._blank_network(input_shape, classes).parameters)
+        return sum(array.size for array in self.blank_network(input_shape, classes).parameters)
 
     def _require_two(self, classes: int) -> None:
         if classes != 2:
@@ -100,7 +100,11 @@ class Architecture:
                 "choose two with --classes A B, or another --model"
             )
 
-    def _blank_network(self, input_shape: Shape, classes: int) -> Network:
+    def blank_network(self, input_shape: Shape, classes: int) -> Network:
+        """The network as layers of zeros, which take no memory until they are written."""
+        if self.model == "two-layer":
+            w = np.zeros((self.width or 0, math.prod(input_shape)), np.float32)
+            return TwoLayerNet(w, np.ones(len(w))).as_network()
         return Network(input_shape, blank_layers(self._layer_list(), input_shape, classes))
 
     def _layer_list(self) -> Sequence[Entry]:

@@ -35,7 +35,7 @@ def footprint(spec: RunSpec, data: Dataset) -> Footprint:
     """The memory that a run takes at its peak."""
     parameters, recipe, loss = spec.parameter_count(data), spec.recipe, spec.loss(data)
     closed = spec.architecture.model == "two-layer" and spec.clip is None and loss == PLAIN_IBP
-    layers = None if closed else spec.initial_network(data).as_network()
+    layers = None if closed else spec.architecture.blank_network(data.shape, len(data.classes))
     step = step_shape(recipe, len(data)) if isinstance(recipe, Recipe) else StepShape(len(data))
     size = TrainingSize(parameters, layers, inputs_of(data), spec.optimizer, loss, step)
     host, device = training_footprint(size, spec.dtype, gpu=spec.device != "cpu")
