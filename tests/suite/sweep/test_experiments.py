@@ -230,7 +230,8 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "optimizer": "adam",
         "lr_decay": "step",
         **dict.fromkeys(["kappa", "kappa_end", "momentum"], 0.5),
-        **dict.fromkeys(["stop_early", "tf32", "batch_norm"], True),
+        **dict.fromkeys(["stop_early", "tf32", "batch_norm", "plain", "flip"], True),
+        "objective": "pgd",
         "normalize": {"mean": 0.5, "std": 2},
         "diagnostics": ["drift"],
     }
