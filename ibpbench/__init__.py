@@ -48,6 +48,7 @@ __all__ = [
     "objectives",
     "save_model",
     "theory",
+    "to_torch",
     "train",
 ]
 
