@@ -40,6 +40,7 @@ class Score:
     certified_error: float
     loss: float
     attack_error: float | None = None
+    bound: str = "ibp"  # what certified the examples, and gave the loss
 
 
 @dataclass(frozen=True)
