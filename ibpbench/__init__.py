@@ -41,6 +41,7 @@ __all__ = [
     "TwoLayerNet",
     "build_network",
     "certify",
+    "from_torch",
     "get_backend",
     "gradient_flow",
     "load_dataset",

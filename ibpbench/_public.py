@@ -31,6 +31,7 @@ from ibpbench.suite.certification.verdicts import certify as certify
 from ibpbench.suite.diagnostics.request import Diagnostics as Diagnostics
 from ibpbench.suite.formats.models import load_model as load_model
 from ibpbench.suite.formats.models import save_model as save_model
+from ibpbench.suite.formats.torch_modules import from_torch as from_torch
 from ibpbench.suite.formats.torch_modules import to_torch as to_torch
 from ibpbench.suite.training.flow import gradient_flow as gradient_flow
 from ibpbench.suite.training.loop import train as train

@@ -36,5 +36,7 @@ def test_the_two_layer_network_becomes_plain_layers_with_a_frozen_readout():
 
 
 def test_the_names_import_no_framework():
-    code = "import sys, ibpbench as ib; ib.to_torch; assert 'torch' not in sys.modules"
+    code = (
+        "import sys, ibpbench as ib; ib.from_torch, ib.to_torch; assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

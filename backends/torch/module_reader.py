@@ -1,0 +1,172 @@
+"""A `torch.nn.Module` as a network, from a traced forward pass of a copy of it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ibpbench.backends.layers import (
+    Affine,
+    BatchNorm,
+    Dense,
+    Flatten,
+    Layer,
+    MaxPool,
+    Normalize,
+    Residual,
+)
+from ibpbench.backends.networks import Network
+from ibpbench.backends.torch.module_calls import PadBelow, Step
+from ibpbench.backends.torch.module_ties import training_differences
+from ibpbench.backends.torch.module_trace import Trace
+from ibpbench.backends.windows import borders
+from ibpbench.checks import require_type
+from ibpbench.errors import InputError
+
+
+class Reading(NamedTuple):
+    """A module's network, and its own `outputs` on each batch. Both leave out a final softmax."""
+
+    net: Network
+    outputs: list[NDArray[np.float64]]
+    dropped_softmax: bool
+    training_differences: list[str]
+
+
+class _Pass(NamedTuple):
+    steps: Sequence[Step]
+    constants: dict[int, list[Tensor]]
+    outputs: NDArray[np.float64]
+    dropped_softmax: bool
+
+
+def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
+    """Run `module` on each of `batches`. The network is made from the first of those passes."""
+    require_type("module", module, nn.Module, "a torch.nn.Module")
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        private = _private_copy(module)
+        with _kept_from_training(module):
+            passes = [_forward(private, torch.tensor(x, device="cpu")) for x in batches]
+    steps, constants, _, dropped_softmax = passes[0]
+    net = Network(batches[0].shape[1:], _merged(steps) or [Flatten()])
+    names = {id(t): name for name, t in (*private.named_parameters(), *private.named_buffers())}
+    differences = training_differences(steps, constants, names)
+    return Reading(net, [each.outputs for each in passes], dropped_softmax, differences)
+
+
+@contextmanager
+def _kept_from_training(module: nn.Module) -> Iterator[None]:
+    """A copied lambda or hook may still call the original, where a batch norm would then learn."""
+
+    def refuse(*_: Any) -> None:
+        raise InputError("a closure calls the original and not its copy: call module.eval() first")
+
+    with ExitStack() as hooks:
+        for part in module.modules():
+            if part.training:
+                hooks.enter_context(part.register_forward_pre_hook(refuse, prepend=True))
+        yield
+
+
+def _private_copy(module: nn.Module) -> nn.Module:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError("cannot take TorchScript: give the module that it was made from")
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise InputError("the module's lazy layers have no weights yet: run it on a batch first")
+    # Pruning and weight norm leave computed tensors behind, which torch refuses to copy.
+    held = (value for part in module.modules() for value in vars(part).values())
+    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    try:
+        private = copy.deepcopy(module, computed).cpu()
+    except Exception as error:  # it may hold anything
+        raise InputError(f"the module cannot be copied: {_first_line(error)}") from error
+    if _hook_count(private) != _hook_count(module):
+        raise InputError("a copy of the module loses forward hooks: put them on the uncompiled one")
+    private.eval()
+    for part in private.modules():
+        if (
+            isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm)
+            and part.momentum is None
+        ):
+            part.momentum = BatchNorm.momentum  # a cumulative average would read as 0
+    return private
+
+
+def _hook_count(module: nn.Module) -> int:
+    return sum(len(part._forward_pre_hooks) + len(part._forward_hooks) for part in module.modules())
+
+
+def _forward(module: nn.Module, x: Tensor) -> _Pass:
+    trace, shape = Trace(x), tuple(x.shape)
+    hooks = [hook for named in module.named_modules() for hook in _announce(trace, *named)]
+    try:
+        with trace:
+            result = module(x)
+    except Exception as error:  # the user's own code may raise anything
+        failure = f"the module fails on a batch of shape {shape}: {_first_line(error)}"
+        raise InputError(trace.refusal or failure) from error
+    for hook in hooks:
+        hook.remove()
+    if trace.refusal:
+        raise InputError(trace.refusal)
+    require_type("the module's output", result, Tensor, "one tensor")
+    if not trace.follows(result):
+        raise InputError("the module's output was not computed from its input by torch's functions")
+    steps, logits = trace.origin(result)
+    outputs = (result if logits is None else logits).numpy(force=True).reshape(shape[0], -1)
+    return _Pass(steps, trace.constants, outputs, logits is not None)
+
+
+def _announce(trace: Trace, name: str, module: nn.Module) -> list[Any]:
+    """Hooks that tell `trace` while `module` is running, so that a refusal can name it."""
+    place = f"{name} ({type(module).__name__})" if name else type(module).__name__
+
+    def leave(*_: Any) -> None:
+        trace.places.pop()
+
+    enter = module.register_forward_pre_hook(lambda *_: trace.places.append(place), prepend=True)
+    return [enter, module.register_forward_hook(leave)]
+
+
+def _first_line(error: Exception) -> str:
+    kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+    return f"{kind}{error}".splitlines()[0]
+
+
+def _merged(steps: Sequence[Step]) -> list[Layer]:
+    """`steps`, with neighbours that are two halves of one layer put together."""
+    layers: list[Any] = []
+    for step in steps:
+        if isinstance(step, Residual):
+            layers.append(Residual(_merged(step.body), _merged(step.shortcut)))
+        elif layers and (whole := _whole(layers[-1], step)):
+            layers[-1] = whole
+        else:
+            layers.append(step)
+    if any(isinstance(layer, PadBelow) for layer in layers):
+        raise InputError("cannot take pad with -inf, except straight before a max pool")
+    return layers
+
+
+def _whole(first: Step, second: Step) -> Layer | None:
+    """One layer that computes `first` and then `second`, with no rounding of their numbers."""
+    match first, second:
+        case Normalize(mean, std), Normalize(shift) if (std == 1).all() and not shift.any():
+            return replace(second, mean=mean)
+        case (Dense(bias=None) | Affine(bias=None)) as scaling, Affine(weight, bias, frozen):
+            only_shifts = bias is not None and (weight == 1).all()
+            return replace(scaling, bias=bias) if only_shifts and frozen == scaling.frozen else None
+        case PadBelow(((0, 0), *amounts)), MaxPool(ceil_mode=False) as pool:
+            return replace(pool, padding=np.add(amounts, borders(pool.padding)).tolist())
+    return None
