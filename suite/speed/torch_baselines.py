@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ibpbench.backends.inputs import box_around
-from ibpbench.backends.layers import Conv, Dense, Flatten, ReLU
 from ibpbench.backends.seam import Runtime
+from ibpbench.suite.formats.torch_modules import to_torch
 from ibpbench.suite.speed.workload import Contender, Workload, remembering
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # a batch's mean loss
@@ -104,22 +104,7 @@ def _margins(w: Tensor, a: Tensor, x: Tensor, y: Tensor, eps: float) -> Tensor:
 
 def _module(work: Workload, runtime: Runtime) -> tuple[nn.Sequential, list[Tensor]]:
     """The network as `torch.nn` layers, and its trained parameters."""
-    modules: list[nn.Module] = []
-    for layer in work.net.as_network().layers:
-        if not isinstance(layer, Dense | Conv):
-            modules.append({ReLU: nn.ReLU, Flatten: nn.Flatten}[type(layer)]())
-            continue
-        outputs, inputs, *kernel = layer.weight.shape
-        module: Any = (
-            nn.Conv2d(inputs, outputs, tuple(kernel), layer.stride, layer.padding, bias=False)
-            if isinstance(layer, Conv)
-            else nn.Linear(inputs, outputs, bias=False)
-        )
-        module.weight = nn.Parameter(runtime.put(layer.weight), not layer.frozen)
-        if layer.bias is not None:
-            module.bias = nn.Parameter(runtime.put(layer.bias), not layer.frozen)
-        modules.append(module)
-    stack = nn.Sequential(*modules)
+    stack = to_torch(work.net).to(runtime.device, getattr(torch, runtime.dtype.name)).train()
     return stack, [parameter for parameter in stack.parameters() if parameter.requires_grad]
 
 
