@@ -60,6 +60,11 @@ class Architecture:
     def __hash__(self) -> int:
         return hash(json.dumps(astuple(self), sort_keys=True))
 
+    @property
+    def is_two_layer(self) -> bool:
+        """Whether it is the paper's network."""
+        return self.model == "two-layer"
+
     def takes(self, name: str) -> bool:
         """Whether the field `name` has a meaning for this model."""
         named, deep = isinstance(self.model, str), self.model != "two-layer"

@@ -1,16 +1,17 @@
 """`ibpbench sweep`: train a grid of networks, save each run and print the convergence table."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.data_options import add_data_options
-from ibpbench.suite.reports.settings import ends_before_target, shown
+from ibpbench.suite.cli.objective_flag import number, objective_tables
+from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.runs.folder import RunFolder
+from ibpbench.suite.sweep.advice import advice
 from ibpbench.suite.sweep.cluster import ClusterPool
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
@@ -24,8 +25,6 @@ from ibpbench.suite.sweep.preflight import require_feasible
 from ibpbench.suite.sweep.processes import ProcessPool
 from ibpbench.suite.sweep.progress import say
 from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axis
-from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.training.recipe import Recipe
 
 # With no experiment named, any of these describes a grid of the user's own.
 _OWN_GRID = "model", "width", "depth", "method", "eps"
@@ -100,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
     if experiment.description:
         say(f"Experiment {experiment.name}: {experiment.description}")
     say(f"Data: {data.summary.description}")
-    for warning in (*data.lopsided(), *_cut_short(specs), *_unsuited_rate(specs)):
+    for warning in (*data.lopsided(), *advice(specs)):
         say(f"warning: {warning}")
     with closing(_pool(args, data, folder)) as pool:
         jobs = plan_jobs(experiment, specs, data, pool)
@@ -141,24 +140,21 @@ def _flag(name: str, axis: Axis) -> dict[str, Any]:
     if axis.kind == "set":
         return {"nargs": "*", "metavar": "NAME", "help": axis.help}
     default = "" if axis.default is None else f" (default: {shown(name, axis.default)})"
+    if name == "objective":
+        own = ", or FILE.py:NAME for your own; each may be followed by words such as shrink=0.4,0.6"
+        return {"nargs": "+", "metavar": "NAME", "help": axis.help + own + default}
     if axis.kind == "word":
         return {"nargs": "+", "metavar": "NAME", "help": axis.help + default}
     metavar = _METAVARS.get(name, name.upper())
-    return {"nargs": "+", "type": _number, "metavar": metavar, "help": axis.help + default}
-
-
-def _number(word: str) -> int | float | str:
-    """What is no number stays text, and the setting's own check explains it."""
-    for kind in int, float:
-        with suppress(ValueError):
-            return kind(word)
-    return word
+    return {"nargs": "+", "type": number, "metavar": metavar, "help": axis.help + default}
 
 
 def _experiment(args: argparse.Namespace) -> Experiment:
     flags = {name: v for name in (*OPTIONS, *AXES) if (v := getattr(args, name)) is not None}
     if flags.get("diagnostics") == []:
         flags["diagnostics"] = True
+    if "objective" in flags:
+        flags["objective"] = objective_tables(flags["objective"])
     if len(numbers := flags.get("normalize", [])) % 2 and numbers != ["none"]:
         raise InputError("--normalize takes each channel's mean, and then each one's deviation")
     if half := len(numbers) // 2:
@@ -167,23 +163,6 @@ def _experiment(args: argparse.Namespace) -> Experiment:
         return Experiment("custom").overridden(flags)
     source = "default" if args.experiment is None else args.experiment
     return load_experiment(source).overridden(flags)
-
-
-def _cut_short(specs: list[RunSpec]) -> Iterator[str]:
-    if count := sum(ends_before_target(spec.settings()) for spec in specs):
-        yield (
-            f"{count} of {len(specs)} runs end before their radius has risen to eps: "
-            "give more epochs, or a shorter warmup and ramp"
-        )
-
-
-def _unsuited_rate(specs: list[RunSpec]) -> Iterator[str]:
-    at_default = [spec for spec in specs if spec.settings().get("lr") == Recipe.lr]
-    if any(s.architecture.model != "two-layer" or s.optimizer.name == "adam" for s in at_default):
-        yield (
-            f"the default learning rate of {Recipe.lr:g} suits only SGD on the two-layer network: "
-            "try --optimizer adam --lr 0.002"
-        )
 
 
 def _pool(args: argparse.Namespace, data: SweepData, folder: RunFolder) -> Pool:

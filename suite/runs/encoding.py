@@ -10,7 +10,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.runs.defaults import with_defaults
 from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
 
-FORMAT = 1
+FORMAT = 2
 
 _Part = TypeVar("_Part")
 
@@ -28,7 +28,7 @@ def encode(record: RunRecord) -> str:
     }
     for score in run["scores"]:
         score["loss"] = _number(score["loss"])
-    return _dumps({"format": FORMAT, "crc32": _checksum(run), "run": run}) + "\n"
+    return _dumps({"format": _format_of(record), "crc32": _checksum(run), "run": run}) + "\n"
 
 
 def decode(text: bytes) -> RunRecord:
@@ -57,9 +57,15 @@ def decode(text: bytes) -> RunRecord:
         raise DamagedError("it is cut short, or is not a saved run") from error
 
 
-def too_new(version: int) -> str:
+def too_new(version: int, latest: int = FORMAT) -> str:
     """Why a file of a later format is refused."""
-    return f"it has format {version}, and this release reads up to {FORMAT}: upgrade ibpbench"
+    return f"it has format {version}, and this release reads up to {latest}: upgrade ibpbench"
+
+
+def _format_of(record: RunRecord) -> int:
+    """Format 2 is laid out as 1 is, whose readers would take every objective and bound for IBP."""
+    methods = {record.settings.get("objective", "ibp"), *(score.bound for score in record.scores)}
+    return 1 if methods == {"ibp"} else 2
 
 
 def _number(value: float, *, clock: bool = False) -> float | str:

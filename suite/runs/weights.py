@@ -15,9 +15,10 @@ from ibpbench.backends.networks import Net
 from ibpbench.errors import InputError
 from ibpbench.suite.files import replacing
 from ibpbench.suite.formats.native import pack, read_native, read_tensors, unpack, write_tensors
-from ibpbench.suite.runs.encoding import FORMAT, DamagedError, too_new
+from ibpbench.suite.runs.encoding import DamagedError, too_new
 from ibpbench.suite.training.run import Checkpoint
 
+FORMAT = 1  # of checkpoints
 _KEY = "ibpbench.checkpoint"
 _OPTIMIZER = "optimizer."
 
@@ -69,7 +70,7 @@ class WeightFiles:
                 return _checkpoint(header, tensors, metadata)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedError(f"{self.checkpoint} is damaged") from error
-        raise InputError(f"cannot read {self.checkpoint}: {too_new(version)}")
+        raise InputError(f"cannot read {self.checkpoint}: {too_new(version, FORMAT)}")
 
     def contents(self, path: Path) -> dict[str, bytes]:
         """One of the two files by name, if it exists, for a machine that lacks this disk."""

@@ -14,9 +14,9 @@ from ibpbench.suite.sweep.preflight import footprint
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.loop import Training
-from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.training.recipe import Recipe, training_radius
 
-_ALWAYS_SHOWN = "backend", "width", "eps", "seed"
+_ALWAYS_SHOWN = "backend", "width", "objective", "eps", "seed"
 # The most examples and two-layer neurons in a sample: enough to keep each kind of device busy.
 _SAMPLE = {"cpu": (1024, 4096), "cuda": (16_384, 131_072)}
 
@@ -34,25 +34,19 @@ class Stopwatch:
         if not isinstance(recipe, Recipe):
             return None
         try:
-            epoch, evaluation = self._epoch_and_evaluation(spec, recipe)
+            phases = [(n, *self._epoch_and_evaluation(spec, brief)) for n, brief in _phases(recipe)]
         except InputError:  # it cannot run here, which the sweep's own checks go on to say
             return None
         scorings = sum(map(len, data.splits.values())) / len(data.train)
         evaluations = 1 + recipe.epochs / recipe.eval_every + scorings
-        return recipe.epochs * epoch + evaluations * evaluation
+        return sum(count * epoch for count, epoch, _ in phases) + evaluations * phases[-1][2]
 
-    def _epoch_and_evaluation(self, spec: RunSpec, recipe: Recipe) -> tuple[float, float]:
+    def _epoch_and_evaluation(self, spec: RunSpec, brief: Recipe) -> tuple[float, float]:
         data = self.station.data.train
         examples, widest = _SAMPLE[spec.device.partition(":")[0]]
         architecture = spec.architecture
         if architecture.model == "two-layer":
             architecture = replace(architecture, width=min(architecture.width or 0, widest))
-        radius = recipe.eps if recipe.train_eps is None else recipe.train_eps
-        # Only what sways the cost of a step is kept, so that many runs share one sample.
-        kept = "batch_size", "clip", "kappa_end", "optimizer", "momentum", "grad_clip", "tf32"
-        brief = Recipe(
-            eps=1e-3 if radius else 0, epochs=2, lr=1e-9, **{n: getattr(recipe, n) for n in kept}
-        )
         sample = replace(spec, architecture=architecture, recipe=brief, seed=0, diagnostics=None)
         if sample not in self._samples:
             self._samples[sample] = self._measure(sample, brief, examples)
@@ -70,6 +64,26 @@ class Stopwatch:
         scale = len(whole) / len(data)
         epoch, evaluation = (scale * (after[c] - before[c]) for c in ("seconds", "eval_seconds"))
         return epoch, evaluation
+
+
+def _phases(recipe: Recipe) -> list[tuple[float, Recipe]]:
+    """The epochs of the warm-up, the ramp and the rest, each with a brief run of such steps.
+
+    Only what sways the cost of a step is kept, so that many runs share one sample.
+    """
+    kept = "objective", "batch_size", "clip", "optimizer", "momentum", "grad_clip", "tf32", "plain"
+    settings = {name: getattr(recipe, name) for name in (*kept, "crop", "flip")}
+    for weight in "l1", "weight_decay", "shi", "kappa", "kappa_end":
+        settings[weight] = 1e-3 if getattr(recipe, weight) else 0
+    brief = Recipe(eps=1e-3 if training_radius(recipe) else 0, epochs=2, lr=1e-9, **settings)
+    warmup = min(recipe.warmup, recipe.epochs)
+    ramp = min(recipe.ramp, recipe.epochs - warmup)
+    phases = [
+        (warmup, replace(brief, warmup=brief.epochs)),
+        (ramp, replace(brief, ramp=brief.epochs)),
+        (recipe.epochs - warmup - ramp, brief),
+    ]
+    return [(epochs, sample) for epochs, sample in phases if epochs > 0]
 
 
 def describe(jobs: Sequence[Job], survey: Survey) -> str:
@@ -109,6 +123,8 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):  # a layer, or what `normalize` holds
         parts = ((_text(part), isinstance(part, list)) for part in value.values())
         return ":".join(f"({text})" if several else text for text, several in parts)
+    if isinstance(value, str):
+        return value
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 

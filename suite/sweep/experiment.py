@@ -90,8 +90,8 @@ def _experiment(document: dict[str, Any], path: Path) -> Experiment:
         # A file and its data move together, wherever the command is given.
         source = options["data"]
         options["data"] = source if source.startswith("~") else path.parent / source
-    grids = tuple(map(axes_from, _grid_tables(document)))
-    return Experiment(path.stem, description, options, axes_from(document), grids)
+    grids = tuple(axes_from(table, path.parent) for table in _grid_tables(document))
+    return Experiment(path.stem, description, options, axes_from(document, path.parent), grids)
 
 
 def _options(values: Mapping[str, Any]) -> dict[str, Any]:

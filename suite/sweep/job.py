@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import probe_for
 from ibpbench.suite.runs.record import UNKNOWN, Environment, RunRecord
 from ibpbench.suite.runs.weights import WeightFiles
@@ -85,6 +86,8 @@ def explain(error: Exception, files: WeightFiles) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     message = str(error).replace(str(files.folder), files.folder.name).partition("\n")[0]
+    if isinstance(error, InputError):
+        return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

@@ -18,7 +18,7 @@ from ibpbench.suite.evaluation import inputs_of, labels_for
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.recipe import Recipe
-from ibpbench.suite.training.schedule import step_shape
+from ibpbench.suite.training.schedule import epoch_steps, step_shape
 
 
 def settle_devices(station: Station, specs: list[RunSpec]) -> list[RunSpec]:
@@ -60,24 +60,36 @@ def require_feasible(station: Station, specs: list[RunSpec]) -> None:
 def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
     """What a backend's willingness to train can depend on."""
     kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.clip, spec.tf32
-    return *kernels, spec.loss(data) == PLAIN_IBP, repr(spec.architecture.model), spec.diagnostics
+    loss = spec.loss(data) == PLAIN_IBP, getattr(spec.recipe, "objective", None)
+    return *kernels, *loss, _narrowest(spec).architecture, spec.diagnostics
+
+
+def _narrowest(spec: RunSpec) -> RunSpec:
+    return replace(spec, architecture=replace(spec.architecture, width=1))
 
 
 def _rehearse(spec: RunSpec, station: Station) -> None:
-    """Set up the narrowest such run on one example, so that its own checks can speak."""
-    data, backend = station.data.train.take([0]), station.backend(spec)
-    net = replace(spec, architecture=replace(spec.architecture, width=1)).initial_network(data)
-    y = labels_for(net, data)
-    Trainer(
+    """Set up the narrowest such run on one batch, so that its own checks can speak."""
+    # An objective's faults show only when it is called, and it may count on a whole batch.
+    recipe = spec.recipe
+    stepped = recipe if isinstance(recipe, Recipe) and recipe.objective != "ibp" else None
+    data = station.data.train.take(slice(stepped.batch_size if stepped else 2))
+    backend = station.backend(spec)
+    net, loss = _narrowest(spec).initial_network(data), spec.loss(data)
+    examples = inputs_of(data), labels_for(net, data)
+    trainer = Trainer(
         backend,
         net,
-        data.x,
-        y,
+        *examples,
         spec.optimizer,
-        loss=spec.loss(data),
+        loss=loss,
         clip=spec.clip,
         tf32=spec.tf32,
+        plain=True,
     )
+    if stepped:
+        for epoch in sorted({0, stepped.epochs - 1}):  # the ramp's end may change its path
+            trainer.advance(epoch_steps(stepped, epoch, len(data)))
     if spec.diagnostics:
         probe_for(spec.diagnostics, net, data, spec.recipe, backend)
         if set(spec.diagnostics.record or ["drift"]) - {"movement", "layers"}:

@@ -45,7 +45,8 @@ class Progress:
         self._bar.set_description_str(f"{count} runs", refresh=False)
         self.advance(job, 1)
         if self._bar.disable or record.reason:
-            say(f"[{count}] {job.key}: " + ": ".join(filter(None, [record.status, record.reason])))
+            ending = ": ".join(filter(None, [record.status, record.reason]))
+            say(f"[{count}] {job.spec.trained_by} {job.key}: {ending}")
 
     def close(self) -> None:
         """Clear the bar."""

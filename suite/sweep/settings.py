@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, fields
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from ibpbench.backends.registry import BACKENDS
@@ -10,6 +11,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
+from ibpbench.suite.sweep.objectives import objectives_from
 from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.recipe import Recipe
 
@@ -87,9 +89,14 @@ AXES: dict[str, Axis] = {
 }
 
 
-def axes_from(values: Mapping[str, Any]) -> Axes:
-    """The axes among `values`. A list is an axis, except where one value is itself a list."""
+def axes_from(values: Mapping[str, Any], folder: Path = Path()) -> Axes:
+    """The axes among `values`. A list is an axis, except where one value is itself a list.
+
+    The files that they name, relative to `folder`, are read here, once for the whole sweep.
+    """
     axes = {name: _axis_values(name, values[name]) for name in AXES if name in values}
+    if "objective" in axes:
+        axes["objective"] = [o for e in axes["objective"] for o in objectives_from(e, folder)]
     if "seeds" in axes:
         if "seed" in axes or len(axes["seeds"]) > 1:
             raise InputError("give one count as seeds, or list the seeds themselves as seed")

@@ -17,9 +17,11 @@ from ibpbench.errors import require_known
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.runs.defaults import without_defaults
+from ibpbench.suite.sweep.objectives import objective_settings
 from ibpbench.suite.sweep.settings import AXES, METHODS
 from ibpbench.suite.training.flow import FlowRecipe
-from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
+from ibpbench.suite.training.objective import built_in
+from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of, training_radius
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,15 @@ class RunSpec:
         return "steps" if isinstance(self.recipe, Recipe) else "flow"
 
     @property
+    def trained_by(self) -> str:
+        """Such as "sabr", "ideas:CCIBP" or "flow", and "standard" if the radius makes it that."""
+        if not isinstance(self.recipe, Recipe):
+            return "flow"
+        if built_in(self.recipe.objective) and not training_radius(self.recipe):
+            return "standard"
+        return objective_settings(self.recipe.objective)["objective"]
+
+    @property
     def clip(self) -> Clip:
         """The range to which each box is cut, in training and in scoring."""
         return self.recipe.clip if isinstance(self.recipe, Recipe) else None
@@ -91,8 +102,10 @@ class RunSpec:
     def settings(self) -> dict[str, Any]:
         """The flat settings, as JSON holds them. The device is part of a run's environment."""
         values = {"backend": self.backend, "dtype": self.dtype, **asdict(self.architecture)}
-        values |= {"method": self.method, **asdict(self.recipe), "seed": self.seed}
-        values["diagnostics"] = False
+        values["method"] = self.method
+        for name, value in vars(self.recipe).items():
+            values |= objective_settings(value) if name == "objective" else {name: value}
+        values |= {"seed": self.seed, "diagnostics": False}
         if self.diagnostics:
             values["diagnostics"] = self.diagnostics.record or True
             values["diagnostic_examples"] = self.diagnostics.examples

@@ -7,6 +7,7 @@ from ibpbench.backends.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.errors import InputError, require_known
+from ibpbench.suite.training.imported import ImportedObjective
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,22 +28,38 @@ def checked_objective(objective: Any) -> str | Objective:
     """`objective` as a recipe keeps it. A built-in one at its default settings is its name."""
     if isinstance(objective, type):
         raise InputError(f"objective is the class {objective.__name__}: give an instance of it")
+    if is_import_path(objective):
+        return ImportedObjective.from_path(objective).with_settings({})
     if isinstance(objective, str):
         require_known("objective", objective, METHODS)
     elif not callable(objective):
         raise InputError(f"objective must be a name or a function of a batch, not {objective!r}")
-    elif _is_built_in(objective) and objective == type(objective)():
+    elif is_built_in(objective) and objective == type(objective)():
         return objective.name
     return objective
 
 
 def objective_for_a_run(objective: str | Objective) -> Objective:
     """The function of a batch that a checked `objective` stands for."""
+    if isinstance(objective, ImportedObjective):
+        return _OwnObjective(objective.build())
     if isinstance(objective, str):
         return METHODS[objective]()
-    return objective if _is_built_in(objective) else _OwnObjective(objective)
+    return objective if is_built_in(objective) else _OwnObjective(objective)
 
 
-def _is_built_in(objective: object) -> TypeGuard[Method]:
+def built_in(objective: object) -> Method | None:
+    """The built-in objective that a checked `objective` is or names, if any."""
+    if isinstance(objective, str):
+        return METHODS[objective]()
+    return objective if is_built_in(objective) else None
+
+
+def is_built_in(objective: object) -> TypeGuard[Method]:
     """A user's subclass of a built-in objective is the user's own."""
     return type(objective) in METHODS.values()
+
+
+def is_import_path(objective: object) -> bool:
+    """Whether `objective` is meant as "file.py:name" or "package.module:name"."""
+    return isinstance(objective, str) and (":" in objective or objective.endswith(".py"))

@@ -103,6 +103,11 @@ def _milestones(name: str, given: Any) -> tuple[float, ...] | None:
     return tuple(sorted(positive(name, epoch) for epoch in epochs)) or None
 
 
+def training_radius(recipe: Recipe) -> float:
+    """The radius at which the ramp ends."""
+    return recipe.eps if recipe.train_eps is None else recipe.train_eps
+
+
 def optimizer_of(recipe: Recipe) -> Optimizer:
     """The update rule that `recipe` asks for."""
     return Optimizer(recipe.optimizer, recipe.momentum, recipe.grad_clip)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ibpbench.backends.footprint import StepShape
 from ibpbench.backends.noise import KEYS
 from ibpbench.backends.steps import Steps
-from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.training.recipe import Recipe, training_radius
 
 _STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is divided by 10
 
@@ -20,7 +20,7 @@ def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
     count = math.ceil(examples / size)
     elapsed = epoch + np.arange(count) / count  # in epochs, at the start of each step
     progress = ramp_progress(recipe, elapsed)
-    radius = recipe.eps if recipe.train_eps is None else recipe.train_eps
+    radius = training_radius(recipe)
     shuffle = np.random.default_rng([recipe.seed, epoch, 1]).permutation
     cuts = np.searchsorted(recipe.milestones or (), elapsed, side="right")
     share = _decay(recipe.lr_decay, elapsed / recipe.epochs) * recipe.milestone_factor**cuts

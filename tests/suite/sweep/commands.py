@@ -14,11 +14,14 @@ from typing import NamedTuple
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_records
+from ibpbench.suite.sweep.progress import Progress
 
 ROOT = Path(__file__).parents[3]
 TINY = "--data synthetic --limit 48 --backend numpy --width 8 --batch-size 16 --lr 1 --epochs 3"
 # Quick in one go, but slow enough with a checkpoint for each epoch to be caught in mid-run.
 LONG = f"{TINY} --batch-size none --epochs 150 --eval-every 50"
+FRAMEWORK = f"{TINY} --backend torch --eps 0.01"  # the reference trains by IBP alone
+IDEAS = Path(__file__).with_name("ideas.py").read_text()
 PATIENCE = 300
 
 
@@ -33,6 +36,18 @@ def sweep(flags, folder=None):
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = main(_words(flags, folder))
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def interrupt(flags, out, monkeypatch, *, after):
+    """Press Ctrl-C once the share `after` of the first run is done."""
+
+    def advance(self, job, share):
+        if share > after:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "advance", advance)
+        assert sweep(f"{flags} --checkpoint-seconds 0", out).status == 130
 
 
 @contextlib.contextmanager

@@ -12,7 +12,16 @@ import pytest
 
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep.progress import Progress
-from tests.suite.sweep.commands import TINY, checkpoints, outcome, process, sweep, wait_until
+from tests.suite.sweep.commands import (
+    FRAMEWORK,
+    IDEAS,
+    TINY,
+    checkpoints,
+    outcome,
+    process,
+    sweep,
+    wait_until,
+)
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -81,6 +90,11 @@ def test_a_cluster_equals_a_serial_sweep_whatever_dies(cluster, tmp_path, monkey
 
     assert sweep(f"{flags} {remote} --eval-eps 0.02").status == 0
     assert all(record.settings["eval_eps"] == [0.01, 0.02] for record in read_records(out))
+
+    ideas, own = tmp_path / "ideas.py", f"{FRAMEWORK} --objective ideas.py:Blend alpha=0.25"
+    ideas.write_text(IDEAS)  # which the workers cannot see
+    assert sweep(f"{own} {remote}").status == 0
+    sweep(own, tmp_path / "serial")
 
     flags += " --seeds 3 --eval-eps 0.01 0.02"
     with monkeypatch.context() as patch, dask.config.set({"distributed.comm.timeouts.connect": 1}):

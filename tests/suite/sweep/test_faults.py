@@ -16,6 +16,7 @@ from tests.suite.sweep.commands import (
     TINY,
     checkpoints,
     finals,
+    interrupt,
     outcome,
     results,
     stamps,
@@ -30,18 +31,6 @@ resource = pytest.importorskip("resource", reason="the faults are POSIX's")
 def uninterrupted(flags, out):
     sweep(flags, out.with_name("whole"))
     return outcome(out.with_name("whole"))
-
-
-def interrupt(flags, out, monkeypatch, *, after):
-    """Press Ctrl-C once the share `after` of the first run is done."""
-
-    def advance(self, job, share):
-        if share > after:
-            signal.raise_signal(signal.SIGINT)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Progress, "advance", advance)
-        assert sweep(f"{flags} --checkpoint-seconds 0", out).status == 130
 
 
 @contextmanager
@@ -176,11 +165,11 @@ def test_a_damaged_checkpoint_is_named_and_not_resumed(out, monkeypatch, damage)
 def test_a_result_of_a_later_format_is_refused_and_kept(out):
     sweep(TINY, out)
     (path,) = results(out)
-    path.write_text(json.dumps({"format": 2}))
+    path.write_text(json.dumps({"format": 3}))
     status, _, said = sweep(TINY, out)
     assert status == 2
     assert "upgrade ibpbench" in said
-    assert json.loads(path.read_text()) == {"format": 2}
+    assert json.loads(path.read_text()) == {"format": 3}
 
 
 def test_two_sweeps_share_one_folder_and_compute_each_run_once(out, monkeypatch):

@@ -1,0 +1,34 @@
+"""The words after `--objective`, as the tables that an experiment file would hold."""
+
+from contextlib import suppress
+from typing import Any
+
+from ibpbench.errors import InputError
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def objective_tables(words: list[str]) -> list[dict[str, Any]]:
+    """A word such as shrink=0.4,0.6 is a setting of the objective before it."""
+    tables: list[dict[str, Any]] = []
+    for word in words:
+        name, equals, values = word.partition("=")
+        if not (equals and name.isidentifier()):
+            tables.append({"name": word})
+        elif not tables:
+            raise InputError(f"--objective {word}: name the objective before its settings")
+        elif name in tables[-1] or "" in values.split(","):
+            raise InputError(
+                f"--objective {word}: give each setting once, as {name}=A or {name}=A,B"
+            )
+        else:
+            tables[-1][name] = [_WORDS.get(v.lower(), number(v)) for v in values.split(",")]
+    return tables
+
+
+def number(word: str) -> int | float | str:
+    """What is no number stays text, and the setting's own check explains it."""
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(word)
+    return word
