@@ -7,6 +7,7 @@ from decimal import Decimal
 import numpy as np
 
 from ibpbench.backends.interface import REFERENCE, Backend
+from ibpbench.backends.layers import Sigmoid
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.errors import InputError
@@ -14,6 +15,7 @@ from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
 from ibpbench.suite.certification.prover import Mask, Prover
 from ibpbench.suite.certification.rounding import Floats, floats_around
+from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.vnnlib import Property, decimal_text
 
 PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is only one box to spend it on
@@ -42,7 +44,12 @@ class Answer:
 
 
 def check_property(net: Net, spec: Property, backend: Backend, effort: Effort | None) -> Answer:
-    """Whether some point of the property's box satisfies one of its comparisons."""
+    """Whether some point of the property's box satisfies one of its comparisons.
+
+    The outputs are those of the model's file, also where its final squashing was dropped.
+    """
+    if isinstance(net, Logits) and not is_about_order(spec):
+        net = _with_squashing(net)
     claim, case = _negation(spec, net), np.zeros(1, np.int64)
     prover = Prover(net, claim)
     lower, upper = floats_around(spec.lower)[0][None], floats_around(spec.upper)[1][None]
@@ -65,7 +72,22 @@ def check_property(net: Net, spec: Property, backend: Backend, effort: Effort | 
     inputs = _as_printed(found[0], spec)
     reference = get_backend(REFERENCE).loader.layered(net)
     outputs = reference.outputs(np.array([inputs], float))
-    return Answer("sat", margin, inputs, tuple(Decimal(repr(y)) for y in outputs[0].tolist()))
+    values = net.squashed(outputs[0]) if isinstance(net, Logits) else outputs[0]
+    return Answer("sat", margin, inputs, tuple(Decimal(repr(y)) for y in values.tolist()))
+
+
+def is_about_order(spec: Property) -> bool:
+    """Whether it only asks which of two outputs is greater, which no squashing changes."""
+    return all(None not in (c.left, c.right) and c.constant == 0 for c in spec.comparisons)
+
+
+def _with_squashing(net: Logits) -> Network:
+    if net.squashing != "Sigmoid":
+        raise InputError(
+            f"the property compares an output with a number, but the model ends in a "
+            f"{net.squashing}, after which only outputs can be compared with one another"
+        )
+    return Network(net.input_shape, [*net.layers, Sigmoid()])
 
 
 def _as_printed(point: Floats, spec: Property) -> tuple[Decimal, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ibpbench.errors import InputError
 from ibpbench.suite.certification import report
 from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import PROPERTY_EFFORT, check_property
+from ibpbench.suite.certification.properties import PROPERTY_EFFORT, check_property, is_about_order
 from ibpbench.suite.certification.verdicts import certify_at
 from ibpbench.suite.cli.backend_options import backend_from_options
 from ibpbench.suite.cli.example_options import (
@@ -17,8 +17,9 @@ from ibpbench.suite.cli.example_options import (
     effort_from_options,
     problem_from_options,
 )
-from ibpbench.suite.cli.messages import refuse_flags
-from ibpbench.suite.formats.models import load_model
+from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
+from ibpbench.suite.formats.logits import Logits
+from ibpbench.suite.formats.models import load_model, read_model
 from ibpbench.suite.formats.vnnlib import read_property
 from ibpbench.suite.reports.table import FORMATS
 
@@ -51,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _certify_examples(args: argparse.Namespace) -> None:
     effort = effort_from_options(args, Effort())
-    problem, data, title = problem_from_options(args, load_model(args.model))
+    with plain_warnings("certify", UserWarning):
+        net = load_model(args.model)
+    problem, data, title = problem_from_options(args, net)
     if args.out is not None:
         args.out.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
     results = list(certify_at(problem, args.eps, effort, progress=True))
@@ -71,7 +74,11 @@ def _certify_examples(args: argparse.Namespace) -> None:
 
 def _answer_property(args: argparse.Namespace) -> None:
     effort = effort_from_options(args, PROPERTY_EFFORT)
-    net, spec = load_model(args.model), read_property(args.property)
+    with plain_warnings("certify", UserWarning):
+        net, spec = read_model(args.model), read_property(args.property)
     answer = check_property(net, spec, backend_from_options(args), effort)
     print(answer)
+    if isinstance(net, Logits) and is_about_order(spec):
+        note = f"The final {net.squashing} keeps the outputs' order: the margin is of the logits."
+        print(note, file=sys.stderr)
     print(f"IBP margin, less its rounding error: {answer.margin!r}", file=sys.stderr)

@@ -13,6 +13,7 @@ from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.properties import PROPERTY_EFFORT
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
+from ibpbench.suite.formats.logits import Logits
 
 EXAMPLE_FLAGS = ("eps", "clip", "split", "data", "classes", "label_column", "limit", "scale")
 EFFORT_FLAGS = ("restarts", "steps", "seed")
@@ -47,7 +48,7 @@ def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[Problem, D
     """What the flags ask of `net`, its data, and a description of both."""
     for eps in args.eps:
         non_negative("--eps", eps)
-    train, test = load_from_options(args)
+    train, test = _splits_for(net, args)
     if args.split == "test" and test is None:
         raise InputError(f"{train.name} has no test split: leave out --split")
     data = train if args.split == "train" or test is None else test
@@ -58,3 +59,12 @@ def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[Problem, D
     clipped = "not clipped" if problem.clip is None else "clipped to [{:g}, {:g}]"
     sentences.append(f"Boxes are {clipped.format(*problem.clip or ())}.")
     return problem, data, " ".join(sentences)
+
+
+def _splits_for(net: Net, args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
+    """The data. A single sigmoid gives the probability of the label 1, which must then be +1."""
+    train, test = load_from_options(args)
+    is_probability = isinstance(net, Logits) and net.outputs == 1
+    if is_probability and args.classes is None and train.classes == ("0", "1"):
+        return load_from_options(argparse.Namespace(**vars(args) | {"classes": ["1", "0"]}))
+    return train, test

@@ -20,7 +20,7 @@ from ibpbench.suite.cli.example_options import (
     problem_from_options,
 )
 from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
-from ibpbench.suite.formats.models import NATIVE_SUFFIX, ONNX_SUFFIX, load_model, save_model
+from ibpbench.suite.formats.models import NATIVE_SUFFIX, ONNX_SUFFIX, read_model, save_model
 from ibpbench.suite.reports.escaping import plain
 
 _TIMEOUT = 300
@@ -61,7 +61,8 @@ def run(args: argparse.Namespace) -> int:
         refuse_flags(args, flags, "is for properties: add --eps E")
     elif to_file:
         raise InputError(f"properties need a folder, but --out names the file {args.out}")
-    net = load_model(args.model)
+    with plain_warnings("export", UserWarning):
+        net = read_model(args.model)  # saving it will say if a squashing was dropped
     if target.exists() and target.samefile(args.model):
         raise InputError(f"{target} is the model itself: choose another --out")
     if args.eps is None:
@@ -81,7 +82,7 @@ def _export_instances(args: argparse.Namespace, net: Net) -> None:
     (args.out / INSTANCES_FILE).unlink(missing_ok=True)
     _save(net, args.out / MODEL_FILE)
     # The verdicts must be those of the file, whose weights may have been rounded.
-    problem = Problem(load_model(args.out / MODEL_FILE), data, asked.clip, asked.backend)
+    problem = Problem(read_model(args.out / MODEL_FILE), data, asked.clip, asked.backend)
     chosen = [
         (int(index), result.eps)
         for result in certify_at(problem, args.eps, None if args.all else effort, progress=True)

@@ -2,26 +2,43 @@
 
 import importlib
 import os
+import warnings
 from pathlib import Path
 from types import ModuleType
 
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.errors import InputError, UnavailableError
+from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.native import read_native, write_native
 
 NATIVE_SUFFIX = ".safetensors"
 ONNX_SUFFIX = ".onnx"
+_PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".ckpt")
 
 
 def load_model(path: str | os.PathLike[str]) -> Net:
     """The network in a .safetensors file that ibpbench wrote, or in an .onnx file.
 
-    What the layers of a `Network` cannot express exactly is refused by name.
+    What the layers of a `Network` cannot express exactly is refused by name. A final Softmax,
+    LogSoftmax or Sigmoid is left out with a warning, which keeps the class.
     """
+    net = read_model(path)
+    if isinstance(net, Logits):
+        warnings.warn(f"{path}: {net.notice}", stacklevel=2)
+    return net
+
+
+def read_model(path: str | os.PathLike[str]) -> Net:
+    """`load_model`, for a caller that sees to a dropped squashing itself."""
     file = Path(path)
     if not file.is_file():
         problem = "is a folder: name a model file" if file.is_dir() else "does not exist"
         raise InputError(f"{file} {problem}")
+    if file.suffix.lower() in _PICKLE_SUFFIXES:
+        raise InputError(
+            f"{file} is not opened, because unpickling can run code: load the module in Python, "
+            f'and call ib.save_model(ib.from_torch(module, input_shape), "net{NATIVE_SUFFIX}")'
+        )
     return _onnx_module("reader").read_onnx(file) if _is_onnx(file) else read_native(file)
 
 
@@ -35,6 +52,8 @@ def save_model(net: Net, path: str | os.PathLike[str]) -> None:
     file = Path(path)
     write = _onnx_module("writer").write_onnx if _is_onnx(file) else write_native
     write(net, file)
+    if isinstance(net, Logits):
+        warnings.warn(f"{file}: {net.notice}", stacklevel=2)
 
 
 def _is_onnx(file: Path) -> bool:
@@ -53,4 +72,4 @@ def _onnx_module(name: str) -> ModuleType:
         raise UnavailableError(
             "ONNX files need the onnx extra: pip install 'ibpbench[onnx]'"
         ) from error
-    return importlib.import_module(f"ibpbench.suite.formats.onnx_{name}")
+    return importlib.import_module(f"ibpbench.suite.formats.onnx.{name}")

@@ -1,95 +1,36 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
-from onnx import helper, numpy_helper
+from onnx import TensorProto
 from torch import nn
 
-from ibpbench.backends.layers import Dense, ReLU
-from ibpbench.backends.networks import Network, TwoLayerNet
-from ibpbench.backends.registry import get_backend
+from ibpbench.backends.layer_tree import arrays_of, held
 from ibpbench.errors import InputError
-from ibpbench.suite.formats.models import load_model, save_model
+from ibpbench.suite.formats.models import load_model, read_model, save_model
+from tests.backends.cases import REFERENCE as FILES
+from tests.suite.formats.onnx_graphs import (
+    IMAGE,
+    REFERENCE,
+    VECTOR,
+    assert_matches_runtime,
+    draw,
+    node,
+    outputs,
+    run,
+    step,
+    write,
+)
 from tests.suite.formats.samples import every_layer
 
-REFERENCE = get_backend("numpy")
-FILES = Path(__file__).parents[2] / "reference"
-IMAGE, VECTOR = ("n", 2, 6, 6), ("n", 4)
+EXPORTED = sorted((FILES / "exported").glob("*.onnx"))
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "net.onnx"
-
-
-def draw(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
-
-
-def step(operator, *inputs, **attributes):
-    """A node. Among its inputs, ... is the last node's output, which by default comes first."""
-    chained = any(entry is ... for entry in inputs)
-    return operator, inputs if chained else (..., *inputs), attributes
-
-
-def write(path, shape, steps, opset=18):
-    nodes, constants, last = [], [], "x"
-    for operator, inputs, attributes in steps:
-        names = []
-        for entry in inputs:
-            if entry is not ... and not isinstance(entry, str):
-                constants.append(numpy_helper.from_array(np.asarray(entry), f"c{len(constants)}"))
-                entry = constants[-1].name
-            names.append(last if entry is ... else entry)
-        last = f"t{len(nodes)}"
-        nodes.append(helper.make_node(operator, names, [last], **attributes))
-    given = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
-    produced = helper.make_tensor_value_info(last, onnx.TensorProto.FLOAT, None)
-    graph = helper.make_graph(nodes, "graph", [given], [produced], constants)
-    opsets = [helper.make_opsetid("", opset)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
-
-
-def assert_matches_runtime(net, path):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    (given,) = session.get_inputs()
-    x = draw(*(side if isinstance(side, int) else 3 for side in given.shape))
-    (theirs,) = session.run(None, {given.name: x})
-    x = x.reshape(-1, *net.input_shape)
-    ours, _ = REFERENCE.bounds(net, x, x)
-    ours = np.stack([ours, 0 * ours], axis=1) if net.outputs == 1 else ours
-    assert ours.any()
-    np.testing.assert_allclose(ours, theirs.reshape(len(x), -1), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    "net",
-    [
-        every_layer(),
-        every_layer(outputs=1),
-        TwoLayerNet.random(7, 5),
-        Network((2,), [Dense(np.array([[1.0, 2.0]]), np.array([5.0])), ReLU()]),
-    ],
-)
-@pytest.mark.filterwarnings("error")
-def test_exports_give_our_outputs(net, path):
-    save_model(net, path)
-    onnx.checker.check_model(path, full_check=True)
-    assert_matches_runtime(net, path)
-    assert_matches_runtime(load_model(path), path)
-
-
-def test_rounding_on_export_is_not_silent(path):
-    with pytest.warns(UserWarning, match="rounded to float32"):
-        save_model(every_layer(dtype=np.float64), path)
-    with pytest.raises(InputError, match="overflow"):
-        save_model(Network((1,), [Dense([[1e39]])]), path)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
@@ -108,6 +49,8 @@ def batch_norm(gain, **attributes):
     return step("BatchNormalization", np.float32(gain), *statistics, **attributes)
 
 
+SAME = {"auto_pad": "SAME_UPPER"}
+PAST_THE_END = {"kernel_shape": [2, 3], "strides": [3, 2], "pads": [0, 1, 1, 1], "ceil_mode": 1}
 ACCEPTED = {
     "gemm": (VECTOR, [step("Gemm", draw(4, 3), draw(1, 3), alpha=0.3, beta=-1.7)]),
     "gemm with one bias": (VECTOR, [step("Gemm", draw(3, 4), draw(1), transB=1)]),
@@ -129,41 +72,146 @@ ACCEPTED = {
     "global": (IMAGE, [step("GlobalMaxPool"), step("Squeeze", [2, 3]), step("Unsqueeze", [1])]),
     "mean": (IMAGE, [step("ReduceMean", [-1, -2], keepdims=0), step("Gemm", draw(2, 2))]),
     "no-ops": (IMAGE, [step("Pad", [0] * 8), step("Dropout"), step("Identity")]),
+    "weight first": ((1, 4, 1), [step("MatMul", draw(3, 4), ...), step("Add", draw(3, 1))]),
+    "values to spare": (IMAGE, [step("Conv", draw(2, 2, 1, 1), **SAME, strides=[3, 2])]),
+    "no window past the end": (IMAGE, [step("MaxPool", **PAST_THE_END)]),
+    "nor in an average": (IMAGE, [step("AveragePool", **PAST_THE_END, count_include_pad=1)]),
+    "strided slice": (IMAGE, [step("Slice", [1, 0], [6, 5], [2, 3], [2, 3])]),
+    "wider cast": (VECTOR, [step("Cast", to=TensorProto.DOUBLE), step("Mul", np.float64(0.1))]),
+    "max and min": (VECTOR, [step("Max", np.float32(-0.3)), step("Min", np.float32([0.5]), ...)]),
+    "scaler": (
+        VECTOR,
+        [step("Scaler", offset=draw(4), scale=draw(4, 1)[:, 0], domain="ai.onnx.ml")],
+    ),
+    "doubled": (VECTOR, [step("Add", "x")]),
+    "difference": (VECTOR, [step("Tanh"), step("Sub", "x", ...)]),
+    "three branches": (VECTOR, [step("Tanh"), node("Relu", "x"), step("Sum", "x", "t0", draw(4))]),
+    "nested": (
+        VECTOR,
+        [step("Tanh"), step("Relu"), step("Add", "t0"), step("Neg"), step("Add", "x")],
+    ),
+    "shortcut branch": (
+        IMAGE,
+        [
+            step("Conv", draw(3, 2, 3, 3), strides=[2, 2], pads=[1] * 4),
+            node("Conv", "x", draw(3, 2, 1, 1), strides=[2, 2]),
+            batch_norm([1, -2, 3]),
+            step("Add", "t0"),
+        ],
+    ),
+    "branches of two shapes": (
+        IMAGE,
+        [step("Flatten"), step("Relu"), step("Reshape", [0, 2, 6, 6]), step("Add", "x")],
+    ),
+    "channels last": (
+        ("n", 6, 5, 2),
+        [
+            step("Mul", draw(2)),
+            step("Transpose", perm=[0, 3, 1, 2]),
+            step("Conv", draw(3, 2, 2, 2)),
+            step("Transpose", perm=[0, 2, 3, 1]),
+            step("Add", draw(3)),
+            step("ReduceMean", [1, 2], keepdims=0),
+        ],
+    ),
+    "softmax of channels": (IMAGE, [step("GlobalMaxPool"), step("Softmax", axis=1)]),
+    "log softmax": (VECTOR, [step("Sigmoid"), step("LogSoftmax"), step("Unsqueeze", [1])]),
+    "sigmoid of an image": (IMAGE, [step("Sigmoid"), step("Flatten")]),
 }
 
 
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_imports_match_the_runtime(name, path):
     write(path, *ACCEPTED[name])
-    assert_matches_runtime(load_model(path), path)
+    assert_matches_runtime(read_model(path), path)
 
 
-def test_import_rounds_no_weight(path):
-    weight = draw(3, 4)
-    write(path, VECTOR, [step("Gemm", weight, transB=1), batch_norm([3, 5, 7])])
-    dense, scale, shift = load_model(path).layers
-    np.testing.assert_array_equal(dense.weight, weight, strict=True)
-    _, offset, mean, _ = batch_norm([3, 5, 7])[1][1:]
-    assert (dense.bias == -mean).all()
-    assert (shift.mean == -offset).all()
-    assert scale.std.dtype == np.float64
+@pytest.mark.parametrize("file", EXPORTED, ids=lambda file: file.stem)
+def test_what_other_tools_write(file):
+    assert_matches_runtime(read_model(file), file)
+
+
+def test_import_rounds_nothing_and_trains_only_the_weights(path):
+    weight, factor, divisor, norm = draw(3, 4), draw(3), 1 + draw(3) ** 2, batch_norm([3, -5, 7])
+    steps = [step("Gemm", weight, transB=1), norm, step("Mul", factor), step("Div", divisor)]
+    write(path, VECTOR, steps)
+    net, (gain, offset, mean, variance), zeros = load_model(path), norm[1][1:], [0] * 3
+    expected = [weight, -mean, gain, offset, zeros, variance, factor, zeros, divisor]
+    np.testing.assert_equal(arrays_of(net.layers, held), expected)
+    np.testing.assert_equal(net.parameters, expected[:2])
+    assert net.layers[1].epsilon == float(np.float32(1e-5))
+
+
+def write_labelled(path, scores, classes):
+    """As scikit-learn's exporter does: a label, and then the `scores` paired with `classes`."""
+    last, ml = f"t{len(scores) - 1}", {"domain": "ai.onnx.ml"}
+    label = [step("ArgMax", axis=1), step("ArrayFeatureExtractor", classes, ..., **ml)]
+    steps = [*scores, *label, step("Reshape", [-1])]
+    steps.append(node("ZipMap", last, classlabels_int64s=classes, **ml))
+    write(path, VECTOR, steps, outputs=[f"t{len(steps) - 2}", f"t{len(steps) - 1}"])
+
+
+def test_a_binary_classifier_with_a_label(path):
+    pair = [step("Sigmoid"), step("Sub", np.float32(1), ...), step("Concat", "t1", axis=1)]
+    write_labelled(path, [step("MatMul", draw(4, 1)), *pair], [0, 1])
+    x, (labels, scores) = run(path, draw(20, 4))
+    ours = outputs(read_model(path), x)
+    np.testing.assert_allclose(ours, [[row[0], row[1]] for row in scores], atol=1e-6)
+    assert ours.argmax(axis=1).tolist() == labels.tolist()
+
+
+def test_classes_that_are_not_positions_are_named(path):
+    write_labelled(path, [step("MatMul", draw(4, 3))], [1, 2, 5])
+    with pytest.warns(UserWarning, match=r"the classes \[1, 2, 5\]"):
+        load_model(path)
+
+
+def test_same_padding_never_crops(path):
+    write(path, (1, 1, 4, 4), [step("Conv", np.ones((1, 1, 1, 1), "f"), **SAME, strides=[4, 4])])
+    with pytest.warns(UserWarning, match="unlike in onnxruntime"):
+        net = load_model(path)
+    assert outputs(net, np.arange(1, 17)).tolist() == [[1]]
+
+
+def test_a_pickle_is_never_opened(tmp_path):
+    for name in "net.pt", "net.PTH", "net.pkl", "net.ckpt":
+        (tmp_path / name).touch()
+        with pytest.raises(InputError, match=r"save_model\(ib\.from_torch\(module, input_shape\)"):
+            load_model(tmp_path / name)
+
+
+BRIDGE = [step("Relu"), step("Add", "x"), step("Tanh"), step("Add", "t0")]
+DOUBLING = [node("Identity", draw(2)), *[step("Concat", ..., ..., axis=0)] * 40, step("Add", "x")]
 
 
 @pytest.mark.parametrize(
     ("shape", "steps", "message"),
     [
-        (VECTOR, [step("Sigmoid")], "operator 'Sigmoid'"),
-        (VECTOR, [step("Softmax")], "export the logits"),
-        (VECTOR, [step("Cast", to=6)], "operator 'Cast'"),
-        (IMAGE, [step("Transpose", perm=[0, 2, 3, 1])], "operator 'Transpose'"),
-        (VECTOR, [step("Relu", domain="mine")], "domain 'mine'"),
+        (VECTOR, [step("Elu")], "operator 'Elu'"),
+        (VECTOR, [step("Relu", domain="mine")], "operator 'mine.Relu'"),
+        (VECTOR, [step("Softmax"), step("Neg")], "follows a Softmax"),
+        (VECTOR, [step("Softmax"), step("Add", "x")], "follows a Softmax"),
+        (IMAGE, [step("Softmax", axis=1)], "all of an example's outputs"),
+        ((2, 4), [step("Softmax", axis=0)], "all of an example's outputs"),
+        ((2, 2), [step("Add", draw(1, 1, 1)), step("Softmax", axis=1)], "an example's outputs"),
+        (VECTOR, [step("Cast", to=TensorProto.INT32)], "would round"),
+        (VECTOR, [step("Cast", to=TensorProto.FLOAT16)], "would round"),
+        (VECTOR, [step("Cast", to=TensorProto.DOUBLE), step("CastLike", "x")], "would round"),
+        (VECTOR, [node("Mul", draw(4), draw(4)), step("Add", "x")], "would be rounded"),
+        (VECTOR, [node("Div", *np.float32([1, 3])), step("Mul", "x")], "would be rounded"),
+        (VECTOR, [step("LeakyRelu", alpha=-0.5)], "slope"),
+        (VECTOR, [step("Max", draw(4))], "one number"),
+        (VECTOR, [step("Gather", [2, 0], axis=1)], "consecutive"),
+        (VECTOR, [step("Slice", [3], [0], [1], [-1])], "steps"),
+        ((2, 2), [step("Transpose")], "mixes the examples"),
+        (VECTOR, [step("Relu"), step("Concat", "x", axis=1)], "only supported on weights"),
+        (VECTOR, BRIDGE, "not series-parallel"),
         (VECTOR, [step("Relu", slope=0.5)], "attribute slope = 0.5"),
         (VECTOR, [step("Flatten", order=1)], "attribute order"),
-        (VECTOR, [step("Relu"), step("Add", "x")], "skip connections"),
-        (VECTOR, [step("Mul", ..., ...)], "skip connections"),
+        (VECTOR, [step("Mul", ..., ...)], "only be added or subtracted"),
         (VECTOR, [step("Add", "absent")], "'absent' is not a weight"),
         (VECTOR, [step("Div", draw(4), ...)], "first input"),
-        (VECTOR, [step("MatMul", draw(4, 1), ...)], "first input"),
+        (VECTOR, [step("MatMul", draw(4, 1), ...)], "takes a column"),
         (VECTOR, [step("Div", np.float32(0))], "divides by zero"),
         (VECTOR, [step("Add", draw(2, 4))], "does not fit"),
         (VECTOR, [step("Add", np.float32("nan"))], "must be finite"),
@@ -175,16 +223,17 @@ def test_import_rounds_no_weight(path):
         (VECTOR, [step("Gemm", draw(5, 4))], "takes 5 inputs"),
         (VECTOR, [step("Gemm")], "missing"),
         (IMAGE, [step("MatMul", draw(6, 6))], "flatten first"),
-        (IMAGE, [step("Conv", draw(2, 1, 3, 3), group=2)], "group = 2"),
-        (IMAGE, [step("Conv", draw(2, 2, 3, 3), dilations=[2, 2])], "dilations = [2, 2]"),
-        (IMAGE, [step("Conv", draw(2, 2, 3, 3), pads=[0, 0, 1, 1])], "pads = [0, 0, 1, 1]"),
-        (IMAGE, [step("Conv", draw(2, 2, 2, 2), auto_pad="SAME_UPPER")], "'SAME_UPPER'"),
-        (("n", 2, 6), [step("Conv", draw(2, 2, 3))], "not 1-D"),
-        (IMAGE, [step("Reshape", [0, 2, 4, 9]), step("ReduceMean", [1])], "axes = [1]"),
-        (IMAGE, [step("Relu"), step("Reshape", [0, 2, 4, 9]), step("GlobalMaxPool")], "reshaped"),
-        (IMAGE, [step("MaxPool", kernel_shape=[3, 3], pads=[1] * 4)], "pads = [1, 1, 1, 1]"),
-        (IMAGE, [step("MaxPool", kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)], "ceil_mode"),
-        (IMAGE, [step("Pad", [0, 0, 1, 1] * 2)], "pads other than 0"),
+        (("n", 1, 3, 3, 3), [step("Conv", draw(2, 1, 2, 2, 2))], "not 3-D"),
+        (IMAGE, [step("MaxPool", kernel_shape=[2, 2], dilations=[2, 2])], "dilations = [2, 2]"),
+        (IMAGE, [step("Pad", [0, 0, 1, 1] * 2, mode="reflect")], "'reflect'"),
+        (IMAGE, [step("Pad", [0, 0, 1, 1] * 2, np.float32(1))], "with zeros"),
+        (IMAGE, [step("Pad", [0, 0, 10**5, 10**5] * 2)], "past the limit"),
+        (IMAGE, [step("Conv", draw(2, 2, 1, 1), pads=[10**5] * 4)], "past the limit"),
+        (VECTOR, DOUBLING, "this file's limit"),
+        (VECTOR, [node("ConstantOfShape", [10**6] * 2), step("Add", "x")], "this file's limit"),
+        (VECTOR, [node("Expand", 1, [10**6]), step("ReduceProd"), step("Add", "x")], "limit"),
+        (VECTOR, [node("Expand", 1, [10**6]), node("Reshape", "x", ...)], "at most 128"),
+        (VECTOR, [step("Add", "x")] * 60, "nested past the limit"),
         (IMAGE, [batch_norm([1, 1], training_mode=1)], "training_mode = 1"),
         (VECTOR, [step("Dropout", np.float32(0.5), True)], "training_mode"),
         (("n", 1, "h", "w"), [step("Relu")], "fixed shape"),
@@ -192,21 +241,17 @@ def test_import_rounds_no_weight(path):
 )
 def test_the_rest_is_refused_by_name(shape, steps, message, path):
     write(path, shape, steps)
-    with pytest.raises(InputError, match=r"net\.onnx: .*" + re.escape(message)):
+    culprit = r"its input" if message == "fixed shape" else r"node \d+ \(\w+\): "
+    with pytest.raises(InputError, match=rf"net\.onnx: {culprit}.*{re.escape(message)}.*\Z"):
         load_model(path)
 
 
-def test_no_output_is_dropped(path):
-    write(path, VECTOR, [step("Relu"), step("Gemm", draw(4, 2))])
-    model = onnx.load(path)
-    model.graph.output[0].name = "t0"
-    onnx.save(model, path)
-    with pytest.raises(InputError, match="not the end of the chain"):
-        load_model(path)
-    model.graph.output.append(helper.make_empty_tensor_value_info("t1"))
-    onnx.save(model, path)
-    with pytest.raises(InputError, match="2 outputs"):
-        load_model(path)
+def test_only_a_label_of_the_scores_is_dropped(path):
+    steps = [step("Relu"), step("Gemm", draw(4, 2)), node("ArgMax", "t0", axis=1)]
+    for names, message in (["t0", "t1"], "2 outputs"), (["t1", "t2"], "not the ArgMax"):
+        write(path, VECTOR, steps, outputs=names)
+        with pytest.raises(InputError, match=message):
+            load_model(path)
 
 
 def test_external_data_and_damage(path):
@@ -233,6 +278,10 @@ class Classifier(nn.Module):
             *(nn.Conv2d(2, 3, 3, padding="same"), nn.ReLU(), nn.BatchNorm2d(3), nn.MaxPool2d(2)),
             *(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(1)),
         )
+        self.body = nn.Sequential(
+            *(nn.ZeroPad2d((1, 2, 2, 1)), nn.Conv2d(2, 4, 2, dilation=3, groups=2), nn.ReLU6()),
+            *(nn.Conv2d(4, 2, 1), nn.LeakyReLU(), nn.MaxPool2d(3, 1, 1)),
+        )
         self.head = nn.Sequential(
             nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5), nn.ReLU(), nn.Dropout(), nn.Linear(5, 3)
         )
@@ -242,8 +291,9 @@ class Classifier(nn.Module):
             self(torch.randn(8, 2, 6, 6))  # gives the statistics values of their own
 
     def forward(self, x):
-        x = self.features((x - self.mean) / 0.3)
-        return self.head(x.view(x.size(0), -1))
+        x = (x - self.mean) / 0.3
+        x = self.features(x + self.body(x))
+        return self.head(x.view(x.size(0), -1)).log_softmax(dim=1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files. Only this package needs the `onnx` library."""

@@ -1,0 +1,240 @@
+"""The layers for each operator on the network's values. Any other attribute or input is refused."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import NDArray
+
+from ibpbench.backends.layers import BatchNorm, Clamp, Dense, Layer, LeakyReLU, ReLU, Sigmoid, Tanh
+from ibpbench.checks import finite_array
+from ibpbench.errors import InputError
+from ibpbench.suite.formats.onnx import spatial
+from ibpbench.suite.formats.onnx.chain import Chain
+from ibpbench.suite.formats.onnx.constants import ON_CONSTANTS, RESHAPES, axis_order, cast_type
+from ibpbench.suite.formats.onnx.node import Node, Rule
+
+TRAINING_MODE = "training_mode is not supported: export the model after model.eval()"
+_FLOATS = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
+_MINUS_ONE = np.array(-1, np.float32)
+
+
+def _gemm(node: Node) -> Chain:
+    node.require(transA=0)
+    chain, weight = node.chain, _scaled(node, "alpha", _matrix(node, 1))
+    chain.add_dense(_dense(weight if node.attributes.get("transB") else weight.T))
+    if node.optional(2) is not None:
+        chain.shift(_scaled(node, "beta", node.weights(2)))
+    return chain
+
+
+def _scaled(node: Node, name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """`array` times a float32 attribute. The product of two float32 numbers is exact in float64."""
+    factor = node.attributes.get(name, 1.0)
+    if factor == 1:
+        return array
+    with np.errstate(over="ignore"):
+        if (array.astype(np.float32) != array).any():
+            raise InputError(f"the attribute {name} = {factor} would round its float64 weights")
+    return finite_array(name, factor * array.astype(np.float64))
+
+
+def _matmul(node: Node) -> Chain:
+    chain = node.inputs[1]
+    if not isinstance(chain, Chain):
+        node.chain.add_dense(_dense(_matrix(node, 1).T))
+        return node.chain
+    weight, shape = _matrix(node, 0), chain.shape
+    if len(shape) > 1 and shape[-1] != 1:
+        raise InputError(f"a weight on the left takes a column, but is given {list(shape)}")
+    column = shape[1:][-1:]  # its last axis, which a plain vector lacks
+    chain.reshape(shape[: len(shape) - len(column)])
+    chain.add_dense(_dense(weight))
+    chain.reshape(chain.shape + column)
+    return chain
+
+
+def _matrix(node: Node, index: int) -> NDArray[Any]:
+    matrix = node.weights(index)
+    if matrix.ndim != 2:
+        raise InputError(f"its weight must be a matrix, not of shape {list(matrix.shape)}")
+    return matrix
+
+
+def _dense(weight: NDArray[Any]) -> Dense:
+    return Dense(np.array(weight, order="C"))
+
+
+def _chains_and_constants(node: Node) -> tuple[list[Chain], list[NDArray[Any]]]:
+    if len(node.inputs) < 2 and node.operator != "Sum":
+        raise InputError("one of its inputs is missing")
+    fixed = [index for index, given in enumerate(node.inputs) if not isinstance(given, Chain)]
+    chains = [given for given in node.inputs if isinstance(given, Chain)]
+    if len(chains) > 1 and node.operator not in ("Add", "Sub", "Sum"):
+        raise InputError("two branches can only be added or subtracted")
+    return chains, list(map(node.weights, fixed))
+
+
+def _add(node: Node) -> Chain:
+    (chain, *branches), constants = _chains_and_constants(node)
+    for branch in branches:
+        chain = chain.join(branch)
+    for constant in constants:
+        chain.shift(constant)
+    return chain
+
+
+def _sub(node: Node) -> Chain:
+    first, second = node.inputs
+    if not isinstance(second, Chain):
+        return _add(replace(node, inputs=[first, -node.weights(1)]))
+    second.multiply(_MINUS_ONE)
+    return _add(node)
+
+
+def _mul(node: Node) -> Chain:
+    (chain,), (constant,) = _chains_and_constants(node)
+    chain.multiply(constant)
+    return chain
+
+
+def _div(node: Node) -> Chain:
+    node.chain.divide(node.weights(1))
+    return node.chain
+
+
+def _neg(node: Node) -> Chain:
+    node.chain.multiply(_MINUS_ONE)
+    return node.chain
+
+
+def _scaler(node: Node) -> Chain:
+    offset, scale = (finite_array(n, np.float32(node.attributes[n])) for n in ("offset", "scale"))
+    if node.chain.dtype != np.float32:
+        raise InputError(f"it casts the network's values from {node.chain.dtype} to float32")
+    node.chain.shift(-offset)
+    node.chain.multiply(scale)
+    return node.chain
+
+
+def _batch_normalization(node: Node) -> Chain:
+    node.require(training_mode=0, spatial=1)
+    chain, (weight, bias, mean, variance) = node.chain, map(node.weights, range(1, 5))
+    # A layer without a bias takes the mean as one, so that training can still shift its outputs.
+    if chain.shift_as_bias(-mean.reshape(-1, *[1] * (len(chain.shape) - 2))):
+        mean = np.zeros_like(mean)
+    chain.hold_channels_first()
+    epsilon = node.attributes.get("epsilon", float(np.float32(1e-5)))
+    chain.append(BatchNorm(weight, bias, mean, variance, epsilon, frozen=True))
+    return chain
+
+
+def _activate(chain: Chain, layer: Layer) -> Chain:
+    chain.append(layer)
+    return chain
+
+
+def _leaky_relu(node: Node) -> Chain:
+    return _activate(node.chain, LeakyReLU(node.attributes.get("alpha", float(np.float32(0.01)))))
+
+
+def _clip(node: Node) -> Chain:
+    low, high = node.setting("min", 1, -math.inf), node.setting("max", 2, math.inf)
+    return _clamp(node.chain, np.asarray(low).item(), np.asarray(high).item())
+
+
+def _max_or_min(node: Node) -> Chain:
+    (chain,), (constant,) = _chains_and_constants(node)
+    end, *others = np.unique(chain.spread(constant)).tolist()
+    if others:
+        raise InputError("its constant must be one number")
+    return _clamp(chain, end, math.inf) if node.operator == "Max" else _clamp(chain, -math.inf, end)
+
+
+def _clamp(chain: Chain, low: float, high: float) -> Chain:
+    ends = None if low == -math.inf else low, None if high == math.inf else high
+    return _activate(chain, ReLU() if ends == (0, None) else Clamp(*ends))
+
+
+def _softmax(node: Node) -> Chain:
+    """Before opset 13 it runs over all the axes from `axis` on, and since then over that alone."""
+    chain, old = node.chain, node.opset < 13
+    axis = normalize_axis_index(node.attributes.get("axis", 1 if old else -1), len(chain.shape))
+    count = math.prod(chain.shape[axis:]) if old else chain.shape[axis]
+    mixes_examples = math.prod(chain.shape[:axis]) != chain.batch
+    if mixes_examples or count == 1 or count * chain.batch != math.prod(chain.shape):
+        raise InputError(
+            f"it must run over all of an example's outputs, two or more, not over axis {axis} "
+            f"of {list(chain.shape)}"
+        )
+    chain.squash(node.operator)
+    return chain
+
+
+def _cast(node: Node) -> Chain:
+    chain, dtype = node.chain, cast_type(node)
+    if dtype not in _FLOATS or dtype.itemsize < chain.dtype.itemsize:
+        raise InputError(f"a cast from {chain.dtype} to {dtype} would round the network's values")
+    chain.dtype = dtype
+    return chain
+
+
+def _reshape(node: Node) -> Chain:
+    node.chain.reshape(RESHAPES[node.operator](node).shape)
+    return node.chain
+
+
+def _transpose(node: Node) -> Chain:
+    node.chain.transpose(axis_order(node))
+    return node.chain
+
+
+def _dropout(node: Node) -> Chain:
+    if np.any(node.setting("training_mode", 2, False)):
+        raise InputError(TRAINING_MODE)
+    return node.chain
+
+
+_WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+_REDUCTION = ("axes", "keepdims", "noop_with_empty_axes")
+# These take the same inputs and attributes as they do on constants.
+_SHARED = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    **{"Add": _add, "Sub": _sub, "Mul": _mul, "Div": _div, "Neg": _neg},
+    **{"Cast": _cast, "CastLike": _cast, "Transpose": _transpose},
+    **{"Slice": spatial.slice_, "Gather": spatial.gather},
+}
+
+ON_VALUES: dict[str, Rule[Chain]] = {
+    **{
+        name: Rule(apply, ON_CONSTANTS[name].most_inputs, ON_CONSTANTS[name].attributes)
+        for name, apply in _SHARED.items()
+    },
+    "Gemm": Rule(_gemm, 3, ("alpha", "beta", "transA", "transB")),
+    "MatMul": Rule(_matmul, 2),
+    "Conv": Rule(spatial.conv, 3, (*_WINDOW, "group")),
+    "Sum": Rule(_add, math.inf),
+    "ai.onnx.ml.Scaler": Rule(_scaler, 1, ("offset", "scale")),
+    "BatchNormalization": Rule(
+        _batch_normalization, 5, ("epsilon", "momentum", "spatial", "training_mode")
+    ),
+    "Relu": Rule(lambda node: _activate(node.chain, ReLU())),
+    "Sigmoid": Rule(lambda node: _activate(node.chain, Sigmoid())),
+    "Tanh": Rule(lambda node: _activate(node.chain, Tanh())),
+    "LeakyRelu": Rule(_leaky_relu, 1, ("alpha",)),
+    "Clip": Rule(_clip, 3, ("min", "max")),
+    "Max": Rule(_max_or_min, 2),
+    "Min": Rule(_max_or_min, 2),
+    "Softmax": Rule(_softmax, 1, ("axis",)),
+    "LogSoftmax": Rule(_softmax, 1, ("axis",)),
+    "AveragePool": Rule(spatial.pool, 1, (*_WINDOW, "ceil_mode", "count_include_pad")),
+    "MaxPool": Rule(spatial.pool, 1, (*_WINDOW, "ceil_mode", "storage_order")),
+    "GlobalAveragePool": Rule(spatial.global_pool),
+    "GlobalMaxPool": Rule(spatial.global_pool),
+    "ReduceMean": Rule(spatial.reduce, 2, _REDUCTION),
+    "ReduceMax": Rule(spatial.reduce, 2, _REDUCTION),
+    "Pad": Rule(spatial.pad, 4, ("mode", "pads", "value")),
+    "Dropout": Rule(_dropout, 3, ("ratio", "seed")),
+}

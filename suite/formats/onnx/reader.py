@@ -1,0 +1,168 @@
+"""Walking an ONNX graph from its input to its scores. Constants are evaluated on the way."""
+
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ibpbench.backends.layers import Dense
+from ibpbench.backends.networks import Network
+from ibpbench.errors import InputError
+from ibpbench.suite.formats.onnx.chain import Chain
+from ibpbench.suite.formats.onnx.constants import ON_CONSTANTS, evaluate
+from ibpbench.suite.formats.onnx.limits import Budget
+from ibpbench.suite.formats.onnx.node import Node, one_line
+from ibpbench.suite.formats.onnx.operators import ON_VALUES, TRAINING_MODE
+from ibpbench.suite.formats.onnx.scores import Scores, find_scores
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_OLDEST_OPSET = 7  # earlier ones broadcast by other rules, and default to training mode
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_READS_NO_VALUES = {("Shape", 0), ("Size", 0), ("CastLike", 1)}  # operators, and which input
+
+
+def read_onnx(path: Path) -> Network:
+    """The network in an ONNX file, with any external data beside it."""
+    try:
+        model = onnx.load(path, format="protobuf")
+        constants = {
+            tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer
+        }
+    except (DecodeError, onnx.checker.ValidationError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, is not an ONNX model, or lacks its external data "
+            f"({one_line(error)})"
+        ) from error
+    try:
+        opset, scores = _opset(model), find_scores(model.graph, constants)
+        net = _Walk(model.graph, opset, constants, scores).network()
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if scores.classes not in ([], list(range(net.outputs))):
+        message = f"{path}: its label is left out, and its outputs are the classes {scores.classes}"
+        warnings.warn(message, stacklevel=4)
+    return net
+
+
+class _Walk:
+    def __init__(
+        self, graph: onnx.GraphProto, opset: int, constants: dict[str, NDArray[Any]], scores: Scores
+    ) -> None:
+        self._opset, self._constants, self._scores = opset, constants, scores
+        self._nodes, self._uses = _leading_to(scores.tensor, graph)
+        in_nodes = (entry.t.ByteSize() for node in graph.node for entry in node.attribute)
+        self._budget = Budget(sum(array.size for array in constants.values()) + sum(in_nodes))
+        # For each tensor that depends on the input: a chain for each use to come, and its shape.
+        self._chains: dict[str, list[Chain]] = {}
+        self._stand_ins: dict[str, NDArray[Any]] = {}
+        inputs = [value for value in graph.input if value.name not in constants]
+        if len(inputs) != 1:
+            raise InputError(f"it has {len(inputs)} inputs: only a model with one is supported")
+        chain = _start(inputs[0], self._budget)
+        has_windows = any(node.op_type.endswith(("Conv", "Pool")) for node in self._nodes.values())
+        if len(chain.shape) == 3 and has_windows:  # a sequence, where otherwise it is a vector
+            chain.hold(chain.example_shape())
+        self._define(inputs[0].name, chain)
+
+    def network(self) -> Network:
+        for index, node in self._nodes.items():
+            try:
+                self._visit(node)
+            except InputError as error:
+                raise InputError(f"{_title(index, node)}: {error}") from None
+        if self._scores.tensor not in self._chains:
+            raise InputError("its output does not depend on its input")
+        chain = self._chains[self._scores.tensor].pop()
+        if self._scores.two_from_one:  # those two scores are the softmax of (0, f)
+            chain.add_dense(Dense(np.array([[0], [1]], np.float32), frozen=True))
+            chain.squash("Softmax")
+        return chain.network()
+
+    def _visit(self, proto: NodeProto) -> None:
+        operator = proto.op_type
+        if proto.domain not in _STANDARD_DOMAINS:
+            operator = f"{proto.domain}.{operator}"
+        if operator not in ON_VALUES and operator not in ON_CONSTANTS:
+            known = ", ".join(sorted(ON_VALUES))
+            raise InputError(f"the operator {operator!r} is not supported: choose from {known}")
+        if operator == "BatchNormalization" and any(proto.output[1:]):
+            raise InputError(TRAINING_MODE)
+        inputs = [
+            self._take(name, (operator, index) not in _READS_NO_VALUES)
+            for index, name in enumerate(proto.input)
+        ]
+        if not proto.output[0]:
+            raise InputError("its first output has no name")
+        try:
+            attributes = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
+        except ValueError as error:
+            raise InputError(f"it is not valid ({one_line(error)})") from error
+        node = Node(operator, self._opset, inputs, attributes, self._budget)
+        if any(isinstance(given, Chain) for given in inputs):
+            if operator not in ON_VALUES:
+                raise InputError("it is only supported on weights and shapes")
+            self._define(proto.output[0], ON_VALUES[operator](node))
+        elif operator in ON_CONSTANTS:
+            self._constants[proto.output[0]] = evaluate(node)
+        else:
+            raise InputError("it is not supported on constants alone: fold them on export")
+
+    def _take(self, name: str, for_values: bool) -> NDArray[Any] | Chain | None:
+        if name in self._chains:
+            return self._chains[name].pop() if for_values else self._stand_ins[name]
+        if name and name not in self._constants:
+            raise InputError(f"its input {name!r} is not a weight or an earlier first output")
+        return self._constants[name] if name else None
+
+    def _define(self, name: str, chain: Chain) -> None:
+        self._stand_ins[name] = chain.stand_in()
+        self._chains[name] = chain.branches(self._uses[name])
+
+
+def _title(index: int, node: NodeProto) -> str:
+    return f"node {node.name or index!r} ({one_line(node.op_type)})"
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    versions = [s.version for s in model.opset_import if s.domain in _STANDARD_DOMAINS]
+    if not (versions and model.graph.node):
+        raise InputError("it holds no ONNX graph")
+    if versions[0] < _OLDEST_OPSET:
+        raise InputError(f"opset {versions[0]} is not supported: use {_OLDEST_OPSET} or later")
+    return versions[0]
+
+
+def _leading_to(output: str, graph: onnx.GraphProto) -> tuple[dict[int, NodeProto], Counter[str]]:
+    """The nodes that `output` depends on, by position, and how often each tensor is read."""
+    given = {value.name for value in (*graph.input, *graph.initializer)}
+    names = Counter([*given, *(name for node in graph.node for name in node.output if name)])
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"it has two tensors named {repeated[0]!r}")
+    nodes, uses = {}, Counter([output])
+    for index, node in reversed(list(enumerate(graph.node))):
+        if any(name in uses for name in node.output if name):
+            nodes[index] = node
+            for position, name in enumerate(node.input):
+                uses[name] += (node.op_type, position) not in _READS_NO_VALUES
+    return dict(reversed(nodes.items())), uses
+
+
+def _start(value: onnx.ValueInfoProto, budget: Budget) -> Chain:
+    """The chain at the input, with a symbolic batch axis read as 1."""
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in _FLOATS:
+        raise InputError(f"its input {value.name!r} must be a tensor of floating-point numbers")
+    sides = [side.dim_value for side in tensor.shape.dim]
+    if len(sides) > 1:
+        sides[0] = max(1, sides[0])
+    if not sides or min(sides) < 1:
+        raise InputError(
+            f"its input {value.name!r} must have a fixed shape, but for the batch axis"
+        )
+    return Chain(tuple(sides), helper.tensor_dtype_to_np_dtype(tensor.elem_type), budget)

@@ -1,0 +1,178 @@
+"""The operators that move along a tensor's axes: convolutions, pools, pads and slices."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ibpbench.backends.layers import AvgPool, Conv, MaxPool, Pad, Shape
+from ibpbench.backends.windows import Borders, Window, per_axis
+from ibpbench.errors import InputError
+from ibpbench.suite.formats.onnx.chain import Chain
+from ibpbench.suite.formats.onnx.constants import sliced_ranges
+from ibpbench.suite.formats.onnx.limits import require_small
+from ibpbench.suite.formats.onnx.node import Node
+
+
+def conv(node: Node) -> Chain:
+    """Conv."""
+    weight, bias = node.weights(1), None if node.optional(2) is None else node.weights(2)
+    node.require(kernel_shape=list(weight.shape[2:]))
+    _, stride, dilation, padding = _window(node, weight.shape[2:])
+    groups = node.attributes.get("group", 1)
+    node.chain.add_shaped(Conv(weight, bias, stride, padding, dilation=dilation, groups=groups))
+    return node.chain
+
+
+def pool(node: Node) -> Chain:
+    """MaxPool and AveragePool."""
+    sides = _sides(node.chain)
+    node.require(dilations=[1] * len(sides))
+    window = _window(node, node.attributes.get("kernel_shape"))
+    overhangs = bool(node.attributes.get("ceil_mode")) and window.overhanging(sides) != window
+    if overhangs and _automatic_padding(node):  # runtimes disagree on this
+        node.refuse("ceil_mode")
+    settings = window.kernel, window.stride, window.padding, overhangs
+    if node.operator == "MaxPool":
+        node.chain.add_shaped(MaxPool(*settings))
+    else:
+        counted = bool(node.attributes.get("count_include_pad")) or not np.any(window.padding)
+        node.chain.add_shaped(AvgPool(*settings, count_padding=counted))
+    return node.chain
+
+
+def global_pool(node: Node) -> Chain:
+    """GlobalMaxPool and GlobalAveragePool."""
+    node.chain.add_shaped((MaxPool if "Max" in node.operator else AvgPool)(_sides(node.chain)))
+    return node.chain
+
+
+def reduce(node: Node) -> Chain:
+    """ReduceMax and ReduceMean: a global pool, once the axes that stay are the channels."""
+    chain, shape = node.chain, node.chain.shape
+    axes = sorted(normalize_axis_tuple(node.integers("axes", 1, []), len(shape)))
+    if not axes or axes[0] == 0 or shape[0] != chain.batch:
+        raise InputError(f"axes = {axes} is not supported: name some axes after the batch's")
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    if kept != [0, 1] or len(axes) > 2:
+        chain.transpose(kept + axes)
+        pooled = math.prod(shape[axis] for axis in axes)
+        chain.reshape((chain.batch, math.prod(shape[1:]) // pooled, pooled))
+    global_pool(node)
+    remaining = range(len(shape)) if node.attributes.get("keepdims", 1) else kept
+    chain.reshape(tuple(shape[axis] if axis in kept else 1 for axis in remaining))
+    return chain
+
+
+def pad(node: Node) -> Chain:
+    """Pad. Old exporters put one of nothing before each average."""
+    rank, pads = len(node.chain.shape), node.integers("pads", 1)
+    axes = normalize_axis_tuple(node.integers("axes", 3, list(range(rank))), rank)
+    if any(pads):
+        node.require(mode=b"constant")
+        if max(pads) > 0 and np.any(node.setting("value", 2, 0)):
+            raise InputError("only padding with zeros is supported")
+        given = dict(zip(axes, _pairs(pads, len(axes)), strict=True))
+        _add_pad(node.chain, [given.get(axis, (0, 0)) for axis in range(rank)])
+    return node.chain
+
+
+def slice_(node: Node) -> Chain:
+    """Slice."""
+    _keep(node.chain, sliced_ranges(node))
+    return node.chain
+
+
+def gather(node: Node) -> Chain:
+    """Gather, of one index or of a run of them."""
+    chain, shape, indices = node.chain, node.chain.shape, node.constant(1)
+    axis = normalize_axis_index(node.attributes.get("axis", 0), len(shape))
+    node.budget.spend(indices.size)
+    chosen = [range(shape[axis])[index] for index in indices.ravel().tolist()]
+    kept = [range(side) for side in shape]
+    kept[axis] = range(chosen[0], chosen[-1] + 1)
+    if chosen != list(kept[axis]):
+        raise InputError("only consecutive indices are supported")
+    _keep(chain, kept)
+    chain.reshape((*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+    return chain
+
+
+def _keep(chain: Chain, kept: list[range]) -> None:
+    """Crop each axis to its range. A step is that of a pool whose window holds one value."""
+    steps = [indices.step if len(indices) > 1 else 1 for indices in kept]
+    if not all(kept):
+        raise InputError("it keeps none of the values")
+    if min(steps) < 1 or max(steps[:2]) > 1:
+        raise InputError(
+            f"steps = {steps} is not supported: only step forwards, after the channels"
+        )
+    sides = zip(kept, chain.shape, strict=True)
+    _add_pad(chain, [(-indices[0], indices[-1] + 1 - side) for indices, side in sides])
+    if max(steps) > 1:
+        chain.add_shaped(MaxPool(1, steps[2:]))
+
+
+def _add_pad(chain: Chain, amounts: list[tuple[int, int]]) -> None:
+    if not np.any(amounts):
+        return
+    if len(amounts) == 1:  # there is no batch axis
+        chain.reshape((1, *chain.shape))
+        chain.add_shaped(Pad(amounts))
+        chain.reshape(chain.shape[1:])
+    elif any(amounts[0]):
+        raise InputError("it pads or crops the batch axis")
+    else:
+        chain.add_shaped(Pad(amounts[1:]))
+
+
+def _sides(chain: Chain) -> Shape:
+    sides = chain.example_shape()[1:]
+    if len(sides) not in (1, 2):
+        raise InputError(f"only 1-D and 2-D windows are supported, not {len(sides)}-D")
+    return sides
+
+
+def _window(node: Node, kernel: Sequence[int] | None) -> Window:
+    sides = _sides(node.chain)
+    stride, dilation = (
+        per_axis(name, node.attributes.get(name, 1), len(sides))
+        for name in ("strides", "dilations")
+    )
+    padding = _pairs(node.attributes.get("pads", [0, 0] * len(sides)), len(sides))
+    window = Window(per_axis("kernel_shape", kernel, len(sides)), stride, dilation, padding)
+    if mode := _automatic_padding(node):
+        node.require(pads=[0, 0] * len(sides))
+        if mode in (b"SAME_UPPER", b"SAME_LOWER"):
+            window = window._replace(padding=_same_padding(node, window, mode == b"SAME_LOWER"))
+        elif mode != b"VALID":
+            node.refuse("auto_pad")
+    padded = (side + sum(pair) for side, pair in zip(sides, window.padding, strict=True))
+    require_small((node.chain.shape[1], *padded))
+    return window
+
+
+def _automatic_padding(node: Node) -> bytes:
+    mode = node.attributes.get("auto_pad", b"")
+    return b"" if mode == b"NOTSET" else mode
+
+
+def _same_padding(node: Node, window: Window, more_before: bool) -> Borders:
+    """The padding that divides each side by its stride, rounding up."""
+    axes = zip(_sides(node.chain), window.reach, window.stride, strict=True)
+    needed = [reach - 1 - (side - 1) % step for side, reach, step in axes]
+    # With this many values to spare, onnxruntime crops the image, which no padding does.
+    if min(needed) < (-2 if node.operator == "Conv" else -1):
+        message = f"a {node.operator} has auto_pad and a stride far past its window"
+        warnings.warn(f"{message}: it is read as unpadded, unlike in onnxruntime", stacklevel=1)
+    totals = [max(0, total) for total in needed]
+    return tuple(((total + more_before) // 2, (total + 1 - more_before) // 2) for total in totals)
+
+
+def _pairs(pads: list[int], axes: int) -> Borders:
+    """ONNX lists what goes before each axis, and then what goes after each."""
+    if len(pads) != 2 * axes:
+        raise InputError(f"pads = {pads} must have two numbers for each of {axes} axes")
+    return tuple(zip(pads[:axes], pads[axes:], strict=True))

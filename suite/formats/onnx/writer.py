@@ -1,0 +1,194 @@
+"""A network as a float32 ONNX graph of the operators that verifiers read."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ibpbench import __version__
+from ibpbench.backends.head import as_logits, split_head
+from ibpbench.backends.layer_tree import arrays_of, held, leaves
+from ibpbench.backends.layers import (
+    Affine,
+    AvgPool,
+    BatchNorm,
+    Clamp,
+    Conv,
+    Dense,
+    Flatten,
+    Layer,
+    LeakyReLU,
+    MaxPool,
+    Normalize,
+    Pad,
+    Permute,
+    ReLU,
+    Reshape,
+    Residual,
+    Shape,
+    Sigmoid,
+    Tanh,
+    fitted_stack,
+)
+from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.windows import Borders, Window, borders
+from ibpbench.errors import InputError
+from ibpbench.suite.files import replacing
+
+_OPSET, _IR_VERSION = 13, 7
+_MAX_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
+_REAL_SETTINGS = ("epsilon", "slope", "low", "high")
+
+
+def write_onnx(net: Net, path: Path) -> None:
+    """Write `net` with a symbolic batch axis. One output is written as the logits (f, 0)."""
+    network = net.as_network()
+    if network.outputs == 1:
+        body, head = split_head(network.layers, 1)
+        network = Network(network.input_shape, [*body, as_logits(head)])
+    arrays = arrays_of(network.layers, held)
+    if 4 * sum(array.size for array in arrays) > _MAX_BYTES:
+        raise InputError("the weights are past ONNX's limit of 2 GB: save them as .safetensors")
+    # Rounding a / √m only scales f by a positive factor.
+    _check_float32([net.w] if isinstance(net, TwoLayerNet) else arrays, _settings(network), path)
+    graph = _Graph()
+    graph.add_stack(network.layers, network.input_shape)
+    graph.nodes[-1].output[0] = "output"
+    given, produced = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])]
+        for name, shape in (("input", network.input_shape), ("output", network.shapes[-1]))
+    )
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "network", given, produced, graph.constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="ibpbench",
+        producer_version=__version__,
+    )
+    with replacing(path) as temporary:
+        temporary.write_bytes(model.SerializeToString())
+
+
+class _Graph:
+    """Nodes, each of which is fed by the tensor that is newest when it is added."""
+
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._newest = "input"
+
+    def add_stack(self, layers: Sequence[Layer], shape: Shape) -> None:
+        for layer, given in zip(*fitted_stack(layers, shape), strict=False):
+            self._add_layer(layer, given)
+
+    def _add_layer(self, layer: Layer, shape: Shape) -> None:
+        match layer:
+            case Dense(weight, bias):
+                # Some verifiers take a Gemm's third input for granted.
+                self._add("Gemm", weight, _or_filled(bias, len(weight), 0), transB=1)
+            case Conv(weight, bias):
+                window = layer.window(shape[1:])
+                settings = {**_window(window), "dilations": window.dilation, "group": layer.groups}
+                self._add("Conv", weight, _or_filled(bias, len(weight), 0), **settings)
+            case Affine(weight, bias):
+                self._add("Mul", _broadcastable(weight, shape))
+                if bias is not None:
+                    self._add("Add", _broadcastable(bias, shape))
+            case Normalize(mean, std):
+                self._add("Sub", _broadcastable(mean, shape))
+                self._add("Div", _broadcastable(std, shape))
+            case BatchNorm(weight, bias, mean, variance, epsilon):
+                scaling = _or_filled(weight, len(mean), 1), _or_filled(bias, len(mean), 0)
+                self._add("BatchNormalization", *scaling, mean, variance, epsilon=float(epsilon))
+            case ReLU():
+                self._add("Relu")
+            case LeakyReLU(slope):
+                self._add("LeakyRelu", alpha=float(slope))
+            case Sigmoid() | Tanh():
+                self._add(type(layer).__name__)
+            case Clamp(low, high):
+                self._add("Clip", *("" if end is None else float(end) for end in (low, high)))
+            case Flatten():
+                self._add("Flatten", axis=1)
+            case Reshape(sides):
+                self._add("Reshape", [-1, *sides])
+            case Permute(axes):
+                self._add("Transpose", perm=[0, *(axis + 1 for axis in axes)])
+            case Pad(amounts):
+                self._add_pad(amounts, shape)
+            case AvgPool():
+                self._add_average(layer, shape)
+            case MaxPool():
+                self._add("MaxPool", **_window(layer.window(shape[1:])))
+            case Residual(body, shortcut):
+                start = self._newest
+                self.add_stack(shortcut, shape)
+                skipped, self._newest = self._newest, start
+                self.add_stack(body, shape)
+                self._add("Add", skipped)
+            case _:
+                assert_never(layer)
+
+    def _add_pad(self, amounts: Borders, shape: Shape) -> None:
+        """Cropping is written as a Slice, since few verifiers expect a negative pad."""
+        before, after = np.array([(0, 0), *amounts]).T
+        if crops := min(*before, *after) < 0:
+            ends = np.add(shape, after[1:].clip(max=0))
+            self._add("Slice", (-before[1:]).clip(min=0), ends, np.arange(1, len(before)))
+        if max(*before, *after) > 0 or not crops:
+            self._add("Pad", np.concatenate([before, after]).clip(min=0))
+
+    def _add_average(self, layer: AvgPool, shape: Shape) -> None:
+        """Runtimes differ on `ceil_mode`, so what hangs over is written as uncounted padding."""
+        window, own = layer.window(shape[1:]), borders(layer.padding)
+        if not layer.count_padding or window.padding == own:
+            counted = layer.count_padding and np.any(own)
+            self._add("AveragePool", **_window(window), count_include_pad=int(counted))
+            return
+        if np.any(own):
+            self._add_pad(((0, 0), *own), shape)
+        overhang = np.subtract(window.padding, own).tolist()
+        self._add("AveragePool", **_window(window._replace(padding=overhang)))
+
+    def _add(self, operator: str, *inputs: Any, **attributes: Any) -> None:
+        """Each of `inputs` is a constant, or the name of a tensor."""
+        name, names = f"{operator.lower()}{len(self.nodes)}", [self._newest]
+        for index, given in enumerate(inputs):
+            names.append(given if isinstance(given, str) else f"{name}_constant{index}")
+            if not isinstance(given, str):
+                dtype = np.float32 if np.asarray(given).dtype.kind == "f" else np.int64
+                self.constants.append(numpy_helper.from_array(np.asarray(given, dtype), names[-1]))
+        self._newest = f"{name}_out"
+        self.nodes.append(helper.make_node(operator, names, [self._newest], name, **attributes))
+
+
+def _window(window: Window) -> dict[str, Shape]:
+    before, after = zip(*window.padding, strict=True)
+    return {"kernel_shape": window.kernel, "strides": window.stride, "pads": before + after}
+
+
+def _or_filled(array: NDArray[Any] | None, size: int, value: float) -> NDArray[Any]:
+    return np.full(size, value, np.float32) if array is None else array
+
+
+def _broadcastable(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    return values.reshape(1, *values.shape, *[1] * (len(shape) - values.ndim))
+
+
+def _settings(net: Network) -> list[float]:
+    values = (getattr(layer, name, None) for layer in leaves(net.layers) for name in _REAL_SETTINGS)
+    return [value for value in values if value is not None]
+
+
+def _check_float32(arrays: list[NDArray[Any]], settings: list[float], path: Path) -> None:
+    """A setting such as 1e-5 is rounded without a warning, as in any float32 run of the network."""
+    doubles = [array for array in arrays if array.dtype == np.float64]
+    largest = max([0, *map(abs, settings), *(np.abs(array).max() for array in doubles)])
+    if largest > float(np.finfo(np.float32).max):
+        raise InputError("the weights overflow ONNX's float32: save them as .safetensors")
+    if any((array.astype(np.float32) != array).any() for array in doubles):
+        warnings.warn(f"float64 weights are rounded to float32 in {path}", stacklevel=4)

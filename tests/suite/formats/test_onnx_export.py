@@ -1,0 +1,73 @@
+import numpy as np
+import onnx
+import pytest
+
+from ibpbench.backends.layers import (
+    AvgPool,
+    BatchNorm,
+    Clamp,
+    Dense,
+    Flatten,
+    LeakyReLU,
+    MaxPool,
+    ReLU,
+)
+from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.errors import InputError
+from ibpbench.suite.formats.models import read_model, save_model
+from tests.backends.random_networks import random_network
+from tests.suite.formats.onnx_graphs import outputs, run
+from tests.suite.formats.samples import every_layer
+
+
+def assert_round_trip(net, path):
+    save_model(net, path)
+    onnx.checker.check_model(path, full_check=True)
+    x, (theirs,) = run(path)
+    ours = outputs(net.as_network(), x)
+    ours = np.hstack([ours, 0 * ours]) if net.outputs == 1 else ours
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(outputs(read_model(path), x), theirs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        every_layer(),
+        every_layer(outputs=1),
+        TwoLayerNet.random(7, 5),
+        Network((2,), [Dense(np.array([[1.0, 2.0]]), np.array([5.0])), ReLU()]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_exports_give_our_outputs(net, tmp_path):
+    assert_round_trip(net, tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.filterwarnings("ignore:float64 weights")
+def test_random_networks_of_every_layer(seed, tmp_path):
+    assert_round_trip(random_network(seed)[0], tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize("padding", [0, 1, [(0, 1), (2, 0)]])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_pools_that_pad_or_hang_over(padding, ceil_mode, tmp_path):
+    window = 3, (2, 3), padding, ceil_mode
+    for pool in MaxPool(*window), AvgPool(*window), AvgPool(*window, count_padding=False):
+        assert_round_trip(Network((2, 6, 8), [pool, Flatten()]), tmp_path / "net.onnx")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_usual_settings_raise_no_warning(tmp_path):
+    layers = [BatchNorm(*np.ones((4, 2), np.float32)), LeakyReLU(), Clamp(-0.1, 0.1)]
+    assert_round_trip(Network((2,), layers), tmp_path / "net.onnx")
+
+
+def test_rounded_weights_are_not_silent(tmp_path):
+    path = tmp_path / "net.onnx"
+    with pytest.warns(UserWarning, match="rounded to float32"):
+        save_model(every_layer(dtype=np.float64), path)
+    for layer in Dense([[1e39]]), Clamp(high=1e39):
+        with pytest.raises(InputError, match="overflow"):
+            save_model(Network((1,), [layer]), path)
