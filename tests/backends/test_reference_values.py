@@ -51,6 +51,16 @@ def test_deep_network(backend, name):
     assert_allclose(margins, saved["margins"], **EXACT)
 
 
+@pytest.mark.parametrize("name", ["linear_plain", "linear_residual"])
+def test_imported_network(backend, name):
+    net, saved = ib.load_model(REFERENCE / f"{name}.onnx"), np.load(REFERENCE / f"{name}.npz")
+    x, y, box = saved["x"], saved["y"], {"eps": saved["eps"], "clip": (0, 1)}
+    assert_allclose(backend.bounds(net, x, x), [saved["logits"]] * 2, **EXACT)
+    assert_allclose(backend.margins(net, x, y, **box), saved["ibp"], **EXACT)
+    linear = backend.margins(net, x, y, **box, bound="crown-ibp")
+    assert_allclose(linear, saved["crown_ibp"], rtol=0, atol=1e-9)
+
+
 def test_a_neuron_that_opposes_the_label_is_subtracted(backend):
     # At x = (1, 1) and ε = 0.5 the first neuron is at least 3 - 1.5, the second at most 1 + 0.5.
     net = ib.TwoLayerNet([[2.0, 1.0], [1.0, 0.0]], [1, -1])
