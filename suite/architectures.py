@@ -3,8 +3,8 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import asdict, astuple, dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,6 +64,14 @@ class Architecture:
     def is_two_layer(self) -> bool:
         """Whether it is the paper's network."""
         return self.model == "two-layer"
+
+    def settings(self) -> dict[str, Any]:
+        """The fields, by name."""
+        return asdict(self)
+
+    def no_wider_than(self, width: int) -> Self:
+        """The same kind of network, for a quick trial."""
+        return replace(self, width=min(self.width or width, width))
 
     def takes(self, name: str) -> bool:
         """Whether the field `name` has a meaning for this model."""

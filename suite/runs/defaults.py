@@ -52,6 +52,7 @@ BY_METHOD: dict[str, dict[str, Any]] = {
         "shi": 0.0,
         "crop": 0,
         "flip": False,
+        "follow_held_out": False,
     },
     "flow": {
         "time": 2.0,

@@ -24,6 +24,11 @@ class SweepData:
         return self.splits["train"]
 
     @property
+    def held_out(self) -> Dataset | None:
+        """The validation or the test split, if there is one."""
+        return self.splits.get("validation", self.splits.get("test"))
+
+    @property
     def attacked_split(self) -> str:
         """The held-out split, or the training split if there is no other."""
         return list(self.splits)[-1]

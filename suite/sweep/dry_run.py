@@ -38,16 +38,17 @@ class Stopwatch:
         except InputError:  # it cannot run here, which the sweep's own checks go on to say
             return None
         scorings = sum(map(len, data.splits.values())) / len(data.train)
-        evaluations = 1 + recipe.epochs / recipe.eval_every + scorings
+        each = scorings if spec.follow_held_out else 1
+        evaluations = each * (1 + recipe.epochs / recipe.eval_every) + scorings
         return sum(count * epoch for count, epoch, _ in phases) + evaluations * phases[-1][2]
 
     def _epoch_and_evaluation(self, spec: RunSpec, brief: Recipe) -> tuple[float, float]:
         data = self.station.data.train
         examples, widest = _SAMPLE[spec.device.partition(":")[0]]
         architecture = spec.architecture
-        if architecture.model == "two-layer":
-            architecture = replace(architecture, width=min(architecture.width or 0, widest))
-        sample = replace(spec, architecture=architecture, recipe=brief, seed=0, diagnostics=None)
+        if architecture.is_two_layer:
+            architecture = architecture.no_wider_than(widest)
+        sample = RunSpec(spec.backend, spec.device, spec.dtype, architecture, brief, 0, None)
         if sample not in self._samples:
             self._samples[sample] = self._measure(sample, brief, examples)
         scale = spec.parameter_count(data) / sample.parameter_count(data)

@@ -145,7 +145,9 @@ def _begin(
         initial = spec.initial_network(data) if isinstance(start, Checkpoint) else start
         probe = probe_for(spec.diagnostics, initial, data, recipe, backend)
     hardware = [*(saved.progress["hardware"] if saved else ()), station.environment(spec).hardware]
-    return Training(start, data, recipe, backend=backend, probe=probe), sorted(set(hardware))
+    held_out = station.data.held_out if spec.follow_held_out else None
+    training = Training(start, data, recipe, backend=backend, probe=probe, held_out=held_out)
+    return training, sorted(set(hardware))
 
 
 def _save_checkpoint(training: Training, hardware: list[str], files: WeightFiles) -> bool:

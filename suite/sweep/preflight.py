@@ -13,8 +13,9 @@ from ibpbench.backends.inputs import check_clip
 from ibpbench.backends.objectives.loss import PLAIN_IBP
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import probe_for, require_room_for_spectrum
-from ibpbench.suite.evaluation import inputs_of, labels_for
+from ibpbench.suite.evaluation import check_data, inputs_of, labels_for
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.recipe import Recipe
@@ -34,7 +35,7 @@ def settle_devices(station: Station, specs: list[RunSpec]) -> list[RunSpec]:
 def footprint(spec: RunSpec, data: Dataset) -> Footprint:
     """The memory that a run takes at its peak."""
     parameters, recipe, loss = spec.parameter_count(data), spec.recipe, spec.loss(data)
-    closed = spec.architecture.model == "two-layer" and spec.clip is None and loss == PLAIN_IBP
+    closed = spec.architecture.is_two_layer and spec.clip is None and loss == PLAIN_IBP
     layers = None if closed else spec.architecture.blank_network(data.shape, len(data.classes))
     step = step_shape(recipe, len(data)) if isinstance(recipe, Recipe) else StepShape(len(data))
     size = TrainingSize(parameters, layers, inputs_of(data), spec.optimizer, loss, step)
@@ -47,6 +48,8 @@ def footprint(spec: RunSpec, data: Dataset) -> Footprint:
 def require_feasible(station: Station, specs: list[RunSpec]) -> None:
     """Refuse a missing device, settings that do not suit the data, or runs too large to fit."""
     footprints = [footprint(spec, station.data.train) for spec in specs]
+    if station.data.held_out is None and any(spec.follow_held_out for spec in specs):
+        raise InputError("follow_held_out needs a test set, and this data has none: set validation")
     for clip in {spec.clip for spec in specs}:
         for split in station.data.splits.values():
             check_clip(clip, inputs_of(split).extremes())
@@ -65,7 +68,7 @@ def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
 
 
 def _narrowest(spec: RunSpec) -> RunSpec:
-    return replace(spec, architecture=replace(spec.architecture, width=1))
+    return replace(spec, architecture=spec.architecture.no_wider_than(1))
 
 
 def _rehearse(spec: RunSpec, station: Station) -> None:
@@ -76,6 +79,7 @@ def _rehearse(spec: RunSpec, station: Station) -> None:
     data = station.data.train.take(slice(stepped.batch_size if stepped else 2))
     backend = station.backend(spec)
     net, loss = _narrowest(spec).initial_network(data), spec.loss(data)
+    check_data(net, data)
     examples = inputs_of(data), labels_for(net, data)
     trainer = Trainer(
         backend,

@@ -12,6 +12,7 @@ from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
 from ibpbench.suite.sweep.objectives import objectives_from
+from ibpbench.suite.sweep.saved_model import model_from
 from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.recipe import Recipe
 
@@ -49,7 +50,7 @@ AXES: dict[str, Axis] = {
     "backend": Axis(", ".join(BACKENDS), "torch", "word"),
     "device": Axis("cpu, cuda, cuda:N, or auto for a GPU if there is one", "cpu", "word"),
     "dtype": Axis("float32 (the default, except on numpy) or float64", None, "word"),
-    "model": Axis(", ".join(FAMILIES), "two-layer", "word"),
+    "model": Axis(f"{', '.join(FAMILIES)}, or a model's file to start from", "two-layer", "word"),
     "width": Axis(
         "neurons in a hidden layer; channels grow in step with it",
         DEFAULT_WIDTH,
@@ -77,6 +78,9 @@ AXES: dict[str, Axis] = {
         for field in fields(recipe)
         if field.name != "seed"
     },
+    "follow_held_out": Axis(
+        "record the held-out errors at each evaluation too", False, "switch", "the method 'steps'"
+    ),
     "diagnostics": Axis(f"record any of {', '.join(GROUPS)}; all if none is named", False, "set"),
     "diagnostic_examples": Axis(
         "how many training examples the diagnostics measure; none for all",
@@ -95,6 +99,8 @@ def axes_from(values: Mapping[str, Any], folder: Path = Path()) -> Axes:
     The files that they name, relative to `folder`, are read here, once for the whole sweep.
     """
     axes = {name: _axis_values(name, values[name]) for name in AXES if name in values}
+    if "model" in axes:
+        axes["model"] = [model_from(entry, folder) for entry in axes["model"]]
     if "objective" in axes:
         axes["objective"] = [o for e in axes["objective"] for o in objectives_from(e, folder)]
     if "seeds" in axes:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from ibpbench.backends.inputs import Clip
@@ -11,13 +11,14 @@ from ibpbench.backends.networks import Net
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.registry import BACKENDS, check_device_name
-from ibpbench.checks import whole_number
+from ibpbench.checks import switch, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import require_known
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.runs.defaults import without_defaults
 from ibpbench.suite.sweep.objectives import objective_settings
+from ibpbench.suite.sweep.saved_model import SavedModel
 from ibpbench.suite.sweep.settings import AXES, METHODS
 from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.objective import built_in
@@ -31,10 +32,11 @@ class RunSpec:
     backend: str
     device: str
     dtype: str
-    architecture: Architecture
+    architecture: Architecture | SavedModel
     recipe: Recipe | FlowRecipe
     seed: int
     diagnostics: Diagnostics | None
+    follow_held_out: bool = False
 
     @classmethod
     def from_settings(cls, given: Mapping[str, Any]) -> Self:
@@ -50,10 +52,12 @@ class RunSpec:
             backend=backend,
             device=values["device"],
             dtype=dtype,
-            architecture=Architecture(**_fields_of(Architecture, values)),
+            architecture=_architecture(values),
             recipe=METHODS[method](**_fields_of(METHODS[method], given)),
             seed=whole_number("seed", values["seed"], minimum=0),
             diagnostics=_diagnostics(values["diagnostics"], values["diagnostic_examples"]),
+            follow_held_out=switch("follow_held_out", values["follow_held_out"])
+            and method == "steps",
         )
 
     @property
@@ -101,10 +105,12 @@ class RunSpec:
 
     def settings(self) -> dict[str, Any]:
         """The flat settings, as JSON holds them. The device is part of a run's environment."""
-        values = {"backend": self.backend, "dtype": self.dtype, **asdict(self.architecture)}
+        values = {"backend": self.backend, "dtype": self.dtype, **self.architecture.settings()}
         values["method"] = self.method
         for name, value in vars(self.recipe).items():
             values |= objective_settings(value) if name == "objective" else {name: value}
+        if self.method == "steps":
+            values["follow_held_out"] = self.follow_held_out
         values |= {"seed": self.seed, "diagnostics": False}
         if self.diagnostics:
             values["diagnostics"] = self.diagnostics.record or True
@@ -113,7 +119,7 @@ class RunSpec:
 
     def takes(self, name: str) -> bool:
         """Whether the setting `name` has a meaning for this run."""
-        if hasattr(self.architecture, name):
+        if hasattr(Architecture, name):
             return self.architecture.takes(name)
         return name == "device" or name in self.settings()
 
@@ -122,11 +128,18 @@ class RunSpec:
 
         Settings at their frozen defaults are left out, so that a later release can add more.
         """
-        chosen = without_defaults(self.settings())
+        chosen = without_defaults(settings := self.settings())
+        chosen.pop("model_file", None)
         identity = json.dumps([chosen, self.device.partition(":")[0], data_digest], sort_keys=True)
-        size = f"width{self.architecture.width}" if self.architecture.width else "layers"
+        size = f"width{settings['width']}" if settings["width"] else "layers"
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return f"{self.backend}-{size}-eps{self.recipe.eps:g}-seed{self.seed}-{digest}"
+
+
+def _architecture(values: Mapping[str, Any]) -> Architecture | SavedModel:
+    if isinstance(values["model"], SavedModel):
+        return values["model"]
+    return Architecture(**_fields_of(Architecture, values))
 
 
 def _fields_of(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:

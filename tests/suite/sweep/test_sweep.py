@@ -21,7 +21,7 @@ from ibpbench.suite.training.flow import gradient_flow
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.loop import train
 from ibpbench.suite.training.recipe import Recipe
-from tests.suite.sweep.commands import TINY, finals, results, stamps, sweep
+from tests.suite.sweep.commands import TINY, finals, interrupt, results, stamps, sweep
 
 NUMPY = get_backend("numpy")
 TRAIN, TEST = load_splits("synthetic", limit=48)
@@ -100,6 +100,32 @@ def test_validation_holds_out_the_last_examples_and_leaves_the_test_set_alone(ou
     assert record.scores[1].loss == pytest.approx(np.log1p(np.exp(-held)).mean(), rel=1e-12)
     data = record.data
     assert (data.train_size, data.validation_size, data.test_size) == (32, 16, 0)
+
+
+@pytest.mark.parametrize(("flags", "split"), [("", "test"), ("--validation 16", "validation")])
+def test_the_held_out_error_is_followed_across_a_resume_and_steers_nothing(
+    flags, split, out, monkeypatch
+):
+    flags = f"{TINY} --eps 0.01 {flags}"
+    interrupt(f"{flags} --follow-held-out", out, monkeypatch, after=0.5)
+    assert "resuming" in sweep(f"{flags} --follow-held-out", out).err
+    sweep(f"{flags} --epochs 1", out.with_name("short"))
+    sweep(flags, out.with_name("blind"))
+    (followed,), (short,), (blind,) = (
+        read_records(out.with_name(n)) for n in ("out", "short", "blind")
+    )
+    losses = followed.history["held_out_loss"]
+    assert len(losses) == 4
+    assert losses[1::2] == [scores(record)[split, 0.01].loss for record in (short, blind)]
+    assert followed.scores == blind.scores
+    assert "held_out_loss" not in blind.history
+
+
+def test_following_needs_something_held_out(out):
+    np.savez("alone.npz", x=np.eye(4), y=[0, 1, 0, 1])
+    status, _, said = sweep(f"{TINY} --data alone.npz --follow-held-out", out)
+    assert status == 2
+    assert "set validation" in said
 
 
 @pytest.mark.parametrize(
