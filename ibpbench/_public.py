@@ -33,6 +33,8 @@ from ibpbench.suite.formats.models import load_model as load_model
 from ibpbench.suite.formats.models import save_model as save_model
 from ibpbench.suite.formats.torch_modules import from_torch as from_torch
 from ibpbench.suite.formats.torch_modules import to_torch as to_torch
+from ibpbench.suite.sweep.api import load_runs as load_runs
+from ibpbench.suite.sweep.api import sweep as sweep
 from ibpbench.suite.training.flow import gradient_flow as gradient_flow
 from ibpbench.suite.training.loop import train as train
 from ibpbench.suite.training.recipe import Recipe as Recipe

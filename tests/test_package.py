@@ -102,6 +102,12 @@ def test_help_imports_no_library():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_the_public_names_wait_for_no_large_library():
+    large = {"pandas", "matplotlib", "torch", "jax", "distributed"}
+    code = f"import sys, ibpbench as ib; ib.sweep; assert not {large} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_every_public_name_is_there_and_no_other():
     assert all(getattr(ib, name).__doc__ for name in ib.__all__)
     with pytest.raises(AttributeError):

@@ -1,33 +1,24 @@
 """`ibpbench sweep`: train a grid of networks, save each run and print the convergence table."""
 
 import argparse
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.data_options import add_data_options
 from ibpbench.suite.cli.objective_flag import number, objective_tables
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.runs.folder import RunFolder
-from ibpbench.suite.sweep.advice import advice
-from ibpbench.suite.sweep.cluster import ClusterPool
-from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
 from ibpbench.suite.sweep.dry_run import describe
-from ibpbench.suite.sweep.experiment import Experiment, load_experiment, shipped_names
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.experiment import OWN_GRID, chosen_experiment, shipped_names
 from ibpbench.suite.sweep.job import Job
-from ibpbench.suite.sweep.plan import Survey, load_data, plan_jobs
-from ibpbench.suite.sweep.pool import Pool, SerialPool
+from ibpbench.suite.sweep.launch import Launch, launched
+from ibpbench.suite.sweep.plan import Survey
 from ibpbench.suite.sweep.preflight import require_feasible
-from ibpbench.suite.sweep.processes import ProcessPool
 from ibpbench.suite.sweep.progress import say
 from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axis
 
-# With no experiment named, any of these describes a grid of the user's own.
-_OWN_GRID = "model", "width", "depth", "method", "eps"
 # What a flag's value is called in --help, where that is not the setting's own name.
 _METAVARS: dict[str, str] = {
     **dict.fromkeys(["width", "depth", "epochs", "batch_size", "seeds"], "N"),
@@ -69,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         metavar="EXPERIMENT",
         help=f"a TOML file, or one of: {', '.join(shipped_names())}. Without one, any of "
-        f"--{', --'.join(_OWN_GRID)} makes a grid of your own; otherwise it is 'default'",
+        f"--{', --'.join(OWN_GRID)} makes a grid of your own; otherwise it is 'default'",
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/EXPERIMENT")
     parser.add_argument(
@@ -90,23 +81,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Exit with 1 if a run failed or diverged."""
-    experiment = _experiment(args)
-    specs = expand(experiment)
-    folder = RunFolder(args.out or Path("runs", experiment.name))
-    if folder.path.exists() and not folder.path.is_dir():
-        raise InputError(f"{folder.path} is a file: give a folder as --out")
-    data = load_data(experiment)
-    if experiment.description:
-        say(f"Experiment {experiment.name}: {experiment.description}")
-    say(f"Data: {data.summary.description}")
-    for warning in (*data.lopsided(), *advice(specs)):
-        say(f"warning: {warning}")
-    with closing(_pool(args, data, folder)) as pool:
-        jobs = plan_jobs(experiment, specs, data, pool)
+    experiment = chosen_experiment(args.experiment, _settings(args))
+    scheduler = None if args.dry_run else args.scheduler
+    with launched(experiment, args.out, args.workers, scheduler) as launch:
         if args.dry_run:
-            return _dry_run(jobs, Survey(folder, data), pool)
-        outcome = run_sweep(jobs, data, folder, pool)
-    return _report(outcome, folder)
+            return _dry_run(launch)
+        outcome = run_sweep(*launch)
+    return _report(outcome, launch.folder)
 
 
 def _add_options(group: argparse._ArgumentGroup) -> None:
@@ -149,7 +130,7 @@ def _flag(name: str, axis: Axis) -> dict[str, Any]:
     return {"nargs": "+", "type": number, "metavar": metavar, "help": axis.help + default}
 
 
-def _experiment(args: argparse.Namespace) -> Experiment:
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
     flags = {name: v for name in (*OPTIONS, *AXES) if (v := getattr(args, name)) is not None}
     if flags.get("diagnostics") == []:
         flags["diagnostics"] = True
@@ -159,23 +140,14 @@ def _experiment(args: argparse.Namespace) -> Experiment:
         raise InputError("--normalize takes each channel's mean, and then each one's deviation")
     if half := len(numbers) // 2:
         flags["normalize"] = {"mean": numbers[:half], "std": numbers[half:]}
-    if args.experiment is None and flags.keys() & _OWN_GRID:
-        return Experiment("custom").overridden(flags)
-    source = "default" if args.experiment is None else args.experiment
-    return load_experiment(source).overridden(flags)
+    return flags
 
 
-def _pool(args: argparse.Namespace, data: SweepData, folder: RunFolder) -> Pool:
-    if args.scheduler is not None and not args.dry_run:
-        return ClusterPool(data, folder, args.scheduler)
-    if args.workers is not None and whole_number("workers", args.workers) > 1:
-        return ProcessPool(data, folder, args.workers)
-    return SerialPool(data, folder)
-
-
-def _dry_run(jobs: list[Job], survey: Survey, pool: Pool) -> int:
+def _dry_run(launch: Launch) -> int:
+    jobs, survey = launch.jobs, Survey(launch.folder, launch.data)
     print(describe(jobs, survey), flush=True)
-    pool.ask(require_feasible, [j.spec for j in jobs if survey.standing(j).task != "nothing"])
+    pending = [job.spec for job in jobs if survey.standing(job).task != "nothing"]
+    launch.pool.ask(require_feasible, pending)
     return 0
 
 

@@ -25,9 +25,14 @@ def json_text(records: Iterable[RunRecord]) -> str:
 
 def csv_text(records: Iterable[RunRecord]) -> str:
     """The same figures as `json_text`, with a column for each score and diagnostic."""
-    rows = [_flat(run) for run in _objects(records)]
+    rows = flat_rows(records)
     names = list(dict.fromkeys(name for row in rows for name in row))
     return Table(names, [[row.get(name) for name in names] for row in rows]).render("csv")
+
+
+def flat_rows(records: Iterable[RunRecord]) -> list[dict[str, Any]]:
+    """The rows of `csv_text`, as values."""
+    return [_flat(run) for run in _objects(records)]
 
 
 def _objects(records: Iterable[RunRecord]) -> list[dict[str, Any]]:

@@ -15,6 +15,8 @@ from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axes, axes_from
 FORMAT = 1
 MAX_BYTES = 1_000_000
 SHIPPED = Path(__file__).parent / "experiments"
+# With no experiment named, any of these describes a grid of the user's own.
+OWN_GRID = "model", "width", "depth", "method", "eps"
 
 _HEADING = ("format", "description", "grid")
 _SYNTAX = r"""write lines such as eps = [0, 0.01], backend = "jax" and data = 'C:\data.csv'"""
@@ -42,6 +44,13 @@ class Experiment:
 def shipped_names() -> list[str]:
     """The experiments that come with the package."""
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def chosen_experiment(source: str | None, settings: Mapping[str, Any]) -> Experiment:
+    """The experiment that a command or a call means, with its `settings` in force."""
+    if source is None and settings.keys() & OWN_GRID:
+        return Experiment("custom").overridden(settings)
+    return load_experiment("default" if source is None else source).overridden(settings)
 
 
 def load_experiment(source: str) -> Experiment:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_splits
+from ibpbench.errors import InputError
 from ibpbench.suite.runs.encoding import DamagedError
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
@@ -21,8 +23,12 @@ def load_data(experiment: Experiment) -> SweepData:
     """The splits that `experiment` names."""
     options = experiment.options
     chosen = {name: options.get(name) for name in ("classes", "label_column", "limit", "scale")}
-    train, test = load_splits(options.get("data", "mnist-2v5"), **chosen)
-    return split_for_sweep(train, test, options.get("validation", 0))
+    source, validation = options.get("data", "mnist-2v5"), options.get("validation", 0)
+    if not isinstance(source, Dataset):
+        return split_for_sweep(*load_splits(source, **chosen), validation)
+    if given := [name for name, value in chosen.items() if value is not None]:
+        raise InputError(f"{given[0]} is for loading data, and a Dataset is loaded: leave it out")
+    return split_for_sweep(source, None, validation)
 
 
 def plan_jobs(

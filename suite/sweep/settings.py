@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from ibpbench.backends.registry import BACKENDS
 from ibpbench.checks import non_negative, positive, whole_number
+from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
@@ -150,7 +151,7 @@ def _radii(name: str, given: Any) -> tuple[float, ...]:
 
 # The settings that hold for a whole sweep, each with its check.
 OPTIONS: dict[str, Callable[[str, Any], Any]] = {
-    "data": _typed(str, "a name or a path in quotes"),
+    "data": _typed((str, Dataset), "a name or a path in quotes"),
     "classes": _typed(list, "a list of labels"),
     "label_column": _typed((str, int), "a column's name or number"),
     "limit": whole_number,

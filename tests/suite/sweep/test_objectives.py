@@ -162,6 +162,7 @@ def test_opening_a_saved_run_runs_no_code(ideas, out):
     ideas.write_text(f"{IDEAS}\nopen('it ran', 'w').close()")
     shutil.copy(ideas, out)
     assert main(["report", str(out)]) == 0
+    assert len(ib.load_runs(out)) == 1
     ib.load_model(*finals(out))
     assert not Path("it ran").exists()
     sweep(f"{OWN} --dry-run")

@@ -1,0 +1,73 @@
+"""Running a sweep, and reading its runs, from Python.
+
+The machinery of sweeps and pandas are imported on use, so that the other public names load quickly.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ibpbench.checks import require_type, switch
+from ibpbench.errors import require_known
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def sweep(
+    experiment: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **settings: Any,
+) -> "DataFrame":
+    """Do what `ibpbench sweep` does, and return a row for each run, as `load_runs` does.
+
+    `experiment` is a TOML file or a shipped experiment's name. The keywords are the keys of such a
+    file, and override it. A run that fails raises nothing: its row has the `status` and `reason`.
+    """
+    from ibpbench.suite.reports.frames import run_frame
+    from ibpbench.suite.sweep.driver import run_sweep
+    from ibpbench.suite.sweep.experiment import chosen_experiment
+    from ibpbench.suite.sweep.launch import launched
+    from ibpbench.suite.sweep.settings import AXES, OPTIONS
+
+    for name in settings:
+        require_known("setting", name, [*OPTIONS, *AXES, "out", "workers", "scheduler"])
+    given = {n: _as_in_a_file(v) for n, v in settings.items() if v is not None or n in AXES}
+    source = None if experiment is None else _path("experiment", experiment)
+    folder = None if out is None else Path(_path("out", out))
+    with launched(chosen_experiment(source, given), folder, workers, scheduler) as launch:
+        return run_frame(run_sweep(*launch).records.values())
+
+
+def load_runs(folder: str | os.PathLike[str], *, history: bool = False) -> "DataFrame":
+    """The runs in a sweep's `folder`: a row for each, or with `history` for each evaluation.
+
+    It reads only the results, which are JSON, and runs no code.
+    """
+    from ibpbench.suite.reports.frames import history_frame, run_frame
+    from ibpbench.suite.runs.store import read_records
+
+    frame = history_frame if switch("history", history) else run_frame
+    return frame(read_records(_path("folder", folder)))
+
+
+def _path(name: str, given: str | os.PathLike[str]) -> str:
+    require_type(name, given, str | os.PathLike, "a name or a path")
+    return os.fspath(given)
+
+
+def _as_in_a_file(value: Any) -> Any:
+    """Sequences as lists, paths as text, and NumPy's numbers as Python's."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return list(map(_as_in_a_file, value))
+    if isinstance(value, Mapping):
+        return {name: _as_in_a_file(item) for name, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
