@@ -75,7 +75,7 @@ class LayeredStep:
                 layers,
                 x,
                 examples.y,
-                eps=eps,
+                eps=kind.loss.radius(eps, kind.ramping),
                 clip=self.clip,
                 progress=progress,
                 ramping=kind.ramping,

@@ -12,6 +12,8 @@ from ibpbench.errors import InputError
 
 Yardstick: TypeAlias = Literal["ibp", "crown-ibp", "attack"]
 
+_LEAST_RADIUS_FOR_SHI = 1e-6  # as in Shi et al.'s code
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -51,6 +53,10 @@ class Loss:
     def may_use_linear_bounds(self) -> bool:
         """Whether the objective is CROWN-IBP, or one of the user's own, which could call that."""
         return isinstance(self.objective, CrownIBP) or not isinstance(self.objective, Method)
+
+    def radius(self, eps: Array, ramping: bool) -> Array:
+        """The radius of a step's boxes. Shi's ratios of widths would be rounding noise near 0."""
+        return eps.clip(min=_LEAST_RADIUS_FOR_SHI) if self.shi and ramping else eps
 
     def __call__(self, batch: Batch, layers: Layers, robust: bool, kappa: Array | None) -> Array:
         """The loss of `batch`, for `layers` before any folding. ε is 0 unless `robust`."""

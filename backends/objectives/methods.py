@@ -29,8 +29,8 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            checked = _CHECKS[field.name](field.name, getattr(self, field.name))
-            object.__setattr__(self, field.name, checked)
+            if check := _CHECKS.get(field.name):  # a user's subclass may have other fields
+                object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Array:
