@@ -106,7 +106,7 @@ def _peer(backend: Backend) -> Backend:
 def _compared_with(finding: Finding) -> str:
     if finding.operation.peer:
         return _peer(finding.backend).name
-    return "differences" if finding.operation.kind == "differences" else REFERENCE
+    return "differences" if finding.operation.kind in ("differences", "objective") else REFERENCE
 
 
 def _verdict(finding: Finding) -> str:

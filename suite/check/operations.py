@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.bounds.propagation import Bound
 from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
-from ibpbench.suite.check import problems
+from ibpbench.suite.check import objectives, problems
+from ibpbench.suite.check.differences import differences
 from ibpbench.suite.check.problems import Problem
 from ibpbench.suite.check.tolerances import Kind
 from ibpbench.suite.evaluation import mean_loss
@@ -21,7 +23,6 @@ from ibpbench.suite.evaluation import mean_loss
 Compute: TypeAlias = Callable[[Backend], Any]
 
 _SGD, _PROXIMAL, _ADAM = Optimizer(), Optimizer("proximal"), Optimizer("adam")
-_DIFFERENCE_STEP = 1e-6
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def operations() -> Iterator[Operation]:
     for problem in problems.mnist(), problems.dense():
         yield from _two_layer_operations(problem)
     yield from _general_operations(problems.every_layer())
+    yield from _objective_operations()
     cnn = problems.cnn()
     yield Operation("margins, clipped", cnn.name, partial(_margins, cnn, cnn.clip))
     adam = partial(_trajectory, cnn, _ADAM, lr=1e-3, count=50, batch_size=32, clip=cnn.clip)
@@ -83,10 +85,10 @@ def _general_operations(problem: Problem) -> Iterator[Operation]:
     few = problem.first(10)
 
     def gradient(reference: Backend) -> NDArray[Any]:
-        return _differences(few, lambda moved: _summed_loss(moved, reference, clip))
+        return differences(few, lambda moved: _summed_loss(moved, reference, clip))
 
     def gram(reference: Backend) -> NDArray[Any]:
-        gradients = _differences(few, lambda moved: _margins(moved, clip, reference))
+        gradients = differences(few, lambda moved: _margins(moved, clip, reference))
         return gradients.T @ gradients
 
     yield Operation(
@@ -95,12 +97,24 @@ def _general_operations(problem: Problem) -> Iterator[Operation]:
     yield Operation("Gram matrix, clipped", name, partial(_gram, few, clip), "differences", gram)
 
 
-def _bounds(p: Problem, backend: Backend) -> NDArray[Any]:
-    return np.stack(backend.bounds(p.net, *box_around(p.x, p.eps, p.clip)))
+def _objective_operations() -> Iterator[Operation]:
+    every_layer, residual = problems.every_layer(), problems.residual()
+    linear = partial(_bounds, every_layer, bound="crown-ibp")
+    yield Operation("CROWN-IBP bounds", every_layer.name, linear)
+    linear = partial(_margins, residual, residual.clip, bound="crown-ibp")
+    yield Operation("CROWN-IBP margins", residual.name, linear)
+    for name, step in objectives.single_steps().items():
+        yield Operation(name, step.problem.name, step.taken, "objective", step.defined)
+    augmented = partial(objectives.augmented_epoch, residual)
+    yield Operation("steps with crops and flips", residual.name, augmented, "trajectory", peer=True)
 
 
-def _margins(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
-    return backend.margins(p.net, p.x, p.y, eps=p.eps, clip=clip)
+def _bounds(p: Problem, backend: Backend, bound: Bound = "ibp") -> NDArray[Any]:
+    return np.stack(backend.bounds(p.net, *box_around(p.x, p.eps, p.clip), bound=bound))
+
+
+def _margins(p: Problem, clip: Clip, backend: Backend, bound: Bound = "ibp") -> NDArray[Any]:
+    return backend.margins(p.net, p.x, p.y, eps=p.eps, clip=clip, bound=bound)
 
 
 def _loss(p: Problem, backend: Backend) -> float:
@@ -156,20 +170,6 @@ def _epoch(p: Problem, backend: Backend) -> Iterator[NDArray[Any]]:
     eps, lr = np.linspace(0, p.eps, count), np.linspace(10, 5, count)
     trainer.advance(Steps(eps, lr, np.zeros(count), np.arange(len(p.y))[::-1].copy(), 128))
     yield _weights(trainer)
-
-
-def _differences(p: Problem, function: Callable[[Problem], Any]) -> NDArray[Any]:
-    """(parameters, ...): the central difference of `function` along each trained number."""
-    start, shapes = _flat(p.net.parameters), [array.shape for array in p.net.parameters]
-    cuts = np.cumsum([np.prod(shape) for shape in shapes])[:-1]
-
-    def at(flat: NDArray[Any]) -> Any:
-        net = p.net.with_parameters(list(map(np.reshape, np.split(flat, cuts), shapes)))
-        return function(Problem(p.name, net, p.x, p.y, p.eps, p.clip))
-
-    moves = _DIFFERENCE_STEP * np.eye(len(start))
-    changes = np.array([at(start + move) - at(start - move) for move in moves])
-    return changes / (2 * _DIFFERENCE_STEP)
 
 
 def _weights(trainer: Trainer) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """The seeded networks and examples on which backends are compared."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import REFERENCE
+from ibpbench.backends.layers import Shape
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_dataset
 from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.layer_lists import Entry
 
 _KINK_DISTANCE = 2e-6  # of a layer's largest value: several times float32's error in it
 
@@ -51,24 +54,54 @@ def dense() -> Problem:
 @functools.cache
 def every_layer() -> Problem:
     """A small network with a layer of every kind, and a frozen one."""
-    layers: list[dict[str, Any]] = [
+    norm = {"type": "batchnorm", "weight": [1, -1, 2], "mean": [0.1, 0, -0.2], "variance": 0.7}
+    block = [{"type": "conv", "channels": 3, "kernel": 1, "groups": 3}, {"type": "tanh"}]
+    layers: list[Entry] = [
         {"type": "normalize", "mean": [0.4, 0.5], "std": [0.3, 0.2]},
         {"type": "conv", "channels": 3, "kernel": [3, 2], "stride": [1, 2], "padding": [1, 0]},
+        norm,
         {"type": "relu"},
         {"type": "maxpool", "kernel": 2},
-        {"type": "conv", "channels": 4, "kernel": 2, "padding": 1, "bias": False},
-        {"type": "relu"},
+        {"type": "residual", "body": block, "shortcut": [{"type": "sigmoid"}]},
+        {"type": "pad", "amounts": [[0, 0], [0, -1], [1, 0]]},
+        {"type": "conv", "channels": 2, "kernel": 2, "padding": 1, "bias": False},
+        {"type": "leakyrelu", "slope": 0.2},
         {"type": "avgpool", "kernel": 2},
+        {"type": "permute", "axes": [2, 0, 1]},
+        {"type": "reshape", "shape": [2, 4]},
+        {"type": "affine", "weight": [2, -1], "bias": 0.1},
+        {"type": "clamp", "low": -0.4, "high": 0.4},
         {"type": "flatten"},
-        {"type": "dense", "units": 6, "frozen": True},
-        {"type": "dense", "units": 7},
+        {"type": "dense", "units": 4, "frozen": True},
+        {"type": "dense", "units": 5},
         {"type": "relu"},
         {"type": "dense"},
     ]
-    net, rng = Architecture(layers, init="he").build((2, 8, 9), 3, seed=0), np.random.default_rng(2)
-    net = net.with_parameters([p + rng.normal(0, 0.1, p.shape) for p in net.parameters])
-    x, y = rng.random((40, 144)), rng.integers(0, 3, 40)
-    return _off_the_kinks(Problem("all layers", net, x, y, 0.005, (0, 1)))
+    return _small("all layers", layers, (2, 8, 9), 0.005)
+
+
+@functools.cache
+def residual() -> Problem:
+    """A small residual network with batch norm, which CROWN-IBP goes through from end to end."""
+    conv, norm = {"type": "conv", "channels": 2, "kernel": 3, "padding": 1}, {"type": "batchnorm"}
+    relu, halving = {"type": "relu"}, {"type": "conv", "channels": 2, "kernel": 2, "stride": 2}
+    layers: list[Entry] = [
+        {"type": "normalize", "mean": [0.4, 0.5], "std": [0.3, 0.2]},
+        {"type": "residual", "body": [conv, norm, relu, halving], "shortcut": [halving]},
+        {"type": "leakyrelu", "slope": 0.2},
+        {"type": "avgpool", "kernel": [1, 2]},
+        {"type": "flatten"},
+        {"type": "dense"},
+    ]
+    return _small("residual", layers, (2, 6, 4), 0.02)
+
+
+@functools.cache
+def tiny_cnn() -> Problem:
+    """The least that every objective needs, since JAX compiles each one anew."""
+    conv, relu = {"type": "conv", "channels": 3, "kernel": 3, "stride": 2}, {"type": "relu"}
+    layers: list[Entry] = [conv, relu, {"type": "flatten"}, {"type": "dense"}]
+    return _small("tiny CNN", layers, (2, 5, 7), 0.05)
 
 
 @functools.cache
@@ -77,6 +110,14 @@ def cnn() -> Problem:
     x = load_dataset("mnist-2v5").x[:256]
     net = Architecture("cnn", 64).build((1, 28, 28), 10, seed=0)
     return Problem("CNN", net, x, np.random.default_rng(3).integers(0, 10, len(x)), 0.02, (0, 1))
+
+
+def _small(name: str, layers: list[Entry], shape: Shape, eps: float) -> Problem:
+    """Up to 40 random examples of three classes. No trained number of the network is 0 or 1."""
+    net, rng = Architecture(layers, init="he").build(shape, 3, seed=0), np.random.default_rng(2)
+    net = net.with_parameters([p + rng.normal(0, 0.1, p.shape) for p in net.parameters])
+    x, y = rng.random((40, math.prod(shape))), rng.integers(0, 3, 40)
+    return _off_the_kinks(Problem(name, net, x, y, eps, (0, 1)))
 
 
 def _two_layer(width: int, dim: int) -> TwoLayerNet:

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-Kind: TypeAlias = Literal["operation", "trajectory", "adam", "differences"]
+Kind: TypeAlias = Literal["operation", "trajectory", "adam", "differences", "objective"]
 
 TOLERANCES: dict[tuple[Kind, str], float] = {
     # A sum of k terms is off by about √k units of rounding: for k = 784 that is 3e-15 in float64
@@ -21,6 +21,8 @@ TOLERANCES: dict[tuple[Kind, str], float] = {
     # Central differences of the reference at step 1e-6 carry a rounding error of 1e-16 / 1e-6.
     ("differences", "float64"): 1e-7,
     ("differences", "float32"): 2e-5,
+    # These are differences too. An attack follows the sign of a gradient, which float32 may flip.
+    ("objective", "float64"): 1e-7,
 }
 
 

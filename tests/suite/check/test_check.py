@@ -1,9 +1,18 @@
 """Everything that `ibpbench check` compares, and proof that it can fail."""
 
+import inspect
+from functools import reduce
+
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends import attack, noise
+from ibpbench.backends.bounds import margins
+from ibpbench.backends.layer_tree import leaves
+from ibpbench.backends.layers import KINDS
+from ibpbench.backends.objectives import latent, loss, methods
 from ibpbench.backends.torch import two_layer
+from ibpbench.suite.check import problems
 from ibpbench.suite.check.compare import backends_to_check, compare
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.cli import check
@@ -51,15 +60,57 @@ def test_the_first_step_that_differs_is_named(monkeypatch, capsys):
     assert "MISMATCH from step 37" in text
 
 
-def test_the_problems_reach_both_kinds_of_product():
-    from ibpbench.suite.check import problems
+@pytest.mark.parametrize(
+    ("name", "module", "right", "wrong"),
+    [
+        ("tiny CNN: ibp step", margins, "(box[1] - box[0]) / 2", "(box[1] - box[0]) / 2.01"),
+        ("tiny CNN: pgd step", attack, "step_size / 2", "step_size"),
+        ("tiny CNN: pgd step", noise, "_high_bits(x, 15)", "(x >> 15)"),
+        ("tiny CNN: crown-ibp step", methods, "(1 - self.beta_end)", "self.beta_end"),
+        ("tiny CNN: sabr step", methods, ".clip(lower + radius, upper - radius)", ""),
+        ("tiny CNN: mtl-ibp step", methods, "(1 - self.alpha)", "self.alpha"),
+        ("tiny CNN: taps step", methods, "self.gradient_scale * ", ""),
+        ("tiny CNN: taps step", latent, "connector * ", ""),
+        ("residual: step with penalties", loss, "self.weight_decay / 2", "self.weight_decay"),
+        ("residual: step with penalties", loss, "(1 - batch.progress)", "batch.progress"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value).rpartition(".")[2],
+)
+def test_a_wrong_formula_that_both_frameworks_share_is_found(
+    monkeypatch, name, module, right, wrong
+):
+    miswrite(monkeypatch, module, right, wrong)
+    (finding,) = compare(OPERATIONS[name], [ib.get_backend("torch", dtype="float64")])
+    assert finding.tolerance < finding.error < float("inf")
 
+
+def miswrite(monkeypatch, module, right, wrong):
+    """Give each function of `module` the code that it would have with `wrong` for `right`."""
+    source = inspect.getsource(module)
+    assert right in source
+    pending = [compile(source.replace(right, wrong), module.__file__, "exec")]
+    while pending:
+        code = pending.pop()
+        pending += filter(inspect.iscode, code.co_consts)
+        function = reduce(
+            lambda at, name: getattr(at, name, None), code.co_qualname.split("."), module
+        )
+        if inspect.isfunction(function):
+            monkeypatch.setattr(function, "__code__", code)
+
+
+def test_the_problems_reach_both_kinds_of_product():
     runtime = ib.get_backend("torch").runtime
     models = [
         two_layer.load(runtime, p.net, None, p.x, 512) for p in (problems.mnist(), problems.dense())
     ]
     assert [bool(model._kernels.sparse_panels) for model in models] == [True, False]
     assert min(len(problems.mnist().y), len(problems.dense().y)) >= 700
+
+
+def test_one_problem_holds_every_layer():
+    layers = problems.every_layer().net.layers
+    assert {type(layer) for layer in [*layers, *leaves(layers)]} == set(KINDS.values())
 
 
 def test_a_missing_device_exits_2(capsys):

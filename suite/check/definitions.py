@@ -1,0 +1,186 @@
+"""Each training loss from its definition, over the NumPy reference's rules for layers.
+
+The frameworks share one formula for each loss, so agreeing with each other shows nothing about it.
+These share none of it. What a loss holds constant, such as the point that an attack finds, is
+computed once at the starting weights, so that central differences give the gradient that is meant.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.inputs import box_around
+from ibpbench.backends.layer_tree import leaves
+from ibpbench.backends.layers import (
+    Activation,
+    BatchNorm,
+    Conv,
+    Dense,
+    Layer,
+    Layers,
+    ReLU,
+    Residual,
+)
+from ibpbench.backends.numpy.layered import Kernels
+from ibpbench.backends.numpy.rules import Box, Floats, apply, forward, propagate, pull_back
+from ibpbench.backends.objectives.loss import Loss
+from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.suite.check.problems import Problem
+
+_Function: TypeAlias = Callable[[Layers], float]
+_Attacking: TypeAlias = PGD | SABR | MtlIBP | TAPS
+
+
+def defined_loss(p: Problem, loss: Loss, progress: float, key: int) -> Callable[[Problem], float]:
+    """`loss` on all of `p`, as a function of the same problem at nearby weights.
+
+    The network must have several outputs, and end in a dense layer.
+    """
+    x = p.x.reshape(-1, *p.net.input_shape)
+    box, start = box_around(x, p.eps, p.clip), _at_statistics_of(x, p.net.as_network().layers)
+    objective = _Batch(start, box, p.y, key).objective(loss.objective, progress)
+
+    def total(moved: Problem) -> float:
+        layers = _at_statistics_of(x, moved.net.as_network().layers)
+        weights = [k.weight for k in leaves(layers) if isinstance(k, Dense | Conv)]
+        sizes = sum(np.sum(loss.l1 * abs(w) + loss.weight_decay / 2 * w**2) for w in weights)
+        shi = loss.shi and loss.shi * (1 - progress) * _shi(layers, box)
+        return objective(layers) + float(sizes) + shi
+
+    return total
+
+
+class _Batch:
+    """The ε-boxes of examples with labels `y`, and the `layers` that attacks are made on."""
+
+    def __init__(self, layers: Layers, box: Box, y: NDArray[np.int64], key: int) -> None:
+        self._layers, self._box, self._y, self._key = layers, box, y, key
+        identity = np.eye(len(forward(layers, box[0]).T))
+        # (n, rivals, classes): the weights that take the logits to each margin
+        self._rows = np.stack([np.delete(identity[k] - identity, k, axis=0) for k in y])
+
+    def objective(self, method: object, progress: float) -> _Function:
+        match method:
+            case IBP():
+                return lambda layers: _mean_loss(self._bounds(layers, self._box))
+            case CrownIBP():
+                return self._crown_ibp(1 - progress + progress * method.beta_end)
+            case PGD():
+                point = self._attacked(method)
+                return lambda layers: _mean_loss(self._bounds(layers, (point, point)))
+            case SABR():
+                lower, upper = self._box
+                width = method.shrink * (upper - lower)
+                corner = np.clip(self._attacked(method) - width / 2, lower, upper - width)
+                return lambda layers: _mean_loss(self._bounds(layers, (corner, corner + width)))
+            case MtlIBP():
+                pgd = self.objective(PGD(steps=method.steps, step_size=method.step_size), progress)
+                ibp, alpha = self.objective(IBP(), progress), method.alpha
+                return lambda layers: (1 - alpha) * pgd(layers) + alpha * ibp(layers)
+            case TAPS():
+                ibp = self.objective(IBP(), progress)
+                return ibp if progress < 1 else self._taps(method, ibp)
+        raise AssertionError(f"{method} has no definition here")
+
+    def _bounds(self, layers: Layers, box: Box) -> Floats:
+        return Kernels().margins(layers, *box, self._y)
+
+    def _crown_ibp(self, beta: float) -> _Function:
+        def loss(layers: Layers) -> float:
+            linear = Kernels("crown-ibp").margins(layers, *self._box, self._y)
+            return _mean_loss(beta * linear + (1 - beta) * self._bounds(layers, self._box))
+
+        return loss
+
+    def _attacked(self, method: _Attacking) -> Floats:
+        return _pgd(self._layers, self._rows, self._box, method, self._key)
+
+    def _taps(self, method: TAPS, ibp: _Function) -> _Function:
+        dense = [index for index, layer in enumerate(self._layers) if isinstance(layer, Dense)]
+        split, (count, rivals, classes) = dense[-method.dense_layers :][0], self._rows.shape
+        rows = self._rows.reshape(count * rivals, 1, classes)  # a search for each margin
+
+        def hidden(layers: Layers) -> Floats:
+            return np.repeat(propagate(layers[:split], self._box), rivals, axis=1)
+
+        lower, upper = faces = hidden(self._layers)
+        z = _pgd(self._layers[split:], rows, (lower, upper), method, self._key)
+        reach = method.connector * np.where(upper > lower, upper - lower, 1)
+        shares = np.where(upper > lower, np.maximum(0, 1 - abs(z - faces) / reach), 0.5)
+
+        def attacked(layers: Layers) -> float:
+            moved = z + (shares * (hidden(layers) - faces)).sum(axis=0)
+            return _mean_loss(_margins(layers[split:], rows, moved).reshape(count, rivals))
+
+        value, scale = attacked(self._layers), method.gradient_scale
+        return lambda layers: scale * attacked(layers) * ibp(self._layers) + value * ibp(layers)
+
+
+def _pgd(layers: Sequence[Layer], rows: Floats, box: Box, method: _Attacking, key: int) -> Floats:
+    """For each box, the visited point at which its margins have the greatest cross-entropy."""
+    lower, upper = box
+    points = [lower + _noise(key, lower.size).reshape(lower.shape) * (upper - lower)]
+    for _ in range(method.steps):
+        pulls = np.exp(-_margins(layers, rows, points[-1]))
+        gradient = pull_back(layers, points[-1], -np.einsum("nk,nkc->nc", pulls, rows))
+        step = method.step_size * (upper - lower) / 2 * np.sign(gradient)
+        points.append(np.clip(points[-1] + step, lower, upper))
+    worst = np.argmax([np.exp(-_margins(layers, rows, x)).sum(axis=1) for x in points], axis=0)
+    return np.stack(points)[worst, np.arange(len(lower))]
+
+
+def _noise(key: int, count: int) -> Floats:
+    """The first values that an objective draws in the step with this `key`."""
+
+    def hashed(x: NDArray[Any]) -> NDArray[Any]:
+        for shift, factor in (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1):
+            x = (x ^ (x >> shift)) * np.uint32(factor)
+        return x
+
+    start = hashed(hashed(np.array([key], np.uint32)) ^ 1)
+    return (hashed(start + np.arange(count, dtype=np.uint32)) >> 8) / 2**24
+
+
+def _margins(layers: Sequence[Layer], rows: Floats, x: Floats) -> Floats:
+    return (rows * forward(layers, x)[:, None]).sum(axis=2)
+
+
+def _mean_loss(margins: Floats) -> float:
+    return float(np.log1p(np.exp(-margins).sum(axis=1)).mean())
+
+
+def _at_statistics_of(x: Floats, layers: Sequence[Layer]) -> Layers:
+    """`layers`, with each batch norm storing the mean and the variance that `x` gives it."""
+    result = []
+    for layer in layers:
+        if isinstance(layer, Residual):
+            layer = Residual(_at_statistics_of(x, layer.body), _at_statistics_of(x, layer.shortcut))
+        elif isinstance(layer, BatchNorm):
+            axes = 0, *range(2, x.ndim)
+            layer = replace(layer, mean=x.mean(axis=axes), variance=x.var(axis=axes))
+        result.append(layer)
+        x = apply(layer, x)
+    return tuple(result)
+
+
+def _shi(layers: Layers, box: Box) -> float:
+    """Tightness and balance at τ = 1/2, averaged over the ReLU layers."""
+    scaling = takewhile(lambda layer: not isinstance(layer, Dense | Conv | Residual), layers)
+    low, high = propagate(list(scaling), box)
+    entering: list[Box] = []
+    propagate(layers, box, entering)
+    activations, terms = (k for k in leaves(layers) if isinstance(k, Activation)), []
+    for layer, (lower, upper) in zip(activations, entering, strict=True):
+        if isinstance(layer, ReLU):
+            ratios = [np.mean(high - low) / np.mean(upper - lower)]
+            centre, active, inactive = (lower + upper) / 2, lower > 0, upper < 0
+            if active.any() and inactive.any():
+                for size in abs(centre), (centre - centre.mean()) ** 2:
+                    ratio = size[active].sum() / size[inactive].sum()
+                    ratios.append(min(ratio, 1 / ratio))
+            terms.append(sum(max(0, 1 - 2 * ratio) for ratio in ratios))
+    return float(np.mean(terms))

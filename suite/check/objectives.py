@@ -1,0 +1,90 @@
+"""Training steps by each objective, as a backend takes them and as their definitions give them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.augmentation import Augmentation
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.layer_tree import Selection, arrays_of, held, trained
+from ibpbench.backends.networks import Net
+from ibpbench.backends.objectives.loss import Loss
+from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.steps import Steps
+from ibpbench.backends.trainer import Trainer
+from ibpbench.suite.check import problems
+from ibpbench.suite.check.definitions import defined_loss
+from ibpbench.suite.check.differences import differences
+from ibpbench.suite.check.problems import Problem
+
+_NOISE_KEY = 12345
+# No setting hides a swap of x and 1 - x. An attack takes one step, so that it compiles quickly.
+_METHODS = (
+    IBP(),
+    PGD(steps=1, step_size=0.7),
+    CrownIBP(beta_end=0.3),
+    SABR(shrink=0.3, steps=1, step_size=0.7),
+    MtlIBP(alpha=0.2, step_size=0.7),
+    TAPS(connector=0.7, steps=1, step_size=0.7),
+)
+
+
+@dataclass(frozen=True)
+class SingleStep:
+    """One step of SGD at rate 1 on the whole `problem`, when the ramp has made this `progress`."""
+
+    problem: Problem
+    loss: Loss
+    progress: float = 0.4
+
+    def taken(self, backend: Backend) -> NDArray[Any]:
+        """What the step takes from the weights."""
+        p, one = self.problem, np.ones(1)
+        steps = Steps(p.eps * one, one, 0 * one, progress=self.progress, noise_key=_NOISE_KEY)
+        return _flat(p.net, trained) - _flat(_after(p, self.loss, steps, backend), trained)
+
+    def defined(self, reference: Backend) -> NDArray[Any]:
+        """The gradient of the loss, as its definition has it."""
+        return self._gradient
+
+    @cached_property
+    def _gradient(self) -> NDArray[Any]:
+        loss_of = defined_loss(self.problem, self.loss, self.progress, _NOISE_KEY)
+        return differences(self.problem, loss_of)
+
+
+def single_steps() -> dict[str, SingleStep]:
+    """Each objective, and then the penalties on a network with batch norm."""
+    cnn, residual = problems.tiny_cnn().first(8), problems.residual().first(8)
+    steps = {
+        f"{method.name} step": SingleStep(cnn, Loss(method), 1.0 if method.name == "taps" else 0.4)
+        for method in _METHODS  # within the ramp, TAPS is IBP
+    }
+    penalised = Loss(l1=0.01, weight_decay=0.1, shi=0.5)
+    return steps | {"step with penalties": SingleStep(residual, penalised)}
+
+
+def augmented_epoch(p: Problem, backend: Backend) -> NDArray[Any]:
+    """Every array of the network, with batch norm's statistics, after three batches of 8."""
+    loss = Loss(augmentation=Augmentation(p.net.input_shape, crop=2, flip=True))
+    progress, lr = np.array([0.2, 0.5, 0.8]), np.full(3, 0.1)
+    steps = Steps(p.eps * progress, lr, np.zeros(3), np.arange(24), 8, progress, np.arange(3))
+    return _flat(_after(p, loss, steps, backend), held)
+
+
+def _after(p: Problem, loss: Loss, steps: Steps, backend: Backend) -> Net | None:
+    """The network after `steps`; None if it is not finite or the fast path did not make it."""
+    trainer = Trainer(backend, p.net, p.x, p.y, Optimizer(), loss=loss, clip=p.clip)
+    trainer.advance(steps)
+    return None if trainer.fallback else trainer.network()
+
+
+def _flat(net: Net | None, select: Selection) -> NDArray[Any]:
+    """NaN, which matches nothing, if there is no network."""
+    if net is None:
+        return np.array(np.nan)
+    return np.concatenate([array.ravel() for array in arrays_of(net.as_network().layers, select)])
