@@ -29,10 +29,7 @@ def label_columns(groups: Sequence[Group], among: Sequence[Group] = ()) -> list[
     names.sort(key=lambda name: name not in NETWORK)
     if any(group.settings.get("width") for group in groups):
         names.append("width")
-    columns = [
-        Column("", name, [shown(name, group.settings.get(name)) for group in groups])
-        for name in names
-    ]
+    columns = [Column("", name, [_setting_cell(g, name) for g in groups]) for name in names]
     return [*columns, Column("", "training", [training_label(g.settings) for g in groups])]
 
 
@@ -89,6 +86,11 @@ def span_of(values: Sequence[float], write: Callable[[float], str] = number) -> 
 def counted(count: int, noun: str) -> str:
     """Such as "1 run" or "2 runs"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _setting_cell(group: Group, name: str) -> str:
+    value = group.settings.get(name)
+    return ABSENT if name == "batch_norm" and value is None else shown(name, value)
 
 
 def _width(columns: Sequence[Column]) -> int:

@@ -1,14 +1,14 @@
 """The columns of the convergence table, and its legend, for groups of one data set and method."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from ibpbench.suite.reports import measures
+from ibpbench.suite.reports import measures, yardsticks
 from ibpbench.suite.reports.columns import ABSENT, Column, cell, error_cell, number, number_cell
-from ibpbench.suite.reports.groups import Group, Spread, runs_of, spread
+from ibpbench.suite.reports.groups import Group, Spread, only_ibp, runs_of, spread
 from ibpbench.suite.reports.measures import SPLITS, Measure, error, is_flow, is_sound
-from ibpbench.suite.reports.settings import radius_label
+from ibpbench.suite.reports.settings import bound_title, is_standard, radius_label
 from ibpbench.suite.reports.table import percent
 from ibpbench.suite.runs.record import UNKNOWN
 
@@ -18,6 +18,11 @@ STATUSES = {
     "collapsed": "loss stuck, with nearly all of a class uncertified",
     "diverged": "loss blown up",
     "failed": "stopped by an error",
+}
+_STATUSES_BY_YARDSTICK = STATUSES | {
+    "converged": "no training error, as the run is judged",
+    "unfinished": "some training error is left",
+    "collapsed": "loss stuck, with nearly all of a class in error",
 }
 _NEARLY_ALL = 0.95  # a clean error that guessing would not explain
 
@@ -44,7 +49,7 @@ def convergence_columns(groups: Sequence[Group]) -> list[Column]:
     flow = is_flow(groups[0].runs[0])
     zero = Column("time" if flow else "epochs", "to 0%", [_zero_cell(group) for group in groups])
     own = sum(not column.header.startswith("ε") for column in figures)
-    columns += [*figures[:own], zero, *figures[own:]]
+    columns += [*figures[:own], *_judged_columns(groups), zero, *figures[own:]]
     if flow:
         columns.append(Column("step", "error", [_step_error_cell(group) for group in groups]))
     columns += _timing_columns(groups, "seconds" if flow else "s/epoch")
@@ -59,18 +64,27 @@ def convergence_columns(groups: Sequence[Group]) -> list[Column]:
 def error_columns(groups: Sequence[Group]) -> list[ErrorColumn]:
     """The errors that some group has: on each split at its own ε, then at the common radii."""
     split = held_out(groups)
-    own = {"clean": "clean error", "certified": "IBP-certified\nerror, own ε"}
-    own |= {"attack": "PGD attack\nerror, own ε"}
-    common = {"certified": "IBP-certified", "attack": "PGD attack"}
-    columns = [
-        ErrorColumn(span, part, error(kind, part)) for kind, span in own.items() for part in SPLITS
-    ] + [
-        ErrorColumn(f"{name}\n{split} error at", radius_label(eps), error(kind, split, eps))
-        for kind, name in common.items()
+    robust = [(f"{bound_title(b)}-certified", "certified", b) for b in bounds(groups)]
+    robust.append(("PGD attack", "attack", ""))
+    columns = [ErrorColumn("clean error", part, error("clean", part)) for part in SPLITS]
+    columns += [
+        ErrorColumn(f"{name}\nerror, own ε", part, error(kind, part, bound=bound))
+        for name, kind, bound in robust
+        for part in SPLITS
+    ]
+    columns += [
+        ErrorColumn(f"{name}\n{split} error at", radius_label(eps), error(kind, split, eps, bound))
+        for name, kind, bound in robust
         for eps in _other_radii(groups)
     ]
     runs = runs_of(groups)
     return [c for c in columns if any(c.measure(run) is not None for run in runs)]
+
+
+def bounds(groups: Sequence[Group]) -> list[str]:
+    """IBP, by which every history is certified, and then any other bound that scored a run."""
+    others = {score.bound for run in runs_of(groups) for score in run.scores} - {"ibp"}
+    return ["ibp", *sorted(others)]
 
 
 def held_out(groups: Sequence[Group]) -> str:
@@ -119,13 +133,17 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
     """What the columns mean. It explains only what is there."""
     spans, present = {column.span for column in columns}, {r.status for r in runs_of(groups)}
     unit = "flow time" if "time" in spans else "epoch"
+    by_ibp = yardsticks.only_by_ibp(groups)
+    statuses = STATUSES if by_ibp else _STATUSES_BY_YARDSTICK
+    zero = "certified training error" if by_ibp else "training error, as the run is judged"
     lines = [
         "IBP-certified error: the share of examples that interval bounds do not prove correct on "
         "the whole ε-box. Own ε is the row's, so 0 for standard training"
         + ("; the common radii judge every row alike." if _other_radii(groups) else "."),
-        f"to 0%: the first recorded {unit} with no certified training error (>N: not within N). "
+        *_method_legend(groups),
+        f"to 0%: the first recorded {unit} with no {zero} (>N: not within N). "
         "Times are of training alone.",
-        " ".join(f"{name}: {meaning}." for name, meaning in STATUSES.items() if name in present),
+        " ".join(f"{name}: {meaning}." for name, meaning in statuses.items() if name in present),
     ]
     if any(group.settings.get("ramp") for group in groups):
         lines.insert(1, "ramp N: the radius of training rises from 0 to ε over N epochs.")
@@ -150,6 +168,26 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
     if present & {"failed", "diverged"}:
         lines.append("Failed and diverged runs count in the status, and in no figure.")
     return lines
+
+
+def _method_legend(groups: Sequence[Group]) -> Iterator[str]:
+    for title in map(bound_title, bounds(groups)[1:]):
+        yield f"{title}-certified error: the same for the {title} bound, whatever was trained."
+    if not yardsticks.only_by_ibp(groups):
+        yield yardsticks.LEGEND
+    if not only_ibp(group for group in groups if is_standard(group.settings)):
+        yield "standard (NAME): at radius 0 every built-in objective is the clean loss."
+
+
+def _judged_columns(groups: Sequence[Group]) -> list[Column]:
+    """What each status rests on, unless that is the IBP-certified error in every row."""
+    if yardsticks.only_by_ibp(groups):
+        return []
+    errors = [cell(group, measures.own_error, error_cell) for group in groups]
+    return [
+        Column("judged on train", "by", list(map(yardsticks.judged_by, groups))),
+        Column("judged on train", "error", errors),
+    ]
 
 
 def _other_radii(groups: Sequence[Group]) -> list[float]:

@@ -8,9 +8,16 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
-from ibpbench.suite.reports import convergence
-from ibpbench.suite.reports.groups import Group, differing, split_by
-from ibpbench.suite.reports.measures import Measure, error, positions
+from ibpbench.suite.reports import convergence, yardsticks
+from ibpbench.suite.reports.groups import Group, differing, only_ibp, split_by
+from ibpbench.suite.reports.measures import (
+    Measure,
+    error,
+    is_sound,
+    own_column,
+    own_error,
+    positions,
+)
 from ibpbench.suite.reports.panels import (
     Chart,
     Sheet,
@@ -20,13 +27,11 @@ from ibpbench.suite.reports.panels import (
     facets,
     progress_axis,
 )
-from ibpbench.suite.reports.settings import TRAINING, phrase, shown, training_label
+from ibpbench.suite.reports.settings import TRAINING, bound_title, phrase, shown, training_label
 from ibpbench.suite.reports.sizes import SizeAxis, main_axis
-from ibpbench.suite.reports.style import COLOUR_MAP, COLOURS, series_style
+from ibpbench.suite.reports.style import COLOUR_MAP, COLOURS, literal, series_style
 from ibpbench.suite.reports.table import percent
 
-_TRAIN = error("certified", "train")
-_TRAIN_LABEL = "IBP-certified training error"
 _SHADES = SymLogNorm(1e-3, linscale=0.6, vmin=0, vmax=1)
 _COLLAPSED: dict[str, Any] = {
     "marker": "o",
@@ -50,8 +55,9 @@ def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
         parts = ["After training, at own ε", f"During training, {at}", f"At common radii, {at}"]
         titles += [f"{title}\n{part}" if title else part for part in parts[: 2 + bool(radii)]]
     data = "" if "data" in differing(groups) else f" on {groups[0].settings['data']}"
-    legend = trainings.legend(axis.groups) | _collapse_key(axis.groups)
-    heading = f"Certified error by training radius{data}{note}"
+    legend = trainings.legend(axis.groups, judged=True) | _collapse_key(axis.groups)
+    subject = "Certified error by training radius" if only_ibp(groups) else "Error by training"
+    heading = f"{subject}{data}{note}"
     sheet = Sheet(heading, titles, legend, columns=2 + bool(radii), panel=(2.9, 2.6))
     panels = iter(sheet.panels)
     for (_, row), chosen in zip(rows, largest, strict=True):
@@ -60,16 +66,18 @@ def overview_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
         if radii:
             _draw_against_radius(next(panels), chosen, trainings, (split, radii))
     caption = (
-        "The share of examples that IBP does not certify. Bars are a standard deviation over "
-        "seeds, and bands run from the least to the greatest run. At radius 0 it is clean error."
+        "Bars are a standard deviation over seeds, and bands run from the least to the greatest "
+        "run. At radius 0 it is clean error."
     )
-    return Chart("overview", sheet.figure, caption)
+    if yardsticks.only_by_ibp(groups) and convergence.bounds(groups) == ["ibp"]:
+        caption = f"The share of examples that IBP does not certify. {caption}"
+    return Chart("overview", sheet.figure, caption + _own_note(groups))
 
 
 def size_chart(axis: SizeAxis, trainings: Trainings) -> Chart:
     """The final error against width, depth or model, with a line for each training."""
     parts, note = facets(axis.groups, [*axis.settings, *TRAINING])
-    legend = trainings.legend(axis.groups) | _collapse_key(axis.groups)
+    legend = trainings.legend(axis.groups, judged=True) | _collapse_key(axis.groups)
     sheet = Sheet(f"Error against {axis.name}{note}", [title for title, _ in parts], legend)
     for axes, (_, part) in zip(sheet.panels, parts, strict=True):
         _draw_against_size(axes, part, axis, trainings)
@@ -77,7 +85,7 @@ def size_chart(axis: SizeAxis, trainings: Trainings) -> Chart:
         "Each run at its own ε, after training. Bars are a standard deviation over seeds, and a "
         "ring means that at least one run collapsed."
     )
-    return Chart(f"error-by-{axis.name}", sheet.figure, caption)
+    return Chart(f"error-by-{axis.name}", sheet.figure, caption + _own_note(axis.groups))
 
 
 def map_chart(axis: SizeAxis) -> Chart:
@@ -86,9 +94,17 @@ def map_chart(axis: SizeAxis) -> Chart:
     kinds = [same[0] for same in split_by(axis.groups, TRAINING)]
     rows = {tuple(map(g.settings.get, TRAINING)): index for index, g in enumerate(kinds)}
     panel = max(3.4, 0.85 * len(axis.labels)), max(1.2, 0.42 * len(rows))
-    columns = max(1, min(len(parts), int(14 / (panel[0] + 1))))
-    heading = f"{_TRAIN_LABEL} by {axis.name} and ε{note}"
-    sheet = Sheet(heading, [title for title, _ in parts], {}, columns=columns, panel=panel)
+    by_radius = only_ibp(kinds)
+    ticks = [
+        _radius_tick(g) if by_radius else literal(yardsticks.label_among(g, kinds), 52)
+        for g in kinds
+    ]
+    columns = max(1, min(len(parts), int(14 / (panel[0] + (1 if by_radius else 3)))))
+    measured = yardsticks.error_name(kinds)
+    heading = f"{measured[0].upper()}{measured[1:]} by {axis.name} and "
+    heading += f"{'ε' if by_radius else 'training'}{note}"
+    titles, labels = [title for title, _ in parts], [] if by_radius else ticks
+    sheet = Sheet(heading, titles, {}, columns=columns, panel=panel, row_labels=labels)
     for axes, (_, part) in zip(sheet.panels, parts, strict=True):
         shades = np.ones((len(rows), len(axis.labels), 4))
         for group in part:
@@ -97,13 +113,13 @@ def map_chart(axis: SizeAxis) -> Chart:
         axes.grid(visible=False)
         axes.pcolormesh(shades, edgecolors="white", linewidth=1.5)
         axes.set_xticks(np.arange(len(axis.labels)) + 0.5, axis.labels)
-        axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(_radius_tick, kinds)), fontsize=9)
-        axes.set(xlabel="" if axis.name == "model" else axis.name, ylabel="radius")
+        axes.set_yticks(np.arange(len(rows)) + 0.5, ticks, fontsize=9)
+        axes.set(xlabel="" if axis.name == "model" else axis.name, ylabel="radius" * by_radius)
     caption = (
         "Means over seeds and backends, darker where the error is higher. A cell says how many of "
         "its runs collapsed, diverged or failed, unless all did. Blank cells were not run."
     )
-    return Chart(f"map-by-{axis.name}", sheet.figure, caption)
+    return Chart(f"map-by-{axis.name}", sheet.figure, caption + _own_note(axis.groups))
 
 
 def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
@@ -121,7 +137,7 @@ def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
     else:
         parts, note = facets(groups, TRAINING)
         styles = {group: trainings.style(group, markers=False) for group in groups}
-        legend, count = trainings.legend(groups, markers=False), len(widths.labels)
+        legend, count = trainings.legend(groups, markers=False, judged=True), len(widths.labels)
         heading = "Learning curves"
         columns = count if 3 <= count <= 5 and len(parts) % count == 0 else None  # one for each
     sheet = Sheet(heading + note, [title for title, _ in parts], legend, columns=columns)
@@ -131,7 +147,16 @@ def curves_chart(groups: Sequence[Group], trainings: Trainings) -> Chart:
         "Each run at its target ε, also during a ramp. Lines are means over seeds and backends, in "
         "a band from the least to the greatest. Runs that stop at different points are drawn apart."
     )
-    return Chart("learning-curves", sheet.figure, caption)
+    return Chart("learning-curves", sheet.figure, caption + _own_note(groups))
+
+
+def _own_note(groups: Sequence[Group]) -> str:
+    if yardsticks.only_by_ibp(groups):
+        return ""
+    return (
+        " The training error is the one that the run is judged by. Under an attack it is no "
+        "certificate, and cannot be compared with a certified error."
+    )
 
 
 def _collapse_key(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
@@ -143,26 +168,37 @@ def _draw_against_size(
 ) -> None:
     lines = split_by(groups, TRAINING)
     for line, shift in zip(lines, _dodges(len(lines), axis.extent), strict=True):
-        points = [(axis.place(g) + shift, g, _TRAIN) for g in sorted(line, key=axis.place)]
+        points = [(axis.place(g) + shift, g, own_error) for g in sorted(line, key=axis.place)]
         _draw_points(axes, points, trainings, joined=axis.name != "model")
         for x, group, _ in points:
             if "collapsed" in group.statuses():
-                axes.plot(x, np.array(group.mean(_TRAIN), dtype=float), **_COLLAPSED)
+                axes.plot(x, np.array(group.mean(own_error), dtype=float), **_COLLAPSED)
     axis.label(axes)
-    error_axis(axes, _TRAIN_LABEL)
+    error_axis(axes, yardsticks.error_name(groups))
 
 
 def _draw_against_radius(
     axes: Axes, groups: Sequence[Group], trainings: Trainings, where: tuple[str, list[float]]
 ) -> None:
     split, radii = where
-    measures = [error("clean", split), *(error("certified", split, eps) for eps in radii)]
+    bound = _commonest_bound(groups, split, radii)
+    measures = [error("clean", split), *(error("certified", split, eps, bound) for eps in radii)]
     for group, shift in zip(groups, _dodges(len(groups), len(radii)), strict=True):
         _draw_points(axes, [(x + shift, group, m) for x, m in enumerate(measures)], trainings)
     ticks = ["0", *(shown("eps", eps) for eps in radii)]
     axes.set_xticks(range(len(ticks)), ticks, fontsize=10 if len(ticks) < 7 else 7)
     axes.set_xlabel("radius of evaluation")
-    error_axis(axes, f"IBP-certified {split.replace('train', 'training')} error")
+    error_axis(axes, f"{bound_title(bound)}-certified {split.replace('train', 'training')} error")
+
+
+def _commonest_bound(groups: Sequence[Group], split: str, radii: Sequence[float]) -> str:
+    """The bound that scored the most of `groups`. On a tie, it is one that was asked for."""
+
+    def scored(bound: str) -> int:
+        measures = [error("certified", split, eps, bound) for eps in radii]
+        return sum(group.mean(measure) is not None for group in groups for measure in measures)
+
+    return max(reversed(convergence.bounds(groups)), key=scored)
 
 
 def _dodges(count: int, extent: float) -> list[float]:
@@ -197,14 +233,14 @@ def _marked(groups: Sequence[Group], trainings: Trainings) -> dict[Group, dict[s
 
 def _draw_curves(axes: Axes, styles: dict[Group, dict[str, Any]]) -> None:
     for group, style in styles.items():
-        draw_history(axes, group, "certified_error", style)
+        draw_history(axes, group, own_column(max(group.runs, key=is_sound)), style)
     progress_axis(axes, list(styles))
-    error_axis(axes, _TRAIN_LABEL)
+    error_axis(axes, yardsticks.error_name(styles))
 
 
 def _draw_cell(axes: Axes, group: Group, centre: tuple[float, float]) -> Sequence[float]:
     """Write the cell's text, and return its colour."""
-    value, counts = group.mean(_TRAIN), group.statuses()
+    value, counts = group.mean(own_error), group.statuses()
     lines = [] if value is None else [percent(value)]
     marks = [
         status if counts[status] == len(group.runs) else f"{counts[status]} {status}"

@@ -8,7 +8,8 @@ from typing import Any
 
 from ibpbench.suite.reports import measures
 from ibpbench.suite.reports.groups import group_runs
-from ibpbench.suite.reports.settings import shown
+from ibpbench.suite.reports.objectives import yardstick
+from ibpbench.suite.reports.settings import bound_title, shown
 from ibpbench.suite.reports.table import Table
 from ibpbench.suite.runs.record import RunRecord
 
@@ -49,13 +50,14 @@ def _object(run: RunRecord) -> dict[str, Any]:
         **{name: measures.final(name)(run) if ended else None for name in _OUTCOMES},
         **{name: measures.final(name)(run) for name in _CLOCKS},
         "bound": "IBP",
+        "judged_by": bound_title(yardstick(run.settings)),
         "seconds_per_epoch": None if flow else measures.pace(run),
         "epochs_to_zero": None if flow else measures.first_zero(run),
         "time_to_zero": measures.first_zero(run) if flow else None,
         "step_error": measures.step_error(run),
         "tol_missed": measures.missed_tol(run) if flow else None,
         "reason": run.reason,
-        **{name: value for name, value in settings.items() if name not in _FIRST},
+        **{name: value for name, value in settings.items() if name not in (*_FIRST, "bound")},
         "data": run.data.name,
         "data_digest": run.data.digest,
         "classes": run.data.classes,
@@ -81,11 +83,17 @@ def _flat(run: dict[str, Any]) -> dict[str, Any]:
         for name, value in run.items()
     }
     for score in scores:
-        split, radius = score.pop("split"), score.pop("eps")
-        figures = {f"{split}_{name}": value for name, value in score.items() if value is not None}
+        split, radius, bound = score.pop("split"), score.pop("eps"), score.pop("bound")
+        figures = {_score_name(split, bound, n): v for n, v in score.items() if v is not None}
         if radius == run["eps"]:
             row |= figures
         if radius in (run.get("eval_eps") or ()):
             figures.pop(f"{split}_clean_error", None)  # it does not depend on the radius
             row |= {f"{name}@{shown('eps', radius)}": value for name, value in figures.items()}
     return row | {f"measured_{n}" if n in row else n: value for n, value in measured.items()}
+
+
+def _score_name(split: str, bound: str, figure: str) -> str:
+    """Such as test_certified_error for IBP, and test_crown_ibp_certified_error for CROWN-IBP."""
+    named = bound != "ibp" and figure in ("certified_error", "loss")
+    return f"{split}_{bound.replace('-', '_')}_{figure}" if named else f"{split}_{figure}"

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ibpbench.suite.reports import backend_charts, diagnostic_charts, error_charts
-from ibpbench.suite.reports.groups import Group, differing, group_runs
-from ibpbench.suite.reports.panels import Chart, Trainings
+from ibpbench.suite.reports import backend_charts, diagnostic_charts, error_charts, method_charts
+from ibpbench.suite.reports.groups import Group, group_runs
+from ibpbench.suite.reports.panels import Chart, Trainings, panel_settings
 from ibpbench.suite.reports.settings import TRAINING
 from ibpbench.suite.reports.sizes import main_axis, size_axes
 from ibpbench.suite.reports.style import save_figure
@@ -23,13 +23,16 @@ def charts(groups: Sequence[Group]) -> Iterator[Chart]:
     """Every figure that `groups` have the data for, each drawn when it is asked for."""
     trainings = Trainings(groups)
     # With a row for each of several settings, the overview would only repeat the figures below.
-    if not differing(groups, [*main_axis(groups).settings, *TRAINING]):
+    if not panel_settings(groups, [*main_axis(groups).settings, *TRAINING]):
         yield error_charts.overview_chart(groups, trainings)
     for axis in size_axes(groups):
         yield error_charts.size_chart(axis, trainings)
         yield error_charts.map_chart(axis)
     yield error_charts.curves_chart(groups, trainings)
     optional = (
+        method_charts.certified_curves_chart(groups, trainings),
+        method_charts.held_out_curves_chart(groups, trainings),
+        method_charts.methods_chart(groups),
         diagnostic_charts.gram_chart(groups, trainings),
         diagnostic_charts.layer_chart(groups, trainings),
         backend_charts.speed_chart(groups),

@@ -1,62 +1,102 @@
 """Plain sentences about groups of one data set and method. Each is computed, or is not said.
 
 The effect of ε, the ramp or the width is only ever read from rows that differ in nothing else.
+No figure mixes methods, and no row is singled out for its error on the test set.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from ibpbench.suite.reports import convergence
 from ibpbench.suite.reports.columns import counted, span_of
-from ibpbench.suite.reports.groups import Group, differing, partition, runs_of, split_by
-from ibpbench.suite.reports.measures import error, first_zero, is_flow, is_sound
+from ibpbench.suite.reports.groups import Group, differing, only_ibp, partition, runs_of, split_by
+from ibpbench.suite.reports.measures import error, first_zero, is_flow, is_sound, own_error
 from ibpbench.suite.reports.settings import (
     TRAINING,
+    bound_title,
     ends_before_target,
     is_standard,
+    method_name,
     phrase,
+    radius_label,
     shown,
+    sort_key,
     training_label,
 )
 from ibpbench.suite.reports.table import percent
-
-_CERTIFIED = error("certified", "train")
+from ibpbench.suite.reports.yardsticks import CLEAN, judged_by
 
 
 def findings(groups: Sequence[Group]) -> list[str]:
     """What the table shows."""
-    parts = (_convergence, _delay, _collapse, _ramp, _width, _best, _agreement)
-    return [sentence for part in parts for sentence in part(groups)]
+    methods = _methods(groups)
+    robust = [same for same in methods if not is_standard(same[0].settings)]
+    return [
+        *map(_convergence, methods),
+        *(sentence for same in robust for sentence in _delay(same, groups)),
+        *_collapse(groups),
+        *(sentence for same in methods for sentence in _ramp(same, named=not only_ibp(groups))),
+        *(sentence for same in robust for sentence in _width(same)),
+        *_held_out(groups),
+        *_agreement(groups),
+    ]
 
 
-def _convergence(groups: Sequence[Group]) -> Iterator[str]:
-    for standard, name in ((True, "Standard"), (False, "IBP")):
-        chosen = [group for group in groups if is_standard(group.settings) == standard]
-        if not (runs := runs_of(chosen)):
-            continue
-        converged = [run for run in runs if run.status == "converged"]
-        text = f"{name} training converged in {len(converged)} of {counted(len(runs), 'run')}"
-        if times := [time for run in converged if (time := first_zero(run)) is not None]:
-            where = "" if standard else f" ({_radii(_ending(chosen, 'converged'))})"
-            unit = "flow time" if is_flow(runs[0]) else "epoch"
-            text += f"{where}, first reaching 0% at {unit} {span_of(times)}"
-        if rest := [_CERTIFIED(run) or 0 for run in runs if run.status == "unfinished"]:
-            text += f"; {len(rest)} ended unfinished, at {span_of(rest, percent)} certified error"
-        yield text + "."
+def _methods(groups: Sequence[Group]) -> list[list[Group]]:
+    """The groups of each method, standard training first. Each list has one yardstick."""
+
+    def place(group: Group) -> tuple[object, ...]:
+        return not is_standard(group.settings), sort_key(group.settings["objective"])
+
+    def method(group: Group) -> tuple[str, str]:
+        return method_name(group.settings), _error_name(group)
+
+    return list(partition(sorted(groups, key=place), method).values())
 
 
-def _delay(groups: Sequence[Group]) -> Iterator[str]:
+def _error_name(group: Group, qualifier: str = "") -> str:
+    """What a row's own error is called. The legend makes IBP the bound that goes unsaid."""
+    by = judged_by(group)
+    if by in ("IBP", CLEAN):
+        return f"certified {qualifier}error"
+    return (
+        f"{qualifier}error under attack" if by == "attack" else f"{by}-certified {qualifier}error"
+    )
+
+
+def _zero(group: Group) -> str:
+    name = _error_name(group)
+    return "0%" if name == "certified error" else f"0% {name}"
+
+
+def _convergence(groups: Sequence[Group]) -> str:
+    first, runs = groups[0], runs_of(groups)
+    standard = is_standard(first.settings)
+    name = "Standard" if standard else method_name(first.settings)
+    converged = [run for run in runs if run.status == "converged"]
+    text = f"{name} training converged in {len(converged)} of {counted(len(runs), 'run')}"
+    if times := [time for run in converged if (time := first_zero(run)) is not None]:
+        where = "" if standard else f" ({_radii(_ending(groups, 'converged'))})"
+        unit = "flow time" if is_flow(runs[0]) else "epoch"
+        text += f"{where}, first reaching {_zero(first)} at {unit} {span_of(times)}"
+    if rest := [own_error(run) or 0 for run in runs if run.status == "unfinished"]:
+        text += f"; {len(rest)} ended unfinished, at {span_of(rest, percent)} {_error_name(first)}"
+    return text + "."
+
+
+def _delay(method: Sequence[Group], groups: Sequence[Group]) -> Iterator[str]:
     verdicts: Counter[str] = Counter()
-    for standard, *others in split_by(groups, differing(groups, TRAINING)):
-        baseline = _time_to_zero(standard)
-        if is_standard(standard.settings) and baseline is not None:
-            rivals = [g for g in others if not is_standard(g.settings)]
-            verdicts.update(
-                _compare_times(g, baseline) for g in rivals if all(map(is_sound, g.runs))
-            )
+    for alike in split_by(groups, differing(groups, TRAINING)):
+        standard = next((group for group in alike if is_standard(group.settings)), None)
+        if standard and (baseline := _time_to_zero(standard)) is not None:
+            rivals = [g for g in alike if g in method and all(map(is_sound, g.runs))]
+            verdicts.update(_compare_times(rival, baseline) for rival in rivals)
     if verdicts:
+        name, by = method_name(method[0].settings), judged_by(method[0])
+        name += "" if by in ("IBP", CLEAN) else f" (judged by {by})"
         counts = _joined([f"{word} in {counted(n, 'row')}" for word, n in sorted(verdicts.items())])
-        yield f"Where standard training reached 0%, IBP on the same network {counts}."
+        yield f"Where standard training reached 0%, {name} on the same network {counts}."
 
 
 def _time_to_zero(group: Group) -> float | None:
@@ -85,7 +125,7 @@ def _collapse(groups: Sequence[Group]) -> Iterator[str]:
         yield f"Training collapsed: {'; '.join(parts)}."
 
 
-def _ramp(groups: Sequence[Group]) -> Iterator[str]:
+def _ramp(groups: Sequence[Group], *, named: bool) -> Iterator[str]:
     pairs = [
         (fixed, ramped)
         for fixed, *others in split_by(groups, differing(groups, ["ramp"]))
@@ -96,17 +136,18 @@ def _ramp(groups: Sequence[Group]) -> Iterator[str]:
     rescued = [pair for pair in pairs if _trained(pair[1]) and _error(pair[1]) < _error(pair[0])]
     if not pairs:
         return
-    text = f"Ramping ε avoided the collapse in {len(rescued)} of {counted(len(pairs), 'row')}"
+    collapse = f"collapse of {method_name(groups[0].settings)}" if named else "collapse"
+    text = f"Ramping ε avoided the {collapse} in {len(rescued)} of {counted(len(pairs), 'row')}"
     if rescued:
         sides = zip(*rescued, strict=True)
         before, after = (span_of([_error(group) for group in side], percent) for side in sides)
-        text += f": certified training error {after}, in place of {before}"
+        text += f": {_error_name(groups[0], 'training ')} {after}, in place of {before}"
     yield text + "."
 
 
 def _width(groups: Sequence[Group]) -> Iterator[str]:
     """Compares each setting's own narrowest and widest network: a ragged grid must hide none."""
-    sized = [g for g in groups if g.settings.get("width") and not is_standard(g.settings)]
+    sized = [g for g in groups if g.settings.get("width")]
     verdicts: Counter[str] = Counter()
     spans = set()
     for line in split_by(sized, differing(sized, ["width"])):
@@ -119,29 +160,56 @@ def _width(groups: Sequence[Group]) -> Iterator[str]:
     if verdicts:
         span = spans.pop() if len(spans) == 1 else "each setting's least width to its greatest"
         counts = _joined([f"{word} in {count}" for word, count in verdicts.most_common()])
-        yield (
-            f"From {span}, certified training error {counts} of "
-            f"{counted(verdicts.total(), 'IBP setting')} that did not collapse."
+        settings = counted(verdicts.total(), f"{method_name(groups[0].settings)} setting")
+        measured = _error_name(groups[0], "training ")
+        yield f"From {span}, {measured} {counts} of {settings} that did not collapse."
+
+
+def _held_out(groups: Sequence[Group]) -> Iterator[str]:
+    """For each bound, how the methods compare at the largest of the common radii."""
+    split, bounds = convergence.held_out(groups), convergence.bounds(groups)
+    for eps, bound in product(convergence.common_radii(groups)[-1:], bounds):
+        measure = error("certified", split, eps, bound)
+        errors = {g: value for g in groups if (value := g.mean(measure)) is not None}
+        scored = (group for same in _methods(groups) for group in same if group in errors)
+        methods = list(partition(scored, lambda group: method_name(group.settings)).values())
+        if not methods:
+            continue
+        figure = f"certified {split} error at {radius_label(eps)}"
+        if split == "test" or len(bounds) > 1 or not only_ibp(groups):
+            figure = f"{bound_title(bound)}-{figure}"
+        if split == "test":
+            yield f"{figure}: {_ranges(methods, errors)}"
+        else:
+            yield f"Lowest {figure}: {_lowest(methods, errors, groups)}."
+
+
+def _ranges(methods: Sequence[Sequence[Group]], errors: Mapping[Group, float]) -> str:
+    """All of each method's rows: its best would be a setting chosen on the test set."""
+    parts = []
+    for rows in methods:
+        count = f", {len(rows)} rows" if len(rows) > 1 else ""
+        parts.append(f"{span_of([errors[g] for g in rows], percent)} ({_noun(rows[0])}{count})")
+    advice = " To choose among a method's rows, sweep with --validation."
+    return "; ".join(parts) + "." + advice * (len(errors) > len(methods))
+
+
+def _lowest(
+    methods: Sequence[Sequence[Group]], errors: Mapping[Group, float], groups: Sequence[Group]
+) -> str:
+    parts = []
+    for rows in methods:
+        lowest, standard = min(errors[group] for group in rows), is_standard(rows[0].settings)
+        best, *tied = (group for group in rows if errors[group] == lowest)
+        parts.append(
+            (lowest, standard, _noun(best) if tied or standard else row_name(best, groups))
         )
+    first, *rest = (f"{percent(lowest)} ({name})" for lowest, _, name in sorted(parts))
+    return f"{first}, against {_joined(rest)}" if rest else first
 
 
-def _best(groups: Sequence[Group]) -> Iterator[str]:
-    split = convergence.held_out(groups)
-    for eps in convergence.common_radii(groups)[-1:]:
-        measure = error("certified", split, eps)
-        scored = [(value, g) for g in groups if (value := g.mean(measure)) is not None]
-        parts = []
-        sides = partition(scored, lambda pair: is_standard(pair[1].settings))
-        lows = [(min(value for value, _ in side), standard) for standard, side in sides.items()]
-        for lowest, standard in sorted(lows):
-            best = [group for value, group in sides[standard] if value == lowest]
-            name = "standard training" if standard else "IBP"
-            if len(best) == 1 and not standard:
-                name = row_name(best[0], groups)
-            parts.append(f"{percent(lowest)} ({name})")
-        if parts:
-            radius = shown("eps", eps)
-            yield f"Lowest certified {split} error at ε={radius}: {', against '.join(parts)}."
+def _noun(group: Group) -> str:
+    return "standard training" if is_standard(group.settings) else method_name(group.settings)
 
 
 def _agreement(groups: Sequence[Group]) -> Iterator[str]:
@@ -183,5 +251,5 @@ def _radii(groups: Sequence[Group]) -> str:
 
 
 def _error(group: Group) -> float:
-    value = group.mean(_CERTIFIED)
+    value = group.mean(own_error)
     return float("nan") if value is None else value

@@ -2,17 +2,26 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ibpbench.errors import InputError
 from ibpbench.suite.reports.measures import Measure, device_kind, final, is_sound
-from ibpbench.suite.reports.settings import NETWORK, TRAINING, Settings, frozen, sort_key, varying
+from ibpbench.suite.reports.objectives import describes_objective, objectives_of
+from ibpbench.suite.reports.settings import (
+    NETWORK,
+    TRAINING,
+    Settings,
+    frozen,
+    sort_key,
+    varying,
+    with_batch_norm,
+)
 from ibpbench.suite.runs.record import RunRecord
 
-# How a network was scored has no bearing on what it is.
-_APART = ("backend", "seed", "dtype", "device", "eval_eps", "attack")
+# How a network was scored, or what its file was called, has no bearing on what it is.
+_APART = ("backend", "seed", "dtype", "device", "eval_eps", "attack", "bound", "model_file")
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -28,7 +37,7 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Runs that share their `settings`.
+    """Runs that share their `settings`, whose "objective" is an `Objective`.
 
     `runs` has one for each backend and seed. `timed` also has their repeats on other hardware.
     """
@@ -94,6 +103,11 @@ def differing(groups: Iterable[Group], besides: Sequence[str] = ()) -> list[str]
     return [name for name in varying(group.settings for group in groups) if name not in besides]
 
 
+def only_ibp(groups: Iterable[Group]) -> bool:
+    """Whether no other objective is among `groups`, so that a radius says how each was trained."""
+    return all(group.settings["objective"].title == "IBP" for group in groups)
+
+
 def runs_of(groups: Iterable[Group]) -> list[RunRecord]:
     """The runs of all `groups`."""
     return [run for group in groups for run in group.runs]
@@ -104,14 +118,10 @@ def group_runs(records: Iterable[RunRecord]) -> list[Group]:
     records = sorted(records, key=lambda run: not is_sound(run))  # a repeat that worked comes first
     if not records:
         raise InputError("there are no runs to report")
-    names, optional = data_names(records), _not_implied_by_backend(records)
-
-    def identity(run: RunRecord) -> frozenset[tuple[str, Any]]:
-        return frozenset(_settings(run, names, optional).items())
-
+    described = zip(records, _settings(records), strict=True)
     groups = [
-        _group(_settings(runs[0], names, optional), runs)
-        for runs in partition(records, identity).values()
+        _group(same[0][1], [run for run, _ in same])
+        for same in partition(described, lambda pair: frozenset(pair[1].items())).values()
     ]
     first = ["data", "method", *NETWORK[:-1]]
     order = [*first, *differing(groups, [*first, "width", *TRAINING]), "width", *TRAINING]
@@ -149,14 +159,27 @@ def _merged(copies: list[RunRecord]) -> RunRecord:
         "eval_eps": sorted({eps for run in same for eps in run.settings["eval_eps"]}),
         "attack": any(run.settings["attack"] for run in same),
     }
-    best = [found[0] for found in partition(scores, lambda s: (s.split, s.eps)).values()]
+    best = [found[0] for found in partition(scores, lambda s: (s.split, s.eps, s.bound)).values()]
     return replace(first, settings=first.settings | asked, scores=best)
 
 
-def _settings(run: RunRecord, names: dict[str, str], optional: list[str]) -> Settings:
-    own = {name: frozen(value) for name, value in run.settings.items() if name not in _APART}
-    arithmetic = _arithmetic(run)
-    return own | {"data": names[run.data.digest]} | {n: arithmetic[n] for n in optional}
+def _settings(records: Sequence[RunRecord]) -> Iterator[Settings]:
+    """For each run, what it must share with the others of its group."""
+    names, optional = data_names(records), _not_implied_by_backend(records)
+    models = model_names(records)
+    saved: list[Settings] = [run.settings for run in records]
+    # Batch norm goes unsaid only where no model has it, and none had it taken away.
+    if any(s.get("batch_norm") is False or with_batch_norm(s).get("batch_norm") for s in saved):
+        saved = list(map(with_batch_norm, saved))
+    for run, settings, objective in zip(records, saved, objectives_of(saved), strict=True):
+        own = {
+            name: frozen(value)
+            for name, value in settings.items()
+            if name not in _APART and not describes_objective(name)
+        }
+        own |= {"objective": objective, "data": names[run.data.digest]}
+        own["model"] = models.get(own["model"], own["model"])
+        yield own | {name: _arithmetic(run)[name] for name in optional}
 
 
 def _arithmetic(run: RunRecord) -> Settings:
@@ -177,3 +200,9 @@ def data_names(records: Sequence[RunRecord]) -> dict[str, str]:
     names = {run.data.digest: run.data.name for run in reversed(records)}
     uses = Counter(names.values())
     return {d: name if uses[name] == 1 else f"{name} #{d[:8]}" for d, name in names.items()}
+
+
+def model_names(records: Sequence[RunRecord]) -> dict[Hashable, str]:
+    """For each saved model that runs started from: one of its files' names, and its digest."""
+    files = {(r.settings["model"], f) for r in records if (f := r.settings.get("model_file"))}
+    return {model: f"{file} #{model.removeprefix('saved:')}" for model, file in sorted(files)}

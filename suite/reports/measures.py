@@ -31,6 +31,11 @@ def positions(run: RunRecord) -> list[float]:
     return run.history.get("time" if is_flow(run) else "epoch", [])
 
 
+def held_out_split(run: RunRecord) -> str:
+    """The split that the history's `held_out_` columns are of."""
+    return "validation" if run.data.validation_size else "test"
+
+
 def final(column: str) -> Measure:
     """The last row of a column of the history."""
     return lambda run: run.history[column][-1] if run.history.get(column) else None
@@ -43,27 +48,44 @@ def latest(column: str) -> Measure:
     )
 
 
-def error(kind: str, split: str, eps: float | None = None) -> Measure:
-    """The "clean", "certified" or "attack" error on `split` at `eps`, by default the run's own."""
+def error(kind: str, split: str, eps: float | None = None, bound: str = "ibp") -> Measure:
+    """The "clean", "certified" or "attack" error on `split` at `eps`, by default the run's own.
+
+    A certified error is that of `bound`, and never another's in its place.
+    """
     column = f"{kind}_error"
+
+    def is_wanted(by: str) -> bool:
+        return kind != "certified" or by == bound
 
     def measure(run: RunRecord) -> float | None:
         own = run.settings["eps"]
         radius = own if eps is None else eps
         # The status was judged on the history, so the table must agree with that.
-        if split == "train" and radius == own and run.history.get(column):
+        if split == "train" and radius == own and is_wanted("ibp") and run.history.get(column):
             return run.history[column][-1]
-        for score in run.scores:
-            if score.split == split and score.eps == radius:
-                return getattr(score, column)
-        return None
+        scores = (s for s in run.scores if (s.split, s.eps) == (split, radius))
+        found = (getattr(score, column) for score in scores if is_wanted(score.bound))
+        return next((value for value in found if value is not None), None)
 
     return measure
 
 
+def own_column(run: RunRecord, figure: str = "error") -> str:
+    """The history's column of the training "error" or "loss" on which the status was judged."""
+    if f"own_{figure}" in run.history:
+        return f"own_{figure}"
+    return "certified_error" if figure == "error" else figure
+
+
+def own_error(run: RunRecord) -> float | None:
+    """The final training error by what the run was trained for: a bound, or an attack."""
+    return final(own_column(run))(run)
+
+
 def first_zero(run: RunRecord) -> float | None:
-    """The first recorded epoch, or flow time, at which every training example was certified."""
-    errors = run.history.get("certified_error", [])
+    """The first recorded epoch, or flow time, at which the run's own training error was 0."""
+    errors = run.history.get(own_column(run), [])
     return positions(run)[errors.index(0)] if 0 in errors else None
 
 

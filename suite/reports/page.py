@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 
 from ibpbench import __version__
 from ibpbench.suite.reports.figures import charts
-from ibpbench.suite.reports.groups import Group, group_runs, partition, runs_of
+from ibpbench.suite.reports.groups import Group, group_runs, only_ibp, partition, runs_of
 from ibpbench.suite.reports.panels import Chart
 from ibpbench.suite.reports.settings import frozen, shown, sort_key
 from ibpbench.suite.reports.style import save_figure
@@ -28,6 +28,7 @@ def write_page(records: Iterable[RunRecord], folder: Path) -> Path:
     source = files("ibpbench.suite.reports").joinpath("page.html").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
     page = template.render(
+        heading=_heading(groups),
         version=__version__,
         count=len(runs_of(groups)),
         summary=summary(groups, "html"),
@@ -39,6 +40,13 @@ def write_page(records: Iterable[RunRecord], folder: Path) -> Path:
     path = folder / "report.html"
     path.write_text(page, encoding="utf-8")
     return path
+
+
+def _heading(groups: Sequence[Group]) -> str:
+    if only_ibp(groups):
+        return "Certified training with interval bound propagation"
+    objectives = sorted({group.settings["objective"] for group in groups}, key=sort_key)
+    return f"Training with {', '.join(dict.fromkeys(each.title for each in objectives))}"
 
 
 def _saved(chart: Chart, folder: Path) -> dict[str, object]:

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from ibpbench.suite.reports import measures
+from ibpbench.suite.reports import measures, yardsticks
 from ibpbench.suite.reports.groups import Group, differing, split_by
-from ibpbench.suite.reports.settings import TRAINING, phrase, training_label
+from ibpbench.suite.reports.settings import NETWORK, TRAINING, phrase, training_label
 from ibpbench.suite.reports.style import DPI, literal, series_style, style_axes
 
 MAX_PANELS = 20  # more would be illegible, and slow to draw
+_NEVER_IN_A_RECIPE = ("data", "method", "hardware", "dtype", "device", *NETWORK)
 _LINEAR_BELOW = 1e-3
 # Inches. Placing panels by hand takes half the time of a layout engine, which measures every tick.
 _LEFT, _RIGHT, _BOTTOM, _LINE = 0.9, 0.1, 0.6, 0.19
@@ -33,7 +34,10 @@ class Chart:
 
 
 class Sheet:
-    """A figure under construction: a heading, a legend, and a titled panel for each of `titles`."""
+    """A figure under construction: a heading, a legend, and a titled panel for each of `titles`.
+
+    `row_labels` are those that the y axes will have for ticks, if they need room of their own.
+    """
 
     def __init__(
         self,
@@ -43,13 +47,16 @@ class Sheet:
         *,
         columns: int | None = None,
         panel: tuple[float, float] | None = None,
+        row_labels: Sequence[str] = (),
     ) -> None:
         columns = columns or math.ceil(len(titles) / math.ceil(len(titles) / 4))
         rows = math.ceil(len(titles) / columns)
         across, down = panel or {1: (6.0, 3.2), 2: (3.8, 2.8)}.get(columns, (2.7, 2.1))
         room = int(across * _CHARACTERS_PER_INCH)
         titles = ["\n".join(literal(line, room) for line in title.split("\n")) for title in titles]
-        pitch = _LEFT + across + _RIGHT, _BOTTOM + down + 0.1 + _height(titles)
+        longest = max((len(line) for label in row_labels for line in label.split("\n")), default=0)
+        margin = max(_LEFT, 0.3 + longest / _CHARACTERS_PER_INCH)
+        pitch = margin + across + _RIGHT, _BOTTOM + down + 0.1 + _height(titles)
         width = columns * pitch[0]
         heading = literal(heading, int(width * (_CHARACTERS_PER_INCH - 2)))
         abreast = max(1, int(width / (0.7 + max(map(len, ["", *legend])) / _CHARACTERS_PER_INCH)))
@@ -73,7 +80,7 @@ class Sheet:
         self.panels: list[Axes] = []
         for index, title in enumerate(titles):
             row, column = divmod(index, columns)
-            left, bottom = column * pitch[0] + _LEFT, (rows - 1 - row) * pitch[1] + _BOTTOM
+            left, bottom = column * pitch[0] + margin, (rows - 1 - row) * pitch[1] + _BOTTOM
             axes = self.figure.add_axes(
                 (left / width, bottom / height, across / width, down / height)
             )
@@ -95,29 +102,58 @@ class Trainings:
         """Keywords for `Axes.plot`."""
         return series_style(self._order[training_label(group.settings)], markers=markers)
 
-    def legend(self, groups: Sequence[Group], *, markers: bool = True) -> dict[str, dict[str, Any]]:
-        """The style of each training among `groups`."""
+    def legend(
+        self, groups: Sequence[Group], *, markers: bool = True, judged: bool = False
+    ) -> dict[str, dict[str, Any]]:
+        """The style of each training among `groups`.
+
+        If `judged`, the lines are of each run's own error, and labels say which if they differ.
+        """
         present = {training_label(group.settings): group for group in groups}
-        return {
-            label: self.style(present[label], markers=markers)
-            for label in self._order
-            if label in present
-        }
+        chosen = {label: present[label] for label in self._order if label in present}
+        if judged:
+            chosen = {yardsticks.label_among(g, present.values()): g for g in chosen.values()}
+        return {label: self.style(group, markers=markers) for label, group in chosen.items()}
 
 
 def facets(
     groups: Sequence[Group], inside: Sequence[str], most: int = MAX_PANELS
 ) -> tuple[list[tuple[str, list[Group]]], str]:
-    """Titled sets of groups that differ only in the settings `inside`, and a note on any left out.
+    """Titled sets of groups that differ only in the settings `inside`, and a note for the heading.
 
     Past `most` of them, an even sample is kept, with the first and the last.
     """
-    names = sorted(differing(groups, inside), key=lambda name: name == "width")
+    names = sorted(panel_settings(groups, inside), key=lambda name: name == "width")
+    implied = [name for name in _differing(groups, inside) if name not in names]
+    note = f" (each with its own {', '.join(implied)})" if implied else ""
     parts = [(phrase(part[0].settings, names), part) for part in split_by(groups, names)]
     if len(parts) <= most:
-        return parts, ""
+        return parts, note
     kept = [parts[round(place)] for place in np.linspace(0, len(parts) - 1, most)]
-    return kept, f" ({most} of {len(parts)} settings; --where picks others)"
+    return kept, f"{note} ({most} of {len(parts)} settings; --where picks others)"
+
+
+def panel_settings(groups: Sequence[Group], inside: Sequence[str]) -> list[str]:
+    """The settings that need a panel for each value, when those `inside` vary within a panel.
+
+    Methods are compared each with its own recipe. So among several objectives, a setting of which
+    every training has just one value is a part of that training, and does not set it apart.
+    """
+    names = _differing(groups, inside)
+    if "objective" not in inside or "objective" not in differing(groups):
+        return names
+    within = {name for same in split_by(groups, TRAINING) for name in differing(same)}
+    return [name for name in names if name in within or name in _NEVER_IN_A_RECIPE]
+
+
+def _differing(groups: Sequence[Group], besides: Sequence[str]) -> list[str]:
+    """`differing`, less the settings that differ only in that steps or the flow lack them."""
+    within = {name for same in split_by(groups, ["method"]) for name in differing(same)}
+    return [
+        name
+        for name in differing(groups, besides)
+        if name in within or all(name in group.settings for group in groups)
+    ]
 
 
 def error_axis(axes: Axes, label: str, along: str = "y") -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.reports.groups import data_names
 from ibpbench.suite.reports.measures import device_kind
-from ibpbench.suite.reports.settings import Settings, frozen, shown, sort_key
+from ibpbench.suite.reports.objectives import CODE_DIGITS
+from ibpbench.suite.reports.settings import Settings, frozen, shown, sort_key, with_batch_norm
 from ibpbench.suite.runs.record import RunRecord
 
 
@@ -39,7 +40,8 @@ def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunR
 
 
 def _searchable(run: RunRecord, data: str) -> Settings:
-    return run.settings | {"data": data, "status": run.status, "device": device_kind(run)}
+    outcome = {"data": data, "status": run.status, "device": device_kind(run)}
+    return {"objective": "ibp", **with_batch_norm(run.settings), **outcome}  # a flow is IBP's
 
 
 def _is(name: str, value: Any, text: str) -> bool:
@@ -49,4 +51,6 @@ def _is(name: str, value: Any, text: str) -> bool:
     spellings = [str(value), shown(name, frozen(value))]
     if name == "data":  # without its digest, a name stands for all the data that share it
         spellings.append(re.sub(r" #[0-9a-f]{8}$", "", value))
+    if name == "objective_code" and value:
+        spellings += [value[:CODE_DIGITS], f"#{value[:CODE_DIGITS]}"]
     return text.lower() in map(str.lower, spellings)

@@ -3,13 +3,34 @@
 import json
 import zlib
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT, DEEP_MODELS
 
 Settings: TypeAlias = Mapping[str, Any]
 
 # These say what a row is, so they have a column of their own even when they do not vary.
-TRAINING = ("eps", "ramp")
+TRAINING = ("eps", "objective", "ramp")
 NETWORK = ("model", "depth", "batch_norm", "normalize", "init", "width")
+
+
+@dataclass(frozen=True)
+class Objective:
+    """An objective with its settings and code, which in a group's settings is one value.
+
+    So a setting that only some objectives have never becomes a column or a panel of its own.
+    """
+
+    rank: int  # its place among the report's objectives
+    title: str  # such as "SABR", with a part of the code's digest if the report has other versions
+    label: str  # the title, and the settings that differ among runs of that title
+    shared: str  # its other settings
+    code: str | None  # a part of the digest of a user's code
+    yardstick: str  # what gave its runs their status: a bound's name, or "attack"
+
+    def __str__(self) -> str:
+        return self.label
 
 
 def frozen(value: Any) -> Hashable:
@@ -23,6 +44,8 @@ def frozen(value: Any) -> Hashable:
 
 def sort_key(value: Any) -> tuple[int, float, str]:
     """Numbers by size, then anything else by its text, then None."""
+    if isinstance(value, Objective):
+        return 0, value.rank, ""
     if isinstance(value, int | float):
         return 0, value, ""
     return 1 + (value is None), 0, str(value)
@@ -60,32 +83,62 @@ def phrase(settings: Settings, names: Iterable[str]) -> str:
         value = settings.get(name)
         if name in settings and (value is not None or name == "batch_size"):
             text = shown(name, value)
-            parts.append(text if name in ("model", "method") else f"{name} {text}")
+            parts.append(text if name in ("model", "method", "objective") else f"{name} {text}")
     return ", ".join(parts)
 
 
 def is_standard(settings: Settings) -> bool:
-    """Whether training was at radius 0."""
-    radius = settings.get("train_eps")
-    return bool((settings["eps"] if radius is None else radius) == 0)
+    """Whether a group was trained on the clean loss, as built-in objectives are at radius 0."""
+    return _has_no_radius(settings) and not settings["objective"].code
 
 
 def ends_before_target(settings: Settings) -> bool:
-    """Whether IBP training is given too few epochs for its warm-up and ramp to finish."""
-    if is_standard(settings) or "epochs" not in settings:
+    """Whether training is given too few epochs for its warm-up and ramp to finish."""
+    if _has_no_radius(settings) or "epochs" not in settings:
         return False
     warmup, epochs = settings["warmup"], settings["epochs"]
     return bool(warmup >= epochs or warmup + settings["ramp"] > epochs)
 
 
+def _has_no_radius(settings: Settings) -> bool:
+    radius = settings.get("train_eps")
+    return bool((settings["eps"] if radius is None else radius) == 0)
+
+
+def method_name(settings: Settings) -> str:
+    """A group's "standard", "IBP" or "SABR", whatever its radius and the objective's settings."""
+    return "standard" if is_standard(settings) else str(settings["objective"].title)
+
+
+def method_label(settings: Settings) -> str:
+    """A group's "standard", "IBP" or "SABR shrink=0.4"."""
+    label = str(settings["objective"])
+    if not is_standard(settings):
+        return label
+    return "standard" if label == "IBP" else f"standard ({label})"
+
+
 def training_label(settings: Settings) -> str:
-    """Such as "standard" or "IBP ε=0.04 ramp 8"."""
-    words = ["standard" if is_standard(settings) else "IBP"]
+    """A group's "standard", "IBP ε=0.04 ramp 8" or "SABR shrink=0.4 ε=0.1"."""
+    words = [method_label(settings)]
     if settings["eps"] or not is_standard(settings):
         words.append(radius_label(settings["eps"]))
     if settings.get("ramp"):
         words.append(f"ramp {shown('ramp', settings['ramp'])}")
     return " ".join(words)
+
+
+def bound_title(bound: str) -> str:
+    """Such as "CROWN-IBP" for "crown-ibp"."""
+    return bound.replace("ibp", "IBP").replace("crown", "CROWN")
+
+
+def with_batch_norm(settings: Settings) -> Settings:
+    """`settings`, where a `batch_norm` of None is replaced by what the named model usually has."""
+    model = frozen(settings.get("model"))
+    if settings.get("batch_norm") is not None or model not in DEEP_MODELS:
+        return settings
+    return {**settings, "batch_norm": model in BATCH_NORM_BY_DEFAULT}
 
 
 def radius_label(eps: float) -> str:

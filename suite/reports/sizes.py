@@ -8,8 +8,13 @@ from matplotlib.axes import Axes
 
 from ibpbench.suite.reports.groups import Group, split_by
 from ibpbench.suite.reports.settings import phrase
+from ibpbench.suite.reports.style import literal
 
-_SETTINGS = {"width": ("width",), "depth": ("depth",), "model": ("model", "depth", "init")}
+_SETTINGS = {
+    "width": ("width",),
+    "depth": ("depth",),
+    "model": ("model", "depth", "batch_norm", "init"),
+}
 _MAX_TICKS = 6
 
 
@@ -24,8 +29,8 @@ class SizeAxis:
         firsts = [part[0].settings for part in parts]
         if name == "model":
             inits = {settings.get("init") for settings in firsts} - {None}
-            shown = self.settings if len(inits) > 1 else self.settings[:2]
-            self.labels = [re.sub(", | (?=#)", "\n", phrase(s, shown)) for s in firsts]
+            shown = self.settings if len(inits) > 1 else self.settings[:-1]
+            self.labels = [re.sub(", | (?=#)", "\n", literal(phrase(s, shown))) for s in firsts]
         else:
             self.labels = [str(settings[name]) for settings in firsts]
         self._places = [

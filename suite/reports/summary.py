@@ -8,12 +8,12 @@ from ibpbench.suite.reports.columns import counted, label_columns, tables
 from ibpbench.suite.reports.findings import findings, row_name
 from ibpbench.suite.reports.groups import Group, differing, group_runs, partition, runs_of, split_by
 from ibpbench.suite.reports.measures import SPLITS
-from ibpbench.suite.reports.settings import TRAINING, ends_before_target, phrase
+from ibpbench.suite.reports.settings import TRAINING, ends_before_target, phrase, sort_key
 from ibpbench.suite.reports.table import paragraphs
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.training.recipe import Recipe
 
-_ALWAYS_STATED = ("epochs", "batch_size", "lr", "optimizer")
+_ALWAYS_STATED = ("batch_norm", "epochs", "batch_size", "lr", "optimizer")
 _SHOWN_ELSEWHERE = ("data", "method", "width", "dtype", "device", *TRAINING)
 _RUNS_NAMED = 4  # for one reason of failure
 
@@ -87,8 +87,21 @@ def _setting(groups: Sequence[Group], training: str) -> list[str]:
     return [
         f"Data: {data.description}" + ("" if data.description.startswith(name) else f" ({name})"),
         f"{counted(len(runs), kind)} on {sizes}, {tally}: {recipe}",
+        *_objectives(groups),
         *_machines(groups),
     ]
+
+
+def _objectives(groups: Sequence[Group]) -> Iterator[str]:
+    """What the rows' labels leave out: the settings that all of an objective's runs share."""
+    objectives = sorted({group.settings["objective"] for group in groups}, key=sort_key)
+    details = {
+        objective.title: [objective.shared, objective.code and f"code #{objective.code}"]
+        for objective in objectives
+    }
+    stated = [f"{t} with {', '.join(filter(None, d))}" for t, d in details.items() if any(d)]
+    if stated:
+        yield f"Objectives: {'; '.join(stated)}"
 
 
 def _machines(groups: Sequence[Group]) -> Iterator[str]:

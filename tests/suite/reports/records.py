@@ -1,6 +1,6 @@
 """Records made by hand, so that every figure in a report has a known right value."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import product
 
 from ibpbench.suite.architectures import Architecture
@@ -39,6 +39,12 @@ def record(errors=(0.5, 0.1, 0.0), *, status=None, columns=None, data=DATA, **ch
         history=history | (columns or {}) if errors else {},
         scores=_scores(settings, errors[-1]) if errors else [],
     )
+
+
+def validated(run):
+    """`run`, as if its held-out examples had been a validation split."""
+    scores = [replace(s, split="validation") if s.split == "test" else s for s in run.scores]
+    return replace(run, scores=scores, data=replace(run.data, test_size=0, validation_size=200))
 
 
 def default_sweep():

@@ -80,7 +80,7 @@ def test_seeds_have_a_count_and_a_sample_deviation_and_backends_are_not_seeds():
         ("dtype", "float64", ["float32", "float64"]),
         ("device", "cuda:1", ["cpu", "cuda"]),
         ("depth", 3, ["3", "-"]),
-        ("batch_norm", True, ["yes", "usual"]),
+        ("batch_norm", True, ["yes", "-"]),
         ("normalize", {"mean": [0.5, 0.25], "std": [2.0]}, ["0.5 0.25 / 2", "-"]),
         ("setting_of_a_later_release", 2, ["2", "-"]),
     ],

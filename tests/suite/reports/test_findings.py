@@ -1,6 +1,6 @@
 from ibpbench.suite.reports.findings import findings
 from ibpbench.suite.reports.groups import group_runs
-from tests.suite.reports.records import default_sweep, record
+from tests.suite.reports.records import default_sweep, record, validated
 
 
 def said(records):
@@ -19,7 +19,8 @@ def test_the_findings_of_a_sweep():
         "in place of 100%.",
         "From width 128 to 2048, certified training error rose in 2 and did not change in 1 of 3 "
         "IBP settings that did not collapse.",
-        "Lowest certified test error at ε=0.04: 5.00% (IBP), against 5.00% (standard training).",
+        "IBP-certified test error at ε=0.04: 5.00% (standard training, 3 rows); 5.00% to 100% "
+        "(IBP, 12 rows). To choose among a method's rows, sweep with --validation.",
         "The backends end with the same status in 15 of 15 cases, and their errors are identical.",
     ]
 
@@ -42,10 +43,13 @@ def test_the_opposite_results_give_the_opposite_findings():
     assert "same status in 0 of 1 case, and their errors differ by at most 50.00 points" in text
 
 
-def test_standard_training_is_named_first_when_its_error_is_the_lowest():
-    runs = [record((1, 0), eval_eps=[0.01]), record((1, 0.2), eps=0.01, eval_eps=[0.01])]
-    assert said(runs)[-1].startswith(
-        "Lowest certified test error at ε=0.01: 2.00% (standard training), against 21.00% (IBP"
+def test_a_row_is_singled_out_on_validation_data_and_never_on_test_data():
+    runs = [record((1, 0), eval_eps=[0.01])]
+    runs += [record((1, 0.1 * lr), eps=0.01, eval_eps=[0.01], lr=lr) for lr in (2, 3)]
+    assert "lr" not in " ".join(said(runs))
+    assert said(list(map(validated, runs)))[-1] == (
+        "Lowest certified validation error at ε=0.01: 2.00% (standard training), against 21.00% "
+        "(IBP ε=0.01, lr 2)."
     )
 
 

@@ -1,0 +1,270 @@
+"""Reports name each run's objective and bound, and judge it by what it was trained for."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+
+import pytest
+
+from ibpbench.backends.objectives.loss import Loss
+from ibpbench.backends.objectives.methods import METHODS, CrownIBP
+from ibpbench.suite.cli.main import main
+from ibpbench.suite.reports import backend_charts, error_charts, method_charts
+from ibpbench.suite.reports.export import csv_text, json_text
+from ibpbench.suite.reports.figures import charts
+from ibpbench.suite.reports.groups import group_runs
+from ibpbench.suite.reports.objectives import yardstick
+from ibpbench.suite.reports.selection import select
+from ibpbench.suite.reports.summary import convergence_text
+from ibpbench.suite.sweep.objectives import objective_settings
+from tests.suite.reports.records import record, validated
+from tests.suite.reports.test_convergence import TEST, TRAIN, prose, table
+from tests.suite.reports.test_figures import drawn, heights
+from tests.suite.reports.test_findings import said
+
+MARKUP = r"=<script>_x *$\nonsense$*"
+
+
+def trained(name, own=(1, 0.5, 0.25), *, certified=(1, 1, 1), code=None, using=None, **changes):
+    """A run of the objective `name` with the settings `using`, whose own error is `own`."""
+    settings = {f"objective.{n}": value for n, value in (using or {}).items()}
+    settings |= {"objective_code": code} if code else {}
+    columns = {"own_error": list(own), "own_loss": list(own)}
+    changes = {"eps": 0.1, "status": "unfinished" if own[-1] else "converged"} | changes
+    return record(certified, objective=name, columns=columns, **settings, **changes)
+
+
+def also_by_crown_ibp(run):
+    """With a second score beside each, whose certified error is half of IBP's."""
+    tighter = [
+        replace(s, bound="crown-ibp", certified_error=s.certified_error / 2, attack_error=None)
+        for s in run.scores
+    ]
+    return replace(run, scores=[*tighter, *run.scores])
+
+
+def study(**shared):
+    return [
+        record((1, 0, 0), **shared),
+        record((1, 0.4, 0.2), eps=0.1, l1=1e-5, **shared),
+        trained("pgd", (1, 0.5, 0), using={"steps": 5}, **shared),
+        *(trained("sabr", using={"shrink": s, "steps": 3}, **shared) for s in (0.6, 0.2)),
+        trained("ideas:CCIBP", code="c" * 16, using={"alpha": 0.5}, **shared),
+    ]
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].texts]
+
+
+@pytest.mark.parametrize("method", [*(kind() for kind in METHODS.values()), CrownIBP(beta_end=0.5)])
+def test_the_yardstick_is_the_one_that_training_used(method):
+    assert yardstick(objective_settings(method)) == Loss(method).yardstick
+
+
+def test_rows_are_named_for_their_methods_whose_settings_are_no_columns():
+    runs = [run for run in study() if not run.settings["l1"]]
+    found = table(runs[::-1])
+    assert list(found)[:3] == ["width", "training", "status"]
+    assert found["training"] == [
+        "standard",
+        "PGD ε=0.1",
+        "SABR shrink=0.2 ε=0.1",
+        "SABR shrink=0.6 ε=0.1",
+        "ideas:CCIBP ε=0.1",
+    ]
+    assert (
+        "Objectives: PGD with steps=5; SABR with steps=3; ideas:CCIBP with alpha=0.5, "
+        "code #cccccccc"
+    ) in prose(runs)
+
+
+def test_a_pgd_run_that_ibp_cannot_certify_has_converged():
+    runs = [trained("pgd", (1, 0, 0)), record((1, 1, 0))]
+    found = table(runs)
+    assert found[TRAIN] == ["0%", "100%"]
+    assert found["judged on train by"] == ["clean", "attack"]
+    assert (found["judged on train error"], found["epochs to 0%"]) == (["0%", "0%"], ["2", "1"])
+    assert said(runs)[1:] == [
+        "PGD training converged in 1 of 1 run (ε=0.1), first reaching 0% error under attack at "
+        "epoch 1.",
+        "Where standard training reached 0%, PGD (judged by attack) on the same network did so "
+        "sooner in 1 row.",
+    ]
+    assert "every training example certified" not in prose(runs)
+    _, pgd = json.loads(json_text(runs))
+    assert (pgd["objective"], pgd["judged_by"], pgd["epochs_to_zero"]) == ("pgd", "attack", 1)
+
+
+def test_no_finding_mixes_methods():
+    runs = [
+        run
+        for ramp, status, error in ((0.0, "collapsed", 1), (1.0, "unfinished", 0.3))
+        for run in (
+            record((1, 1, error), eps=0.1, ramp=ramp, status=status),
+            trained("sabr", (1, 1, error**2), ramp=ramp, status=status),
+        )
+    ]
+    runs.append(trained("sabr", (1, 1, 0.01), ramp=1.0, width=256))
+    assert said(runs) == [
+        "IBP training converged in 0 of 2 runs; 1 ended unfinished, at 30.00% certified error.",
+        "SABR training converged in 0 of 3 runs; 2 ended unfinished, at 1.00% to 9.00% error "
+        "under attack.",
+        "Training collapsed: IBP ε=0.1 in 1 of 1 run; SABR ε=0.1 in 1 of 1 run.",
+        "Ramping ε avoided the collapse of IBP in 1 of 1 row: certified training error 30.00%, in "
+        "place of 100%.",
+        "Ramping ε avoided the collapse of SABR in 1 of 1 row: training error under attack 9.00%, "
+        "in place of 100%.",
+        "From width 128 to 256, training error under attack fell in 1 of 1 SABR setting that did "
+        "not collapse.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "labels"),
+    [
+        ([{"code": "a" * 16}, {"code": "b" * 16}], ["m:f #aaaaaaaa", "m:f #bbbbbbbb"]),
+        ([{"using": {"k": 10}}, {"using": {"k": 9}}], ["m:f k=9", "m:f k=10"]),
+        ([{"using": {"k": v}} for v in (1, True, "1")], ["m:f k=1", "m:f k=true", 'm:f k="1"']),
+        ([{"using": {"k": None}}, {}], ["m:f", "m:f k=null"]),
+        ([{"using": {"k": [n, {}]}} for n in (1, 2)], ["m:f k=[1, {}]", "m:f k=[2, {}]"]),
+    ],
+)
+def test_versions_and_settings_are_never_pooled(changes, labels):
+    runs = [trained("m:f", seed=seed, **{"code": "a" * 16} | c) for seed, c in enumerate(changes)]
+    assert table(runs)["training"] == [f"{label} ε=0.1" for label in labels]
+
+
+def test_only_a_built_in_objective_is_standard_training_at_radius_0():
+    runs = [record(), trained("pgd", eps=0.0), trained("m:f", code="a" * 16, eps=0.0)]
+    assert table(runs)["training"] == ["standard", "standard (PGD)", "m:f ε=0"]
+
+
+def test_each_bound_has_its_own_figures():
+    shared = {"eps": 0.1, "eval_eps": [0.1], "attack": True}
+    runs = [also_by_crown_ibp(record((1, 0.19), **shared)), record((1, 0.19), seed=1, **shared)]
+    found = table(runs)
+    assert (found[TRAIN], found[TEST]) == (["19.00%"], ["20.00%"])
+    assert found["CROWN-IBP-certified error, own ε train"] == ["9.50% (1 of 2)"]
+    assert found["CROWN-IBP-certified error, own ε test"] == ["10.00% (1 of 2)"]
+    assert found["PGD attack error, own ε test"] == ["15.00%"]
+    assert said(runs)[-2:] == [
+        "IBP-certified test error at ε=0.1: 20.00% (IBP).",
+        "CROWN-IBP-certified test error at ε=0.1: 10.00% (IBP).",
+    ]
+    row = next(csv.DictReader(io.StringIO(csv_text(runs))))
+    errors = row["test_certified_error"], row["test_crown_ibp_certified_error@0.1"]
+    assert list(map(float, errors)) == pytest.approx([0.2, 0.1])
+    radii = drawn(error_charts.overview_chart, runs)[2]
+    assert radii.get_ylabel() == "CROWN-IBP-certified test error"
+    assert heights(radii)[0][1] == pytest.approx(0.1)
+
+
+def test_a_run_in_two_folders_keeps_the_scores_of_both_bounds():
+    run = record((1, 0.19), eps=0.1)
+    found = table([run, also_by_crown_ibp(run)])
+    assert (found[TEST], found["CROWN-IBP-certified error, own ε test"]) == (["20.00%"], ["10.00%"])
+
+
+def test_methods_with_their_own_settings_share_a_panel():
+    (axes,) = drawn(error_charts.curves_chart, study())
+    assert heights(axes)[:3] == [[1, 0, 0], [1, 0.5, 0], [1, 0.5, 0.25]]
+    assert axes.figure.get_suptitle() == "Learning curves (each with its own l1)"
+    assert legend_of(axes.figure)[:3] == [
+        "standard",
+        "IBP ε=0.1, judged by IBP",
+        "PGD ε=0.1, judged by attack",
+    ]
+    assert len(drawn(error_charts.curves_chart, [*study(), *study(lr=1.0)])) == 2
+    (speed,) = backend_charts.speed_chart(group_runs(study())).figure.axes
+    assert legend_of(speed.figure)[2:4] == ["torch, PGD", "torch, SABR shrink=0.2"]
+
+
+def test_an_axis_names_the_error_that_it_shows():
+    (axes,) = drawn(error_charts.curves_chart, [trained("pgd")])
+    assert (axes.get_ylabel(), heights(axes)) == ("training error under attack", [[1, 0.5, 0.25]])
+    _, axes = drawn(method_charts.certified_curves_chart, [trained("pgd")])
+    assert (axes.get_ylabel(), heights(axes)) == ("IBP-certified training error", [[1, 1, 1]])
+
+
+def test_methods_are_compared_at_one_radius():
+    runs = [record((1, 0.1), eval_eps=[0.1]), trained("pgd", certified=(1, 1, 0.6), eval_eps=[0.1])]
+    (axes,) = method_charts.methods_chart(group_runs(runs)).figure.axes
+    assert legend_of(axes.figure) == ["clean", "IBP-certified"]
+    assert axes.get_xlabel() == "test error at ε=0.1"
+    assert list(axes.lines[1].get_xdata()) == pytest.approx([0.21, 0.61])
+
+
+def test_held_out_curves_are_drawn_for_the_runs_that_have_them():
+    columns = {"held_out_clean_error": [0.5, 0.2, 0.1], "held_out_certified_error": [1, 0.4, 0.6]}
+    runs = [record(eps=0.1, columns=columns), record()]
+    clean, certified = drawn(method_charts.held_out_curves_chart, map(validated, runs))
+    assert (heights(clean), heights(certified)) == ([[0.5, 0.2, 0.1]], [[1, 0.4, 0.6]])
+    assert certified.get_ylabel() == "IBP-certified validation error"
+    assert "held-out-curves" not in [chart.name for chart in charts(group_runs(runs[1:]))]
+
+
+def test_what_only_steps_or_the_flow_have_is_not_in_a_title():
+    panels = drawn(error_charts.curves_chart, [record(), record(method="flow", stop_early=False)])
+    assert [axes.get_title() for axes in panels] == ["flow", "steps"]
+
+
+def test_a_users_names_stay_text():
+    named = {"code": "a" * 16, "model": "saved:0a", "model_file": MARKUP, "width": None}
+    runs = [trained(f"{MARKUP}:f", using={MARKUP: MARKUP + end}, **named) for end in "ab"]
+    for form, markup in ("markdown", "<script>"), ("latex", r"$\nonsense"), ("html", "<script>"):
+        text = convergence_text(runs, form)
+        assert "nonsense" in text
+        assert markup not in text
+    assert next(csv.DictReader(io.StringIO(csv_text(runs))))["objective"] == f"'{MARKUP}:f"
+    for chart in charts(group_runs(runs)):
+        chart.figure.draw_without_rendering()  # mathtext would fail on \nonsense
+
+
+@pytest.mark.parametrize(
+    ("model", "batch_norm", "words"),
+    [("cnn7", False, "no"), ("cnn7", None, "yes"), ("cnn", True, "yes"), ("cnn", None, None)],
+)
+def test_batch_norm_is_stated_with_the_model(model, batch_norm, words):
+    text = prose([record(model=model, batch_norm=batch_norm)])
+    assert f"{model}, batch_norm {words}" in text if words else "batch_norm" not in text
+
+
+def test_models_that_differ_in_their_usual_batch_norm_share_an_axis():
+    runs = [record(model=model) for model in ("cnn", "cnn7")]
+    assert table(runs)["batch_norm"] == ["no", "yes"]
+    axes, _ = drawn(error_charts.overview_chart, runs)
+    assert [tick.get_text() for tick in axes.get_xticklabels()][1] == "cnn7\nbatch_norm yes"
+
+
+def test_a_saved_model_is_known_by_its_contents_and_named_by_its_file():
+    files = [("0a", "net.onnx"), ("0a", "moved.onnx"), ("0b", "net.onnx")]
+    runs = [
+        record(model=f"saved:{digest}", model_file=file, width=None, seed=seed)
+        for seed, (digest, file) in enumerate(files)
+    ]
+    found = table(runs)
+    assert (found["model"], found["seeds"]) == (["net.onnx #0a", "net.onnx #0b"], ["2", "1"])
+
+
+@pytest.mark.parametrize(
+    ("condition", "count"),
+    [("objective=SABR", 2), ("objective.shrink=0.2", 1), ("objective_code=cccccccc", 1)],
+)
+def test_where_picks_objectives(condition, count):
+    assert len(select(study(), [condition])) == count
+
+
+def test_a_real_sweep_is_reported_without_running_the_users_code(tmp_path, capsys):
+    source = tmp_path / "ideas.py"
+    source.write_text("def clean(batch):\n    return batch.loss(batch.clean_margins)\n")
+    grid = "--data synthetic --limit 16 --model mlp --width 4 --eps 0.01 --epochs 1 --lr 0.1"
+    flags = ["--objective", "pgd", f"{source}:clean", "--out", str(tmp_path / "runs")]
+    assert main(["sweep", *grid.split(), *flags]) == 0
+    printed = capsys.readouterr().out
+    assert ("PGD ε=0.01" in printed, "ideas:clean ε=0.01" in printed) == (True, True)
+    assert "IBP ε" not in printed
+    source.write_text("raise SystemExit(3)\n")
+    assert main(["report", str(tmp_path / "runs")]) == 0
+    assert capsys.readouterr().out in printed
