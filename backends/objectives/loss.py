@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from ibpbench.backends.augmentation import Augmentation
 from ibpbench.backends.layers import Array, Layers
 from ibpbench.backends.objectives.batch import Batch, Objective
@@ -81,7 +83,7 @@ PLAIN_IBP = Loss()  # the only loss that the two-layer network has closed forms 
 
 def _checked(loss: Array) -> Array:
     shape = getattr(loss, "shape", None)
-    if shape != ():
-        given = type(loss).__name__ if shape is None else f"an array of shape {tuple(shape)}"
+    if shape != () or isinstance(loss, np.generic | np.ndarray):  # NumPy's carry no gradient
+        given = type(loss).__name__ if not shape else f"an array of shape {tuple(shape)}"
         raise InputError(f"an objective must return one loss, as batch.loss does, not {given}")
     return loss

@@ -29,7 +29,7 @@ class GraphLoop:
     def __call__(
         self, state: State, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
     ) -> State:
-        inputs = [self._uploaded(settings).to(self._examples.x.dtype)]
+        inputs = [self._uploaded(settings).to(state.params[0].dtype)]  # examples may be bytes
         if rows is not None:
             inputs.append(self._uploaded(rows))
         first = 0

@@ -72,6 +72,15 @@ def test_schedules():
     assert schedule("lr", lr_decay="cosine")[[0, 5]] == pytest.approx([1, 0.5])
 
 
+def test_the_quartic_ramp_and_the_milestones():
+    quartic = schedule("progress", warmup=0.5, ramp=4, ramp_shape="quartic")
+    assert 13 * quartic == pytest.approx([0, 0, 1 / 16, 1, 3, 5, 7, 9, 11, 13])
+    assert quartic[-1] == 1
+    assert schedule("lr", milestones=[4, 1.5]) == pytest.approx([1] * 3 + [0.2] * 5 + [0.04] * 2)
+    both = schedule("lr", milestones=3, milestone_factor=0.5, lr_decay="step")
+    assert both == pytest.approx([1] * 6 + [0.5, 0.05, 0.05, 0.005])
+
+
 def test_each_epoch_visits_every_example_once_in_its_own_order():
     orders = [epoch_steps(ib.Recipe(seed=s), e, 300).order for s, e in [(0, 0), (0, 1), (1, 0)]]
     assert all(sorted(order) == list(range(300)) for order in orders)
