@@ -4,6 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+# The tensor cores' accumulator truncates after every 16 terms, by up to 2⁻²³ of the sum. Over this
+# many examples that comes to about 4e-6 at most, and over a full batch it would pass our tolerance.
+_MOST_TERMS = 512
+
 
 @jax.jit
 def product(left: Array, right: Array) -> Array:
@@ -15,8 +19,10 @@ def gated_sums_on_tensor_cores(gates: Array, rows: Array) -> Array:
     """gates @ rows in float32, for boolean `gates` (t, n) and `rows` (n, d).
 
     The gates are 0 or 1, and a float32 is exactly the sum of three bfloat16s. So the tensor cores
-    multiply without any rounding, and add up in float32. Unlike TF32, this drops no bit.
+    make every term exactly, which TF32 does not. A long sum is left to the ordinary product.
     """
+    if len(rows) > _MOST_TERMS:
+        return gates.astype(rows.dtype) @ rows
     pieces = []
     for _ in range(3):
         # XLA may drop a conversion there and back, but it must keep this.

@@ -1,7 +1,9 @@
 """The second half of a float32 step as one Triton kernel, which reads and writes each weight once.
 
 The gates are 0 or 1, and a float32 is exactly the sum of three bfloat16s. So three products on the
-tensor cores multiply without any rounding, and add up in float32. Unlike TF32, this drops no bit.
+tensor cores make every term exactly, which TF32 does not. Their accumulator truncates, however, and
+that error would grow with the batch. So they sum one block of examples at a time, smallest pieces
+first, and the blocks are added in ordinary float32.
 """
 
 from typing import Any
@@ -49,19 +51,23 @@ def _descend(
     features = tl.program_id(0) % feature_blocks * feature_block + tl.arange(0, feature_block)
     neurons = tl.program_id(0) // feature_blocks * neuron_block + tl.arange(0, neuron_block)
     is_feature, is_neuron = features[:, None] < dim, neurons[None, :] < width
+    features = features.to(tl.int64)  # offsets into an array can pass 2³¹
 
     b = tl.zeros((feature_block, neuron_block), tl.float32)
     mu = tl.zeros((neuron_block,), tl.float32)
     for start in range(0, count, example_block):
-        rows = start + tl.arange(0, example_block)
+        rows = start + tl.arange(0, example_block).to(tl.int64)
         gates_at = gates_ptr + rows[:, None] * width + neurons[None, :]
         gates = tl.load(gates_at, (rows[:, None] < count) & is_neuron, 0).to(tl.float32)
         weighted_at = weighted_ptr + rows[None, :] * dim + features[:, None]
-        rest = tl.load(weighted_at, (rows[None, :] < count) & is_feature, 0.0)
-        for _ in tl.static_range(3):
-            piece = rest.to(tl.bfloat16)
-            b += tl.dot(piece, gates.to(tl.bfloat16))
-            rest -= piece.to(tl.float32)
+        weighted = tl.load(weighted_at, (rows[None, :] < count) & is_feature, 0.0)
+        high = weighted.to(tl.bfloat16)
+        rest = weighted - high.to(tl.float32)
+        middle = rest.to(tl.bfloat16)
+        low = (rest - middle.to(tl.float32)).to(tl.bfloat16)
+        ones = gates.to(tl.bfloat16)
+        # Nested, because the compiler would make `b` the accumulator of a product that has none.
+        b += tl.dot(high, ones, tl.dot(middle, ones, tl.dot(low, ones)))
         if shrink_ptr is not None:
             mu += tl.sum(tl.load(shrink_ptr + rows, rows < count, 0.0)[:, None] * gates, axis=0)
 

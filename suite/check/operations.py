@@ -1,7 +1,7 @@
 """What is compared: each operation is a function from a backend to an array."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -23,6 +23,7 @@ from ibpbench.suite.evaluation import mean_loss
 Compute: TypeAlias = Callable[[Backend], Any]
 
 _SGD, _PROXIMAL, _ADAM = Optimizer(), Optimizer("proximal"), Optimizer("adam")
+_FULL_BATCH = 16_000  # nearly the longest sum that a GPU's kernel is given in one piece
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def operations() -> Iterator[Operation]:
     """Every comparison. Together they reach every kernel that a backend can choose."""
     for problem in problems.mnist(), problems.dense():
         yield from _two_layer_operations(problem)
+    full = _repeated(problems.dense(), _FULL_BATCH)
+    yield Operation(f"step on {_FULL_BATCH:,} examples", full.name, partial(_change, full, _SGD))
     yield from _general_operations(problems.every_layer())
     yield from _objective_operations()
     cnn = problems.cnn()
@@ -107,6 +110,12 @@ def _objective_operations() -> Iterator[Operation]:
         yield Operation(name, step.problem.name, step.taken, "objective", step.defined)
     augmented = partial(objectives.augmented_epoch, residual)
     yield Operation("steps with crops and flips", residual.name, augmented, "trajectory", peer=True)
+
+
+def _repeated(p: Problem, count: int) -> Problem:
+    """The examples over and over. Sums then grow steadily, and so does any bias in rounding."""
+    rows = np.arange(count) % len(p.y)
+    return replace(p, x=p.x[rows], y=p.y[rows])
 
 
 def _bounds(p: Problem, backend: Backend, bound: Bound = "ibp") -> NDArray[Any]:

@@ -47,7 +47,7 @@ def test_fused_float32_steps_over_several_tiles_match_the_reference(name, monkey
     assert_close(change, reference_weights(recipe) - NET.w, 2e-5)
 
 
-def test_the_triton_kernel_loses_no_bit():
+def test_the_triton_kernel_makes_each_term_exactly():
     from ibpbench.backends.torch.fused import descend
 
     weighted = torch.randn(64, 70, device="cuda") * torch.logspace(-20, 20, 70, device="cuda")

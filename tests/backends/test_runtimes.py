@@ -139,7 +139,14 @@ def test_jax_asks_a_gpu_for_full_precision_unless_told_otherwise(case, tf32):
     assert {"HIGHEST" in line for line in products} == {not tf32}
 
 
-def test_three_bfloat16_pieces_lose_no_bit():
+@pytest.mark.parametrize(("count", "on_tensor_cores"), [(512, True), (513, False)])
+def test_jax_gives_the_tensor_cores_only_short_sums(count, on_tensor_cores):
+    arrays = np.ones((2, count), bool), np.ones((count, 3), np.float32)
+    assert ("bf16" in str(jax.make_jaxpr(gated_sums_on_tensor_cores)(*arrays))) == on_tensor_cores
+    assert (gated_sums_on_tensor_cores(*arrays) == count).all()
+
+
+def test_three_bfloat16_pieces_make_a_float32_exactly():
     rng = np.random.default_rng(0)
     rows = (rng.normal(size=(50, 30)) * 10.0 ** rng.integers(-20, 20, (50, 30))).astype(np.float32)
     found = jax.jit(gated_sums_on_tensor_cores)(np.eye(50, dtype=bool), rows)

@@ -19,7 +19,7 @@ def install(patch, total_bytes):
     """Make `torch.cuda` show one card, until `patch` is undone."""
     answers = {
         "device_count": 1,
-        "get_device_capability": (7, 5),  # too old for the Triton kernel, which `kernel` adds
+        "get_device_capability": (7, 5),  # too old for Triton: see `triton_interpreted`
         "get_device_name": "rehearsed card",
         "get_device_properties": SimpleNamespace(total_memory=total_bytes),
         "mem_get_info": (total_bytes, total_bytes),

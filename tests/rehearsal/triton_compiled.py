@@ -1,0 +1,59 @@
+"""The Triton kernel compiles for real cards. This needs Triton, so only `.ci/run` names it."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ibpbench.backends.torch import fused
+
+# Triton specialises on sizes that are 1 or a multiple of 16: (examples, features, neurons).
+CASES = {
+    "IBP": ((128, 784, 2048), True, False),
+    "standard": ((115, 130, 63), False, False),
+    "flow": ((1, 1, 1), True, True),
+}
+SHARED_BYTES = 99 * 1024  # what a block may have on the smallest cards that take the kernel
+
+
+def compiled(patch, capability, sizes, shrinks, proximal):
+    """What a call of `fused.descend` would launch on such a card."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    run, kernels = fused._descend.run, []
+
+    def only_compile(*arguments, **options):
+        kernels.append(run(*arguments, **options | {"warmup": True}))
+
+    patch.setattr(triton.runtime.driver, "_active", driver)
+    patch.setattr(fused._descend, "run", only_compile)
+    count, dim, width = sizes
+    w, a, gates = torch.ones(dim, width), torch.ones(width), torch.ones(count, width).bool()
+    shrink = torch.ones(count) if shrinks else None
+    fused.descend(w, a, gates, torch.ones(count, dim), shrink, proximal)
+    return kernels[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("capability", "product"), [(80, "mma.sync"), (90, "wgmma.mma_async")])
+def test_the_kernel_compiles(capability, product, case, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel = compiled(monkeypatch, capability, *CASES[case])
+    assert kernel.asm["cubin"]
+    assert product in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= SHARED_BYTES
+
+    # The tensor cores start each block from zero, and never hold the running sum.
+    program = kernel.asm["ttgir"]
+    accumulators = re.findall(r"(?:tt\.dot|warp_group_dot) \S+, \S+, (%[\w#]+)", program)
+    assert len(accumulators) == 3
+    assert re.search(rf"{accumulators[0]} = arith.constant dense<0\.0", program)
+
+    # An index is multiplied by a row's length in 64 bits.
+    assert not re.search(r"arith\.muli .* : tensor<\S*xi32>", kernel.asm["ttir"])
