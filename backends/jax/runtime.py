@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends import cards
 from ibpbench.backends.hardware import processor_name
-from ibpbench.backends.jax import cards
 from ibpbench.backends.jax.loops import ScanLoop, take
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
@@ -23,6 +23,7 @@ from ibpbench.backends.seam import (
     device_dtype,
     gpu_tiling,
 )
+from ibpbench.errors import UnavailableError
 
 NO_GPU_REMEDY = "use the device cpu, or install this package's cuda extra on a machine with a GPU"
 
@@ -31,15 +32,26 @@ _CPU_TILE_BYTES = 2048 * 784 * 4
 
 
 def gpu_count() -> int:
-    """The number of CUDA devices that JAX can use."""
+    """The number of CUDA devices, if JAX can use them. It may have opened only some."""
     try:
-        return len(_devices("cuda"))
+        _devices("cuda")
     except RuntimeError:  # how JAX says that it has no such platform
         return 0
+    return cards.count()
+
+
+def _card(gpu: int) -> Any:
+    """JAX's device for the card that the driver, and so torch, numbers `gpu`."""
+    for device in _devices("cuda"):
+        if device.local_hardware_id == gpu:
+            return device
+    raise UnavailableError(f"JAX has been told not to open cuda:{gpu}: choose another device")
 
 
 def _devices(platform: str) -> Sequence[Any]:
     """JAX's devices. If this starts JAX, it is told not to take most of each card at once."""
+    if visible := os.environ.get("JAX_CUDA_VISIBLE_DEVICES"):  # JAX has it only as a flag
+        jax.config.update("jax_cuda_visible_devices", visible)
     setting = "XLA_PYTHON_CLIENT_PREALLOCATE"
     if setting in os.environ:
         return jax.devices(platform)
@@ -56,7 +68,7 @@ class Runtime:
     def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
         self.device, self.dtype = "cpu" if gpu is None else f"cuda:{gpu}", dtype
         self._on_cpu = gpu is None
-        self._device = _devices("cpu")[0] if gpu is None else _devices("cuda")[gpu]
+        self._device = _devices("cpu")[0] if gpu is None else _card(gpu)
 
     @contextmanager
     def scope(self, *, tf32: bool = False) -> Iterator[None]:

@@ -18,7 +18,8 @@ from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.job import Job, failure, perform
 from ibpbench.suite.sweep.pool import Answer, OnProgress
-from ibpbench.suite.sweep.station import Station
+from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.station import Station, jax_variables
 
 _THREAD_COUNTS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
@@ -34,14 +35,16 @@ class _Worker:
 class ProcessPool:
     """Workers that start on first use. One that dies fails its own run, and is replaced.
 
-    See `Pool`.
+    See `Pool`. The runs that it is last asked about decide which cards a new worker may open.
     """
 
     def __init__(self, data: SweepData, folder: RunFolder, count: int) -> None:
         self._data, self._folder, self._count = data, folder, count
         self._workers: dict[int, _Worker] = {}
+        self._specs: list[RunSpec] = []
 
-    def ask(self, question: Callable[[Station, Any], Answer], subject: Any) -> Answer:
+    def ask(self, question: Callable[[Station, Any], Answer], subject: list[RunSpec]) -> Answer:
+        self._specs = subject
         worker = self._send((question, subject))
         try:
             answer = worker.pipe.recv()
@@ -85,7 +88,8 @@ class ProcessPool:
         for place in range(self._count):  # all at once, so that they start up side by side
             known = self._workers.get(place)
             if known is None or not (known.job or known.process.is_alive()):
-                self._workers[place] = _spawn(core_share(place, self._count))
+                variables = jax_variables(self._specs, place)
+                self._workers[place] = _spawn(core_share(place, self._count), variables)
         place, worker = next(pair for pair in self._workers.items() if pair[1].job is None)
         with suppress(OSError):  # a death shows when the answer is read
             if not worker.has_station:
@@ -103,20 +107,20 @@ def core_share(place: int, count: int) -> list[int]:
     return cores[first : max(end, first + 1)]
 
 
-def _spawn(cores: list[int]) -> _Worker:
+def _spawn(cores: list[int], variables: dict[str, str]) -> _Worker:
     context = multiprocessing.get_context("spawn")  # neither CUDA nor JAX survives a fork
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, cores), daemon=True)
-    with _inheritance(threads=len(cores)):
+    with _inheritance(variables, threads=len(cores)):
         process.start()
     theirs.close()
     return _Worker(process, ours)
 
 
 @contextmanager
-def _inheritance(threads: int) -> Iterator[None]:
+def _inheritance(variables: dict[str, str], threads: int) -> Iterator[None]:
     """What a worker must have before its first import. Ctrl-C is for the sweep to answer."""
-    wanted = dict.fromkeys(_THREAD_COUNTS, str(threads))
+    wanted = variables | dict.fromkeys(_THREAD_COUNTS, str(threads))
     wanted["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)

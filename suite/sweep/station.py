@@ -3,9 +3,11 @@
 import functools
 import platform
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ibpbench import __version__
+from ibpbench.backends import cards
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.registry import get_backend
@@ -44,8 +46,19 @@ class Station:
     def _gpus(self, spec: RunSpec) -> int:
         if spec.device != "cuda" or self.workers == 1:
             return 1
-        any_gpu = _backend(spec.backend, spec.device, spec.dtype)  # refuses a machine with none
-        return any_gpu.loader.framework.gpu_count()
+        return max(1, cards.count())
+
+
+def jax_variables(specs: Iterable[RunSpec], place: int) -> dict[str, str]:
+    """The environment in which the worker at `place` opens only the cards that `specs` use there.
+
+    Left to itself, JAX takes memory on every card, even to work on the CPU.
+    """
+    devices = {spec.device for spec in specs if spec.backend == "jax"} - {"cpu"}
+    if not (devices and (count := cards.count())):
+        return {"JAX_PLATFORMS": "cpu"}
+    gpus = {int(device.partition(":")[2] or place) % count for device in devices}
+    return {"JAX_CUDA_VISIBLE_DEVICES": ",".join(map(str, sorted(gpus)))}
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from ibpbench.backends.jax.products import gated_sums_on_tensor_cores
 from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.seam import Settings, StepKind
+from ibpbench.backends.torch.precision import products_in
 from tests.backends.cases import two_layer_case
 from tests.backends.random_networks import random_network
 
@@ -66,6 +68,53 @@ def test_the_callers_torch_modes_do_not_reach_the_results(setting):
     expected = backend.loss_and_grad(net, X, Y, eps=0.1)
     with setting():
         np.testing.assert_equal(backend.loss_and_grad(net, X, Y, eps=0.1), expected)
+
+
+@pytest.fixture
+def _unset_precision():
+    yield
+    torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.mark.usefixtures("_unset_precision")
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_an_inherited_precision_is_still_inherited_afterwards(on_cpu):
+    matmul = (torch.backends.mkldnn if on_cpu else torch.backends.cuda).matmul
+    matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
+    with products_in("ieee", on_cpu=on_cpu):
+        assert matmul.fp32_precision == "ieee"
+    assert matmul.fp32_precision == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert matmul.fp32_precision == "ieee"
+
+
+@pytest.mark.usefixtures("_unset_precision")
+def test_an_explicit_precision_is_overruled_and_put_back():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with products_in("ieee", on_cpu=False):
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_threads_that_overlap_each_get_their_precision_and_leave_the_callers():
+    before, seen = global_settings(), []
+    entered, first_has_left = threading.Event(), threading.Event()
+
+    def second():
+        with products_in("tf32", on_cpu=False):
+            entered.set()
+            first_has_left.wait()
+            seen.append(torch.backends.cuda.matmul.fp32_precision)
+
+    thread = threading.Thread(target=second)
+    with products_in("ieee", on_cpu=False):
+        thread.start()
+        entered.wait(0.2)  # its chance to get in, which it must not take
+        seen.append(torch.backends.cuda.matmul.fp32_precision)
+    first_has_left.set()
+    thread.join()
+    assert seen == ["ieee", "tf32"]
+    assert global_settings() == before
 
 
 def test_the_jax_kernels_promote_no_rank_and_ignore_the_callers_x64():

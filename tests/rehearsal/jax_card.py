@@ -2,11 +2,12 @@
 
 import jax
 
-from ibpbench.backends.jax import cards
+from ibpbench.backends import cards
 
 
 def install(patch, total_bytes):
     """Make JAX and the driver show one card, until `patch` is undone."""
     devices = jax.devices
     patch.setattr(jax, "devices", lambda kind=None: devices("cpu" if kind == "cuda" else kind))
+    patch.setattr(cards, "count", lambda: 1)
     patch.setattr(cards, "memory", lambda gpu: (total_bytes, total_bytes))

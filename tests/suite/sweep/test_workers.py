@@ -7,8 +7,7 @@ import signal
 import psutil
 import pytest
 
-from ibpbench.backends import memory
-from ibpbench.backends.numpy import runtime
+from ibpbench.backends import cards, memory
 from ibpbench.datasets.load import load_splits
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.runs.store import read_records
@@ -93,7 +92,7 @@ def test_cores_are_shared_out(monkeypatch):
     ],
 )
 def test_gpus_are_taken_in_turn(monkeypatch, gpus, device, expected):
-    monkeypatch.setattr(runtime, "gpu_count", lambda: gpus)
+    monkeypatch.setattr(cards, "count", lambda: gpus)
     monkeypatch.setattr(station, "_backend", lambda name, device, dtype: device)
     spec = RunSpec.from_settings({"backend": "numpy", "device": device})
     stations = [station.Station(None, place, 3) for place in range(3)]

@@ -1,10 +1,19 @@
-"""What NVIDIA's driver knows of a card, and JAX does not: the memory that others have left."""
+"""What NVIDIA's driver can tell, and JAX cannot: unopened cards, and the memory left by others."""
 
 import ctypes
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from ibpbench.errors import UnavailableError
+
+
+def count() -> int:
+    """The number of cards, found without opening any."""
+    found = c_int()
+    with suppress(OSError, UnavailableError):  # there is no driver, or it has no card
+        _call("cuInit", 0)
+        _call("cuDeviceGetCount", byref(found))
+    return found.value
 
 
 def memory(gpu: int) -> tuple[int, int]:
