@@ -31,9 +31,9 @@ def stable_step(x: NDArray[np.float64], eps: float) -> float:
     return 8 / bound if bound else math.inf
 
 
-def flow_trainer(net: Net, data: Dataset, backend: Backend) -> Trainer:
+def flow_trainer(net: Net, data: Dataset, backend: Backend, *, plain: bool = False) -> Trainer:
     """A copy of `net` on the device, ready for `flow_steps`."""
-    return Trainer(backend, net, data.x, labels_for(net, data), Optimizer("proximal"))
+    return Trainer(backend, net, data.x, labels_for(net, data), Optimizer("proximal"), plain=plain)
 
 
 def flow_steps(count: int, step: float, eps: float, examples: int) -> Steps:

@@ -115,5 +115,9 @@ def _json(result: FlowRun) -> str:
         name: [value if math.isfinite(value) else None for value in column.tolist()]
         for name, column in result.history.items()
     }
-    summary = {"status": result.status, "tol_reached": result.tol_reached}
+    summary = {
+        "status": result.status,
+        "tol_reached": result.tol_reached,
+        "fallback": result.fallback,
+    }
     return json.dumps(summary | {"history": history}, indent=2)

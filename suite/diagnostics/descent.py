@@ -32,7 +32,8 @@ def descent_rates(
     """
     if step is None:
         step = _SHARE_OF_STABLE * min(stable_step(data.x, eps), 1.0)
-    trainer = flow_trainer(net, data, get_backend(backend.name, backend.device, "float64"))
+    precise = get_backend(backend.name, backend.device, "float64")
+    trainer = flow_trainer(net, data, precise, plain=True)  # so few steps would not repay a graph
     before = trainer.margins([eps])[0]
     trainer.advance(flow_steps(_WINDOW, step, eps, len(data)))
     fall = len(data) * (mean_loss(before) - mean_loss(trainer.margins([eps])[0]))

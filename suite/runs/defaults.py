@@ -59,6 +59,7 @@ BY_METHOD: dict[str, dict[str, Any]] = {
         "tol": 0.01,
         "evaluations": 20,
         "max_halvings": 8,
+        "plain": False,
     },
 }
 WITH_DIAGNOSTICS: dict[str, Any] = {

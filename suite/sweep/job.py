@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ibpbench.backends.guard import FallbackWarning
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import probe_for
 from ibpbench.suite.runs.record import UNKNOWN, Environment, RunRecord
@@ -63,7 +64,9 @@ def perform(
         if job.finished:
             return job.scoring.complete(job.finished, files.read_final(), job.spec, station)
         environment = station.environment(job.spec)
-        return _train_and_score(job, station, files, _Watch(on_progress, pause))
+        # The record says it, in one line. A filter of the user's own still comes first.
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning, append=True):
+            return _train_and_score(job, station, files, _Watch(on_progress, pause))
     except Exception as error:  # whatever it is, the other runs must go on
         return failure(job, station.data, explain(error, files), environment)
     finally:
@@ -98,13 +101,15 @@ def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Wat
     else:
         run, hardware = _take_steps(job, spec.recipe, station, files, watch)
         environment = replace(environment, hardware=" + ".join(hardware))
+    if run.fallback:  # so that reports keep its timings apart
+        environment = replace(environment, hardware=f"{environment.hardware}, plain path")
     record = RunRecord(
         key=job.key,
         settings=spec.settings() | {"eval_eps": [], "attack": False},
         data=station.data.summary,
         environment=replace(environment, fallback=run.fallback),
         status=run.status,
-        reason=_reason(run),
+        reason="; ".join(filter(None, [_reason(run), _fallback_note(run)])) or None,
         history={name: column.tolist() for name, column in run.history.items()},
     )
     if run.net and job.keep_weights:
@@ -180,6 +185,10 @@ def _reason(run: Run) -> str | None:
     if isinstance(run, FlowRun) and not run.tol_reached:
         return f"tol was not reached: the loss has an estimated error of {run.step_error:.2g}"
     return None
+
+
+def _fallback_note(run: Run) -> str | None:
+    return run.fallback and f"the GPU's fast path was given up, because {run.fallback}"
 
 
 def _free_large_garbage(spec: RunSpec, station: Station) -> None:

@@ -31,6 +31,7 @@ class FlowRecipe:
     stop_early: bool = setting(False, "stop at the first evaluation that certifies every example")
     evaluations: int = setting(20, "evaluations after the start, at equal intervals of flow time")
     max_halvings: int = setting(8, "the most times that the stable step is halved to reach tol")
+    plain: bool = setting(False, "train on a GPU without graphs or custom kernels")
 
     def __post_init__(self) -> None:
         checks = {
@@ -42,8 +43,9 @@ class FlowRecipe:
         }
         for name, check in checks.items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
-        if not isinstance(self.stop_early, bool):
-            raise InputError(f"stop_early must be true or false, not {self.stop_early!r}")
+        for name in "stop_early", "plain":
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {value!r}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,7 @@ def gradient_flow(
     evaluations: int = FlowRecipe.evaluations,
     max_halvings: int = FlowRecipe.max_halvings,
     diagnostics: Diagnostics | None = None,
+    plain: bool = FlowRecipe.plain,
 ) -> FlowRun:
     """Follow the flow from a copy of `net` until `time`, or with `stop_early` until zero error.
 
@@ -91,6 +94,7 @@ def gradient_flow(
         stop_early=stop_early,
         evaluations=evaluations,
         max_halvings=max_halvings,
+        plain=plain,
     )
     return integrate(net, data, recipe, backend=backend, diagnostics=diagnostics)
 
@@ -109,12 +113,14 @@ def integrate(
     check_backend(backend)
     grid = Grid.within(stable_step(data.x, recipe.eps), recipe.time, recipe.evaluations)
     start = partial(Trajectory, net, data, recipe.eps, backend=backend)
-    fine = start(grid)
+    fine = start(grid, plain=recipe.plain)
+    fallback = fine.fallback
     probe = probe_for(diagnostics, net, data, recipe, backend)
     for halvings_left in reversed(range(recipe.max_halvings)):
         coarse = fine  # lets go of the one before, so that two are on the device at most
         coarse.progress = None
-        fine = start(coarse.grid.halved(), progress=progress)
+        fine = start(coarse.grid.halved(), progress=progress, plain=recipe.plain or bool(fallback))
+        fallback = fallback or fine.fallback
         error = _compare(fine, coarse, recipe, probe, recipe.tol if halvings_left else math.inf)
         if error <= recipe.tol:
             break
@@ -123,7 +129,8 @@ def integrate(
     run, step = fine.result(), fine.grid.step
     constants = {"step": step, "step_error": error}
     columns = {name: np.full(len(fine.history.rows), value) for name, value in constants.items()}
-    return FlowRun(run.net, run.status, run.history | columns, step, error, error <= recipe.tol)
+    history, reached = run.history | columns, error <= recipe.tol
+    return FlowRun(run.net, run.status, history, step, error, reached, fallback=fallback)
 
 
 def _compare(

@@ -69,13 +69,16 @@ class Trajectory:
         *,
         backend: Backend,
         progress: Progress | None = None,
+        plain: bool = False,
     ) -> None:
         self.grid, self.history, self.progress = grid, History(), progress
-        self._trainer, self._labels, self._eps = flow_trainer(net, data, backend), data.labels, eps
+        self._trainer = flow_trainer(net, data, backend, plain=plain)
+        self._labels, self._eps = data.labels, eps
         self._steps = flow_steps(grid.burst, grid.step, eps, len(data))
         self._bursts_done, self._late_loss = 0, math.nan
         with self.history.timing("compile_seconds"):
             self._trainer.compile(self._steps)
+        self.fallback = self._trainer.fallback
         self._evaluate()
 
     def row(self, index: int) -> dict[str, float]:
@@ -98,7 +101,7 @@ class Trajectory:
         """The run as far as it has gone."""
         net, trend = self._trainer.network(), LossTrend(self.row(0)["loss"], self._late_loss)
         status = "diverged" if net is None else judge(self._margins, self._labels, trend)
-        return Run(net, status, self.history.arrays(), fallback=self._trainer.fallback)
+        return Run(net, status, self.history.arrays())
 
     def _advance(self) -> None:
         with self.history.timing("seconds"):

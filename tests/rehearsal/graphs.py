@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default
 
+ALIVE = weakref.WeakSet()  # the graphs that would still hold memory on a card
+
 
 class GraphError(RuntimeError):
     """A step does something that a graph cannot repeat."""
@@ -41,6 +43,7 @@ class Graph:
     def __init__(self):
         self.calls = []  # (operation, arguments, options, results), with addresses for tensors
         self.pool = set()  # the storages that the capture allocated
+        ALIVE.add(self)
 
     def replay(self):
         for operation, *recorded in self.calls:
