@@ -11,14 +11,11 @@ import ibpbench as ib
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
-from ibpbench.suite.check.compare import backends_to_check, compare
-from ibpbench.suite.check.operations import operations
 from ibpbench.suite.training.loop import Training
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
 from tests.rehearsal import graphs, rehearsal
 
-OPERATIONS = {f"{operation.problem}: {operation.name}": operation for operation in operations()}
 NET, X, Y = two_layer_case()
 DATA = ib.Dataset(X, Y)
 # Standard, mixed and robust epochs, each with a short last batch.
@@ -28,14 +25,6 @@ RULES = {
     "momentum": {"momentum": 0.9},
     "adam": {"optimizer": "adam", "grad_clip": 0.1},
 }
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_every_operation_of_check_agrees(name):
-    with rehearsal():
-        findings = compare(OPERATIONS[name], backends_to_check(["torch", "jax"], "cuda"))
-    assert {finding.backend.name for finding in findings} == {"torch", "jax"}
-    assert [finding for finding in findings if not finding.passed] == []
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -49,12 +38,15 @@ def test_a_whole_run_over_several_tiles_matches_the_reference(rehearsed, rule, m
 @pytest.mark.parametrize(
     "rule", [Optimizer(), Optimizer(momentum=0.9), Optimizer("adam")], ids=repr
 )
-def test_a_deep_network_takes_the_cpus_steps(rehearsed, rule):
+def test_a_deep_network_takes_the_cpus_steps(rule):
+    """Only a graph can tell one layer from another. JAX's loop has `test_check`'s networks."""
     found = []
-    for backend in rehearsed, ib.get_backend("torch", dtype="float64"):
-        trainer = Trainer(backend, *random_network(0), rule, clip=(0, 1))
-        trainer.advance(Steps.constant(3, eps=0.01, lr=0.01, kappa=0.5, order=np.arange(6)))
-        found.append(np.concatenate([array.ravel() for array in trainer.network().parameters]))
+    with rehearsal():
+        for device in "cuda", "cpu":
+            backend = ib.get_backend("torch", device, "float64")
+            trainer = Trainer(backend, *random_network(0), rule, clip=(0, 1))
+            trainer.advance(Steps.constant(3, eps=0.01, lr=0.01, kappa=0.5, order=np.arange(6)))
+            found.append(np.concatenate([array.ravel() for array in trainer.network().parameters]))
     assert_close(*found, 1e-10)
 
 
