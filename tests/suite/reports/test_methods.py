@@ -246,11 +246,18 @@ def test_a_saved_model_is_known_by_its_contents_and_named_by_its_file():
     ]
     found = table(runs)
     assert (found["model"], found["seeds"]) == (["net.onnx #0a", "net.onnx #0b"], ["2", "1"])
+    assert select(runs, ["model=net.onnx #0b"]) == runs[2:]
+    assert select(runs, ["model=net.onnx"]) == runs
 
 
 @pytest.mark.parametrize(
     ("condition", "count"),
-    [("objective=SABR", 2), ("objective.shrink=0.2", 1), ("objective_code=cccccccc", 1)],
+    [
+        ("objective=SABR", 2),
+        ("objective.shrink=0.2", 1),
+        ("objective_code=cccccccc", 1),
+        ("objective=ideas.py:CCIBP", 1),
+    ],
 )
 def test_where_picks_objectives(condition, count):
     assert len(select(study(), [condition])) == count
