@@ -121,6 +121,18 @@ def _scaler(node: Node) -> Chain:
 
 def _batch_normalization(node: Node) -> Chain:
     node.require(training_mode=0, spatial=1)
+    chain, shape = node.chain, node.chain.shape
+    if len(shape) < 2 or shape[0] == chain.batch:
+        return _normalize_channels(node)
+    # A reshape has spread the example over the first axis, which must go behind the channels.
+    chain.reshape((1, *shape[:2], math.prod(shape[2:])))
+    chain.transpose([0, 2, 1, 3])
+    _normalize_channels(node).transpose([0, 2, 1, 3])
+    chain.reshape(shape)
+    return chain
+
+
+def _normalize_channels(node: Node) -> Chain:
     chain, (weight, bias, mean, variance) = node.chain, map(node.weights, range(1, 5))
     # A layer without a bias takes the mean as one, so that training can still shift its outputs.
     if chain.shift_as_bias(-mean.reshape(-1, *[1] * (len(chain.shape) - 2))):

@@ -24,6 +24,7 @@ from ibpbench.suite.formats.onnx.scores import Scores, find_scores
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # earlier ones broadcast by other rules, and default to training mode
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_WINDOWS = ("Conv", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _READS_NO_VALUES = {("Shape", 0), ("Size", 0), ("CastLike", 1)}  # operators, and which input
 
 
@@ -45,8 +46,8 @@ def read_onnx(path: Path) -> Network:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if scores.classes not in ([], list(range(net.outputs))):
-        message = f"{path}: its label is left out, and its outputs are the classes {scores.classes}"
-        warnings.warn(message, stacklevel=4)
+        message = f"its label is left out, and its outputs are the classes {scores.classes}"
+        warnings.warn(f"{path}: {message}: name the data's classes in that order", stacklevel=4)
     return net
 
 
@@ -63,9 +64,10 @@ class _Walk:
         self._stand_ins: dict[str, NDArray[Any]] = {}
         inputs = [value for value in graph.input if value.name not in constants]
         if len(inputs) != 1:
-            raise InputError(f"it has {len(inputs)} inputs: only a model with one is supported")
+            names = one_line([value.name for value in inputs])
+            raise InputError(f"it has the inputs {names}: only a model with one is supported")
         chain = _start(inputs[0], self._budget)
-        has_windows = any(node.op_type.endswith(("Conv", "Pool")) for node in self._nodes.values())
+        has_windows = any(node.op_type in _WINDOWS for node in self._nodes.values())
         if len(chain.shape) == 3 and has_windows:  # a sequence, where otherwise it is a vector
             chain.hold(chain.example_shape())
         self._define(inputs[0].name, chain)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto
 
 from ibpbench.errors import InputError
+from ibpbench.suite.formats.onnx.node import one_line
 
 _KEEP_SCORES = ("Identity", "ZipMap")  # the second only pairs each score with its class
 _KEEP_ORDER = (*_KEEP_SCORES, "Softmax", "LogSoftmax")
@@ -44,7 +45,7 @@ def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Sco
                 classes = np.ravel(constants.get(makers[step].input[0], [])).tolist()
     if len(names) != 1:
         raise InputError(
-            f"it has {len(names)} outputs: only scores, and their label, are supported"
+            f"it has the outputs {one_line(names)}: only scores, and their ArgMax, are supported"
         )
     tensor = _trace(makers, names[0], _KEEP_SCORES)[-1]
     logit = _logit_of_pair(makers, tensor, constants)

@@ -163,10 +163,10 @@ def _same_padding(node: Node, window: Window, more_before: bool) -> Borders:
     """The padding that divides each side by its stride, rounding up."""
     axes = zip(_sides(node.chain), window.reach, window.stride, strict=True)
     needed = [reach - 1 - (side - 1) % step for side, reach, step in axes]
-    # With this many values to spare, onnxruntime crops the image, which no padding does.
-    if min(needed) < (-2 if node.operator == "Conv" else -1):
+    # With this many values to spare, a runtime that centres its windows crops the image.
+    if min(needed) + more_before < (-2 if node.operator == "Conv" else -1):
         message = f"a {node.operator} has auto_pad and a stride far past its window"
-        warnings.warn(f"{message}: it is read as unpadded, unlike in onnxruntime", stacklevel=1)
+        warnings.warn(f"{message}: it is read as unpadded, but runtimes differ", stacklevel=1)
     totals = [max(0, total) for total in needed]
     return tuple(((total + more_before) // 2, (total + 1 - more_before) // 2) for total in totals)
 

@@ -66,6 +66,7 @@ ACCEPTED = {
     "negative scale": (IMAGE, [step("Sub", draw(1), ...), step("Div", np.float32(-3))]),
     "batch norm": (IMAGE, [step("Conv", draw(2, 2, 1, 1)), batch_norm([2, 0.5], epsilon=0.1)]),
     "batch norm of any sign": (VECTOR, [step("Relu"), batch_norm([2, -1, 0, 1])]),
+    "batch norm of rows": (IMAGE, [step("Reshape", [-1, 3]), batch_norm([2, -1, 3])]),
     "same": (IMAGE, [step("Conv", draw(2, 2, 4, 3), auto_pad="SAME_UPPER", strides=[2, 1])]),
     "valid": (IMAGE, [step("MaxPool", kernel_shape=[3, 2], auto_pad="VALID")]),
     "idle ceil": (IMAGE, [step("AveragePool", kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)]),
@@ -168,7 +169,7 @@ def test_classes_that_are_not_positions_are_named(path):
 
 def test_same_padding_never_crops(path):
     write(path, (1, 1, 4, 4), [step("Conv", np.ones((1, 1, 1, 1), "f"), **SAME, strides=[4, 4])])
-    with pytest.warns(UserWarning, match="unlike in onnxruntime"):
+    with pytest.warns(UserWarning, match="runtimes differ"):
         net = load_model(path)
     assert outputs(net, np.arange(1, 17)).tolist() == [[1]]
 
@@ -248,9 +249,18 @@ def test_the_rest_is_refused_by_name(shape, steps, message, path):
 
 def test_only_a_label_of_the_scores_is_dropped(path):
     steps = [step("Relu"), step("Gemm", draw(4, 2)), node("ArgMax", "t0", axis=1)]
-    for names, message in (["t0", "t1"], "2 outputs"), (["t1", "t2"], "not the ArgMax"):
+    for names, message in (["t0", "t1"], "outputs ..t0., .t1"), (["t1", "t2"], "not the ArgMax"):
         write(path, VECTOR, steps, outputs=names)
         with pytest.raises(InputError, match=message):
+            load_model(path)
+
+
+def test_names_that_are_no_text_stay_on_one_line(path):
+    write(path, (1, 2, 3), [step("Relu")])
+    whole = path.read_bytes()
+    for name in b"R\xff\xfeu", b"Re\nu":
+        path.write_bytes(whole.replace(b"Relu", name))
+        with pytest.raises(InputError, match=r"\A.*node 0 .* is not supported.*\Z"):
             load_model(path)
 
 
