@@ -57,7 +57,7 @@ def _object(run: RunRecord) -> dict[str, Any]:
         "step_error": measures.step_error(run),
         "tol_missed": measures.missed_tol(run) if flow else None,
         "reason": run.reason,
-        **{name: value for name, value in settings.items() if name not in (*_FIRST, "bound")},
+        **{name: value for name, value in settings.items() if name not in _FIRST},
         "data": run.data.name,
         "data_digest": run.data.digest,
         "classes": run.data.classes,

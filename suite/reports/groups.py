@@ -21,7 +21,7 @@ from ibpbench.suite.reports.settings import (
 from ibpbench.suite.runs.record import RunRecord
 
 # How a network was scored, or what its file was called, has no bearing on what it is.
-_APART = ("backend", "seed", "dtype", "device", "eval_eps", "attack", "bound", "model_file")
+_APART = ("backend", "seed", "dtype", "device", "eval_eps", "attack", "model_file")
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
