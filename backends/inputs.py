@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ibpbench.backends.layers import Array, Shape
 from ibpbench.backends.networks import Net
@@ -26,9 +26,11 @@ class Inputs:
     def is_bytes(self) -> bool:
         return self.stored.dtype == np.uint8
 
-    def floats(self) -> NDArray[Any]:
-        """The values. Bytes take eight times the memory as floats."""
-        return self.stored / self.divisor if self.is_bytes else self.stored
+    def floats(self, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+        """The values. Bytes are divided in float64 and rounded to `dtype`, with no copy between."""
+        if not self.is_bytes:
+            return self.stored
+        return np.divide(self.stored, self.divisor, np.empty_like(self.stored, dtype), dtype=float)
 
     def extremes(self) -> NDArray[Any]:
         """The least and the greatest value."""

@@ -84,7 +84,9 @@ class LayeredBounder:
         return tuple(np.array(self.runtime.get(array), order="C") for array in arrays)
 
     def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
-        return Examples(self.runtime.put(self.shaped(x.floats())), self.runtime.put(labels))
+        return Examples(
+            self.runtime.put(self.shaped(x.floats(self.runtime.dtype))), self.runtime.put(labels)
+        )
 
     def outputs(self, x: NDArray[Any]) -> NDArray[Any]:
         """(n, outputs): the forward pass on `x` (n, d)."""

@@ -127,7 +127,7 @@ class TwoLayerModel:
         return (w,)
 
     def examples(self, x: Inputs, labels: NDArray[np.int64]) -> Examples:
-        used = Inputs(x.stored[:, self._features], x.divisor).floats()
+        used = Inputs(x.stored[:, self._features], x.divisor).floats(self._runtime.dtype)
         return Examples(self._runtime.put(used), self._runtime.put(1.0 - 2 * labels))
 
     def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:

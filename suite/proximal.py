@@ -1,39 +1,47 @@
 """The gradient flow's scheme: W ← soft_threshold(W + h b, h μ), with a fixed step h."""
 
 import math
+from functools import reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.interface import Backend
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.evaluation import labels_for
+from ibpbench.suite.evaluation import inputs_of, labels_for
 
 _EXTREME = 1e100
+_ROWS_AT_A_TIME = 4096
 
 
-def stable_step(x: NDArray[np.float64], eps: float) -> float:
+def stable_step(x: Inputs, eps: float) -> float:
     """A step at which the scheme is stable on the examples `x` (n, d), whatever the weights.
 
     Between kinks the loss has curvature at most λ_max(H) / 4, and an explicit step is stable up to
     2 / curvature. Each neuron's gradients are rows of ±X, shifted by ε sign(w) or zeroed, so
     λ_max(H) ≤ (‖X‖₂ + ε √(nd))².
     """
-    if (size := max(eps, x.max(), -x.min())) >= _EXTREME:
+    if (size := max(eps, *np.abs(x.extremes()))) >= _EXTREME:
         raise InputError(f"the flow overflows at values near {size:g}: rescale the data and eps")
-    products = x.T @ x if x.shape[1] < len(x) else x @ x.T
-    bound = (math.sqrt(np.linalg.eigvalsh(products)[-1]) + eps * math.sqrt(x.size)) ** 2
+    # ‖X‖₂ is that of the transpose. Bytes become floats one block of the longer side at a time.
+    tall = Inputs(max(x.stored, x.stored.T, key=len), x.divisor)
+    parts = (tall.block(rows).floats() for rows in blocks(len(tall.stored), _ROWS_AT_A_TIME))
+    products = reduce(np.add, (part.T @ part for part in parts))
+    bound = (math.sqrt(np.linalg.eigvalsh(products)[-1]) + eps * math.sqrt(x.stored.size)) ** 2
     return 8 / bound if bound else math.inf
 
 
 def flow_trainer(net: Net, data: Dataset, backend: Backend, *, plain: bool = False) -> Trainer:
     """A copy of `net` on the device, ready for `flow_steps`."""
-    return Trainer(backend, net, data.x, labels_for(net, data), Optimizer("proximal"), plain=plain)
+    return Trainer(
+        backend, net, inputs_of(data), labels_for(net, data), Optimizer("proximal"), plain=plain
+    )
 
 
 def flow_steps(count: int, step: float, eps: float, examples: int) -> Steps:

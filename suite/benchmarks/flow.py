@@ -22,13 +22,14 @@ class Flow(Once):
 
         from ibpbench.backends.networks import TwoLayerNet
         from ibpbench.datasets.load import load_dataset
+        from ibpbench.suite.evaluation import inputs_of
         from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
         from ibpbench.suite.training.flow import FlowRecipe, integrate
 
         data = load_dataset("mnist-2v5", limit=EXAMPLES)
         net = TwoLayerNet.random(width, data.x.shape[1])
         self.trainer = flow_trainer(net, data, backend)
-        self.steps = flow_steps(STEPS, stable_step(data.x, eps), eps, EXAMPLES)
+        self.steps = flow_steps(STEPS, stable_step(inputs_of(data), eps), eps, EXAMPLES)
         self.trainer.compile(self.steps)
         recipe = FlowRecipe(eps=eps, time=8, evaluations=160, stop_early=True)
         self.integrate = partial(integrate, net, data, recipe, backend=backend)

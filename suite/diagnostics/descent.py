@@ -9,7 +9,7 @@ from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.suite.evaluation import mean_loss
+from ibpbench.suite.evaluation import inputs_of, mean_loss
 from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
 
 _WINDOW = 2  # steps, over a kink and back. In a longer window the rate itself would fall
@@ -31,7 +31,7 @@ def descent_rates(
     change the size of its chatter, and the loss with it.
     """
     if step is None:
-        step = _SHARE_OF_STABLE * min(stable_step(data.x, eps), 1.0)
+        step = _SHARE_OF_STABLE * min(stable_step(inputs_of(data), eps), 1.0)
     precise = get_backend(backend.name, backend.device, "float64")
     trainer = flow_trainer(net, data, precise, plain=True)  # so few steps would not repay a graph
     before = trainer.margins([eps])[0]

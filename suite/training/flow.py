@@ -14,7 +14,7 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import Instruments, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.evaluation import check_data
+from ibpbench.suite.evaluation import check_data, inputs_of
 from ibpbench.suite.proximal import stable_step
 from ibpbench.suite.training.recipe import setting
 from ibpbench.suite.training.run import Run
@@ -111,7 +111,7 @@ def integrate(
     """`gradient_flow` from a recipe. `progress(time, step)` goes back to 0 at each halving."""
     check_data(net, data)
     check_backend(backend)
-    grid = Grid.within(stable_step(data.x, recipe.eps), recipe.time, recipe.evaluations)
+    grid = Grid.within(stable_step(inputs_of(data), recipe.eps), recipe.time, recipe.evaluations)
     start = partial(Trajectory, net, data, recipe.eps, backend=backend)
     fine = start(grid, plain=recipe.plain)
     fallback = fine.fallback

@@ -4,12 +4,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic
 from ibpbench.errors import InputError
+from ibpbench.suite.evaluation import inputs_of
 from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
 from ibpbench.suite.training.flow import FlowRecipe, ToleranceWarning, gradient_flow, integrate
 from ibpbench.suite.training.trajectory import Grid
@@ -83,7 +85,7 @@ def test_the_first_step_is_stable(eps):
     all_active = TwoLayerNet(np.ones((4, 8)), -np.ones(4))  # the worst case, for labels of +1
     gram = REFERENCE.gram(all_active, DATA.x, np.ones(len(DATA)), eps=eps)
     curvature = np.linalg.eigvalsh(gram)[-1] / 4
-    assert 1.9 < stable_step(DATA.x, eps) * curvature <= 2 + 1e-12
+    assert 1.9 < stable_step(inputs_of(DATA), eps) * curvature <= 2 + 1e-12
 
 
 @pytest.mark.parametrize("tol", [2e-2, 2e-3])
@@ -191,3 +193,10 @@ def test_a_wrong_setting_is_named(wrong):
 def test_what_has_no_flow_is_refused(net, data, cause):
     with pytest.raises(InputError, match=cause):
         gradient_flow(net, data, backend=REFERENCE)
+
+
+@pytest.mark.parametrize("shape", [(9000, 3), (3, 9000)])
+def test_the_stable_step_of_bytes_is_that_of_their_values(shape):
+    stored = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    expected = 8 / np.linalg.norm(stored / 255, 2) ** 2
+    assert stable_step(Inputs(stored, 255), 0) == pytest.approx(expected, rel=1e-12)
