@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ibpbench.backends.bounds.propagation import BOUNDS
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.data_options import add_data_options
 from ibpbench.suite.cli.objective_flag import number, objective_tables
@@ -100,6 +101,11 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
         help="score every run at these radii too (default: all the sweep's own)",
     )
     add("--attack", action=switch, help="add PGD's error on the held-out examples")
+    add(
+        "--bound",
+        metavar="NAME",
+        help=f"what certifies the held-out examples, beside IBP: {', '.join(BOUNDS)}",
+    )
     add(
         "--validation",
         type=int,

@@ -29,7 +29,7 @@ class SweepData:
         return self.splits.get("validation", self.splits.get("test"))
 
     @property
-    def attacked_split(self) -> str:
+    def judged_split(self) -> str:
         """The held-out split, or the training split if there is no other."""
         return list(self.splits)[-1]
 

@@ -154,5 +154,5 @@ def _total(count: int, times: list[float | None]) -> str:
     return (
         f"Runs: {count}, of which {len(times)} to train. Time, one run after another: {total}.\n"
         "Times are estimates, scaled up from a brief measurement on this machine. They leave out\n"
-        "compilation, saving, diagnostics and the attack, and count a resumed run in full."
+        "compilation, saving, diagnostics, the attack and --bound, and count a resumed run in full."
     )

@@ -39,7 +39,11 @@ def plan_jobs(
         specs = pool.ask(settle_devices, specs)
     options = experiment.options
     own_radii = tuple(sorted({spec.recipe.eps for spec in specs} - {0}))
-    scoring = Scoring(options.get("eval_eps", own_radii), options.get("attack", False))
+    scoring = Scoring(
+        options.get("eval_eps", own_radii),
+        options.get("attack", False),
+        options.get("bound", "ibp"),
+    )
     saving = {n: options[n] for n in ("keep_weights", "checkpoint_seconds") if n in options}
     by_key = {spec.key(data.summary.digest): spec for spec in specs}
     return [Job(key, spec, scoring, **saving) for key, spec in by_key.items()]

@@ -1,13 +1,22 @@
 """Judging a trained network on each split, at its own radius and at the sweep's common ones."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
+from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
 from ibpbench.suite.evaluation import error_rate, inputs_of, labels_for, mean_loss
 from ibpbench.suite.runs.record import RunRecord, Score
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
+
+_ATTACKED_AT_A_TIME = 2**23  # values, which the attack holds as float64 several times over
+
+_Part: TypeAlias = tuple[str, Bound]  # a split, and what certifies it
 
 
 @dataclass(frozen=True)
@@ -16,23 +25,24 @@ class Scoring:
 
     radii: tuple[float, ...]
     attack: bool
+    bound: Bound = "ibp"  # scores the judged split, beside IBP
 
     def is_met_by(self, record: RunRecord, data: SweepData) -> bool:
         """Whether `record` has every score that is asked for."""
-        unscored = any(self._unscored(record, split) for split in data.splits)
+        unscored = any(self._unscored(record, *part) for part in self._parts(data))
         return not unscored and not any(self._unattacked(record, s, data) for s in record.scores)
 
     def complete(self, record: RunRecord, net: Net, spec: RunSpec, station: Station) -> RunRecord:
         """`record` with the scores of `net` that it lacks. Those that it has stay as they are."""
         scores = list(record.scores)
-        for split in station.data.splits:
-            if radii := self._unscored(record, split):
-                scores += _bound(net, split, radii, spec, station)
+        for part in self._parts(station.data):
+            if radii := self._unscored(record, *part):
+                scores += _bound(net, part, radii, spec, station)
         for index, score in enumerate(scores):
             if self._unattacked(record, score, station.data):
                 scores[index] = _attack(net, score, spec, station)
         order = list(station.data.splits)
-        scores.sort(key=lambda score: (order.index(score.split), score.eps))
+        scores.sort(key=lambda score: (order.index(score.split), score.eps, score.bound != "ibp"))
         asked = {
             "eval_eps": sorted({*record.settings["eval_eps"], *self.radii}),
             "attack": record.settings["attack"] or self.attack,
@@ -44,7 +54,7 @@ class Scoring:
         scores = [
             score if self.attack else replace(score, attack_error=None)
             for score in record.scores
-            if score.eps in self._radii_of(record)
+            if score.eps in self._radii_of(record) and score.bound in ("ibp", self.bound)
         ]
         asked = {"eval_eps": list(self.radii), "attack": self.attack}
         return replace(record, settings=record.settings | asked, scores=scores)
@@ -52,25 +62,37 @@ class Scoring:
     def _radii_of(self, record: RunRecord) -> set[float]:
         return {record.settings["eps"], *self.radii}
 
-    def _unscored(self, record: RunRecord, split: str) -> list[float]:
-        return sorted(self._radii_of(record) - {s.eps for s in record.scores if s.split == split})
+    def _parts(self, data: SweepData) -> set[_Part]:
+        return {(data.judged_split, self.bound), *((split, "ibp") for split in data.splits)}
+
+    def _unscored(self, record: RunRecord, split: str, bound: Bound) -> list[float]:
+        scored = {s.eps for s in record.scores if (s.split, s.bound) == (split, bound)}
+        return sorted(self._radii_of(record) - scored)
 
     def _unattacked(self, record: RunRecord, score: Score, data: SweepData) -> bool:
-        wanted = score.split == data.attacked_split and score.eps in self._radii_of(record)
+        """The attack's error does not depend on the bound, so IBP's score holds it."""
+        wanted = (score.split, score.bound) == (data.judged_split, "ibp")
+        wanted = wanted and score.eps in self._radii_of(record)
         return self.attack and wanted and score.attack_error is None and record.status != "diverged"
 
 
 def _bound(
-    net: Net, split: str, radii: list[float], spec: RunSpec, station: Station
+    net: Net, part: _Part, radii: list[float], spec: RunSpec, station: Station
 ) -> list[Score]:
-    data, with_zero = station.data.splits[split], sorted({0.0, *radii})
-    margins = station.backend(spec).rival_margins(
-        net, inputs_of(data), labels_for(net, data), radii=with_zero, clip=spec.clip
+    split, bound = part
+    data, backend = station.data.splits[split], station.backend(spec)
+    margins_at = partial(
+        backend.rival_margins, net, inputs_of(data), labels_for(net, data), clip=spec.clip
     )
+    # At radius 0 every bound is exact, and IBP is the cheapest.
+    by_ibp = sorted({0.0, *radii}) if bound == "ibp" else [0.0]
+    margins = dict(zip(by_ibp, margins_at(radii=by_ibp), strict=True))
+    if others := [eps for eps in radii if eps not in margins]:
+        margins |= zip(others, margins_at(radii=others, bound=bound), strict=True)
+    clean = error_rate(margins[0.0])
     return [
-        Score(split, eps, error_rate(margins[0]), error_rate(robust), mean_loss(robust))
-        for eps, robust in zip(with_zero, margins, strict=True)
-        if eps in radii
+        Score(split, eps, clean, error_rate(margins[eps]), mean_loss(margins[eps]), bound=bound)
+        for eps in radii
     ]
 
 
@@ -80,5 +102,9 @@ def _attack(net: Net, score: Score, spec: RunSpec, station: Station) -> Score:
     from ibpbench.suite.certification.attack import attack_error
 
     data, backend = station.data.splits[score.split], station.backend(spec)
-    error = attack_error(net, data, eps=score.eps, clip=spec.clip, backend=backend, seed=spec.seed)
-    return replace(score, attack_error=error)
+    attack = partial(
+        attack_error, net, eps=score.eps, clip=spec.clip, backend=backend, seed=spec.seed
+    )
+    spans = blocks(len(data), max(1, _ATTACKED_AT_A_TIME // math.prod(data.shape)))
+    broken = sum(round(attack(part) * len(part)) for part in map(data.take, spans))
+    return replace(score, attack_error=broken / len(data))

@@ -5,10 +5,11 @@ from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
+from ibpbench.backends.bounds.propagation import BOUNDS
 from ibpbench.backends.registry import BACKENDS
 from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import InputError
+from ibpbench.errors import InputError, require_known
 from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
@@ -149,6 +150,11 @@ def _radii(name: str, given: Any) -> tuple[float, ...]:
     return tuple(sorted({non_negative(name, value) for value in values}))
 
 
+def _bound(name: str, given: Any) -> Any:
+    require_known(name, given, BOUNDS)
+    return given
+
+
 # The settings that hold for a whole sweep, each with its check.
 OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "data": _typed((str, Dataset), "a name or a path in quotes"),
@@ -159,6 +165,7 @@ OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "validation": lambda name, value: whole_number(name, value, minimum=0),
     "eval_eps": _radii,
     "attack": _typed(bool, "true or false"),
+    "bound": _bound,
     "keep_weights": _typed(bool, "true or false"),
     "checkpoint_seconds": non_negative,
 }

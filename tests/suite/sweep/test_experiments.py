@@ -139,6 +139,7 @@ def test_a_flag_may_change_the_method_of_a_file():
         ("depth = 2", "depth is a setting of the model 'mlp'"),
         ("diagnostic_examples = 2", "a setting of runs with diagnostics"),
         ('attack = "yes"', "attack must be true or false"),
+        ('bound = ["ibp", "crown-ibp"]', "unknown bound"),
         ("data = 3", "data must be a name or a path"),
         ('model = [{type = "avgpool", kernel = 2026-01-01}]', "a date or a time"),
         pytest.param("eps = 0".encode("utf-16"), "save it as UTF-8", id="utf-16"),

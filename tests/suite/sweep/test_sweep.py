@@ -1,5 +1,6 @@
 """Whole sweeps: what they compute, what they skip and what they refuse."""
 
+import json
 import os
 import re
 import tracemalloc
@@ -222,6 +223,29 @@ def test_a_new_radius_or_the_attack_scores_the_saved_weights(out, forbid_trainin
     assert sweep(f"{TINY} --eps 0.01", out).out == first.out
 
 
+def test_another_bound_scores_the_held_out_split_beside_ibp(out, forbid_training):
+    flags = f"{TINY} --backend torch --dtype float64 --model mlp --lr 0.1 --eps 0.05 --attack"
+    first = sweep(flags, out)
+    (before,) = read_records(out)
+    forbid_training()
+    status, printed, _ = sweep(f"{flags} --bound crown-ibp", out)
+    assert status == 0
+    assert "CROWN-IBP-certified" in printed
+    (after,) = read_records(out)
+    *kept, added = after.scores
+    assert kept == before.scores
+    assert (added.split, added.eps, added.bound) == ("test", 0.05, "crown-ibp")
+    net = load_model(*finals(out))
+    margins = NUMPY.margins(net, TEST.x, TEST.labels, eps=0.05, bound="crown-ibp")
+    assert added.certified_error == np.mean(margins <= 0)
+    assert added.loss == pytest.approx(np.log1p(np.exp(-margins)).mean(), rel=1e-12)
+    assert added.loss < kept[-1].loss
+    assert added.clean_error == kept[-1].clean_error
+    assert json.loads(results(out)[0].read_text())["format"] == 2
+    assert "to be scored" not in sweep(f"{flags} --bound crown-ibp", out).err
+    assert sweep(flags, out).out == first.out
+
+
 def test_without_weights_a_run_stays_finished_and_its_missing_scores_are_named(
     out, forbid_training
 ):
@@ -281,6 +305,7 @@ def test_a_failed_run_keeps_its_reason_and_is_tried_again(out, monkeypatch):
         ("--tf32", "tf32 needs float32 on a GPU"),
         ("--clip 0.4 0.5", "outside the clip range"),
         ("--clip 0 1 --diagnostics descent", "the diagnostic 'descent' needs"),
+        ("--bound crown_ibp", "did you mean 'crown-ibp'"),
         ("--eps 0,01", "eps must be a finite number"),
         ("--tol 0.1", "tol is a setting of the method 'flow'"),
         ("--seeds 0 1 2", "list the seeds themselves as seed"),
