@@ -1,20 +1,30 @@
 """Trying a GPU's fast path against the plain one, before a run relies on it."""
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.optimizers import State, arrays_in, map_arrays
+from ibpbench.backends.optimizers import Optimizer, State, arrays_in, map_arrays
 from ibpbench.backends.seam import Loop, Runtime
 
 _TRIAL_STEPS = 3
 
 # The two paths may differ by this share of what the steps change. Both are sums of magnitudes, so
-# the few weights that a rounding error sends across a kink, or that Adam moves by noise, count for
-# little.
+# the few weights that a rounding error sends across a kink count for little.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "tf32": 3e-2}
+# In float32, Adam moves a weight as far for a gradient of mere rounding errors as for a real one,
+# and IBP makes many such. They count for nothing themselves, but they change the next steps.
+_ADAM_IN_FLOAT32 = 3e-2
+
+# An attack follows the signs of gradients, so one rounding error can change a whole example. A
+# larger difference is therefore held against what a nudge to the weights does to the plain path.
+_NUDGE = 0.01  # of the tolerance: in float32, about a hundred rounding errors
+_NUDGES_EXCUSED = 2
+_MOST_EXCUSED = 0.25  # of the change: past this, a fault could not be told from chance
 
 
 class FallbackWarning(RuntimeWarning):
@@ -27,58 +37,92 @@ def copy_to_host(runtime: Runtime, state: State) -> State:
 
 
 class Trial:
-    """Takes steps from `state` in its own memory, and then gives it back as it was."""
+    """Takes a few of a call's steps in the memory of `state`, and then gives it back as it was."""
 
-    def __init__(self, runtime: Runtime, state: State, *, tf32: bool) -> None:
-        self._runtime, self._state = runtime, state
+    def __init__(
+        self,
+        runtime: Runtime,
+        state: State,
+        optimizer: Optimizer,
+        rows: NDArray[np.int64] | None,
+        settings: NDArray[np.float64],
+        *,
+        tf32: bool,
+    ) -> None:
+        self._runtime, self._state, self._optimizer = runtime, state, optimizer
+        self._rows, self._settings = rows, settings
         self._start = copy_to_host(runtime, state)
         self._tolerance = _TOLERANCES["tf32" if tf32 else runtime.dtype.name]
+        self._nudge = _NUDGE * self._tolerance
+        if optimizer.name == "adam" and runtime.dtype == np.float32:
+            self._tolerance = _ADAM_IN_FLOAT32
+        # The first steps of a ramp have almost no ε, so the trial's are spread over the call.
+        self._few = np.linspace(0, len(settings) - 1, min(len(settings), _TRIAL_STEPS)).astype(int)
 
     def restored(self) -> State:
         """The state before the trial."""
         self._state = map_arrays(self._runtime.refill, self._state, self._start)
         return self._state
 
-    def fault(
-        self, fast: Loop, plain: Loop, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
-    ) -> str | None:
-        """Why `fast` cannot take these steps in place of `plain`, or None if it can."""
-        # The first steps of a ramp have almost no ε, so the trial's are spread over the call.
-        few = np.linspace(0, len(settings) - 1, min(len(settings), _TRIAL_STEPS)).astype(int)
-        expected = copy_to_host(self._runtime, self._after(plain, rows, settings, few))
+    @np.errstate(over="ignore", invalid="ignore")
+    def fault(self, fast: Loop, plain: Loop) -> str | None:
+        """Why `fast` cannot take the steps in place of `plain`, or None if it can."""
+        get = self._runtime.get
+        expected = copy_to_host(self._runtime, self._after(plain, self.restored(), self._few))
+        sizes = partial(self._sizes, expected)
         try:
-            warm_up = slice(fast.warm_up_steps)
-            self._runtime.wait(self._after(fast, rows, settings, warm_up).params)
-            found = self._after(fast, rows, settings, few)
-            wrong = [
-                name
-                for name, *parts in zip(State._fields, found, expected, self._start, strict=True)
-                if not self._agree(*map(arrays_in, parts))
-            ]
+            self._runtime.wait(self._after(fast, self.restored(), slice(fast.warm_up_steps)).params)
+            found = arrays_in(self._after(fast, self.restored(), self._few))
+            if not _are_finite(arrays_in(expected)):  # the run diverges, and must on both paths
+                return "only the plain path diverged" if _are_finite(map(get, found)) else None
+            gaps = sizes(map(np.subtract, map(get, found), arrays_in(expected)))
         except Exception as error:  # compilers and drivers have no class of error in common
             return f"it raised {type(error).__name__}: {_first_line(error)}"
+        del found
+        changes = sizes(map(np.subtract, arrays_in(expected), arrays_in(self._start)))
+        rounding = _TRIAL_STEPS * np.finfo(self._runtime.dtype).eps * sizes(arrays_in(self._start))
+        allowed = self._tolerance * changes + rounding
+        if not (gaps <= allowed).all():
+            chance = np.fmax(*(self._nudged_gaps(plain, expected, sign) for sign in (1, -1)))
+            allowed += np.minimum(_NUDGES_EXCUSED * chance, _MOST_EXCUSED * changes)
+        wrong = [name for name, ok in zip(State._fields, gaps <= allowed, strict=True) if not ok]
         return f"its {' and '.join(wrong)} differ from the plain path's" if wrong else None
 
-    def _after(
-        self, loop: Loop, rows: NDArray[np.int64] | None, settings: NDArray[np.float64], steps: Any
-    ) -> State:
-        return loop(self.restored(), None if rows is None else rows[steps], settings[steps])
+    def _after(self, loop: Loop, state: State, steps: Any) -> State:
+        return loop(state, None if self._rows is None else self._rows[steps], self._settings[steps])
 
-    def _agree(
-        self, found: list[Any], expected: list[NDArray[Any]], start: list[NDArray[Any]]
-    ) -> bool:
-        with np.errstate(over="ignore", invalid="ignore"):
-            gap = sum(map(_distance, map(self._runtime.get, found), expected))
-            change = sum(map(_distance, expected, start))
-            size = sum(map(partial(_distance, 0.0), start))
-        if not np.isfinite(change):  # the run diverges, and must do so on both paths
-            return not all(np.isfinite(self._runtime.get(array)).all() for array in found)
-        rounding = _TRIAL_STEPS * float(np.finfo(self._runtime.dtype).eps) * size
-        return gap <= self._tolerance * change + rounding
+    def _nudged_gaps(self, plain: Loop, expected: State, sign: int) -> NDArray[np.float64]:
+        """How differently `plain` steps from nudged weights. One `sign` crosses any near kink."""
+
+        def nudge(weights: NDArray[Any]) -> NDArray[Any]:
+            directions = 2 * np.random.default_rng(0).integers(0, 2, weights.shape, np.int8) - 1
+            return sign * self._nudge * weights * directions
+
+        start, state = self._start.params, self.restored()
+        nudged = (weights + nudge(weights) for weights in start)
+        self._state = state._replace(params=list(map(self._runtime.refill, state.params, nudged)))
+        after = self._after(plain, self._state, self._few)
+        params = map(np.subtract, map(self._runtime.get, after.params), map(nudge, start))
+        found = chain(params, map(self._runtime.get, arrays_in(after._replace(params=[]))))
+        return self._sizes(expected, map(np.subtract, found, arrays_in(expected)))
+
+    def _sizes(self, expected: State, arrays: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+        """For each field of a state, whose `arrays` come one at a time, the sum of magnitudes.
+
+        Adam's weights count in proportion to the size of their `expected` gradients.
+        """
+        magnitudes = map(np.abs, arrays)
+        totals = [0.0] * len(expected)
+        for field, part in enumerate(expected):
+            for index, array in enumerate(islice(magnitudes, len(arrays_in(part)))):
+                if part is expected.params and self._optimizer.name == "adam":
+                    array *= np.sqrt(expected.moments[1][index])
+                totals[field] += array.sum(dtype=np.float64)
+        return np.array(totals)
 
 
-def _distance(first: Any, second: NDArray[Any]) -> float:
-    return float(np.abs(first - second).sum(dtype=np.float64))
+def _are_finite(arrays: Iterable[NDArray[Any]]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
 
 
 def _first_line(error: Exception) -> str:

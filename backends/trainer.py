@@ -149,8 +149,8 @@ class Trainer:
     ) -> Loop | None:
         """The GPU's own loop, compiled and tried; or None, after falling back."""
         fast, plain = self._new_loop(kind, plain=False), self._new_loop(kind, plain=True)
-        trial = Trial(self._runtime, self._state, tf32=self._tf32)
-        self.fallback = trial.fault(fast, plain, rows, settings)
+        trial = Trial(self._runtime, self._state, self._optimizer, rows, settings, tf32=self._tf32)
+        self.fallback = trial.fault(fast, plain)
         self._adopt(trial.restored())
         if self.fallback is None:
             return fast

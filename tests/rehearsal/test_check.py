@@ -54,8 +54,8 @@ def card(monkeypatch):
     """JAX's loop skips its trial, which would compile each step twice and is no stricter."""
     fault = Trial.fault
 
-    def fault_of_a_graph(trial, fast, *others):
-        return None if isinstance(fast, ScanLoop) else fault(trial, fast, *others)
+    def fault_of_a_graph(trial, fast, plain):
+        return None if isinstance(fast, ScanLoop) else fault(trial, fast, plain)
 
     monkeypatch.setattr(Trial, "fault", fault_of_a_graph)
     with rehearsal():

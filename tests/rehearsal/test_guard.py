@@ -1,19 +1,23 @@
 """A fast path that is wrong, or does not compile, costs a warning and no digit."""
 
+import re
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import ibpbench as ib
-from ibpbench.backends.guard import FallbackWarning
+from ibpbench.backends.guard import FallbackWarning, Trial
 from ibpbench.backends.jax import two_layer as jax_two_layer
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.torch import loops, two_layer
 from ibpbench.backends.trainer import Trainer
+from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.check.compare import compare
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.training.loop import Training
@@ -23,6 +27,7 @@ from tests.rehearsal import graphs, rehearsal
 NET, X, Y = two_layer_case()
 DATA = ib.Dataset(X, Y)
 RECIPE = ib.Recipe(eps=0.01, epochs=2, batch_size=8, lr=0.5)
+ADAM, MOMENTUM = {"optimizer": "adam", "lr": 0.005}, {"momentum": 0.9, "lr": 0.01}
 
 
 @pytest.fixture
@@ -80,6 +85,68 @@ def test_a_kernel_that_only_rounds_differently_is_kept(card, monkeypatch):
     assert ib.train(NET, DATA, RECIPE, backend=card).fallback is None
 
 
+class OtherRounding(TorchDispatchMode):
+    """Products and convolutions as another algorithm would give them, to a unit or two."""
+
+    def __init__(self):
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        results = operation(*arguments, **options or {})
+        if re.search("mm|convolution", operation.name()):
+            return tree_map_only(torch.Tensor, self._rounded, results)
+        return results
+
+    def _rounded(self, tensor):
+        return tensor * (1 + 2e-7 * torch.randn(tensor.shape, generator=self._generator))
+
+
+def small_cnn_run(card, objective, rule, batch_norm):
+    data = ib.load_dataset("mnist-2v5").take(slice(96))
+    after = [{"type": "batchnorm"}] * batch_norm + [{"type": "relu"}]
+    conv = {"type": "conv", "channels": 8, "kernel": 3, "stride": 2}
+    dense = [{"type": "flatten"}, {"type": "dense", "units": 32}]
+    layers = [conv, *after, conv, *after, *dense, *after, {"type": "dense"}]
+    net = Architecture(layers, init="he").build(data.shape, 2, seed=1)
+    recipe = ib.Recipe(eps=0.1, clip=(0, 1), objective=objective, epochs=1, batch_size=32, **rule)
+    return ib.train(net, data, recipe, backend=card)
+
+
+@pytest.fixture
+def other_rounding(monkeypatch):
+    replay, rounding = graphs.Graph.replay, OtherRounding()
+
+    def rounded_replay(graph):
+        with rounding:
+            replay(graph)
+
+    monkeypatch.setattr(graphs.Graph, "replay", rounded_replay)
+
+
+@pytest.mark.parametrize(
+    ("objective", "rule", "batch_norm"),
+    [("ibp", ADAM, False), ("sabr", ADAM, True), ("pgd", MOMENTUM, True)],
+    ids=str,
+)
+def test_a_deep_network_that_only_rounds_differently_is_kept(
+    card, other_rounding, objective, rule, batch_norm
+):
+    assert small_cnn_run(card, objective, rule, batch_norm).fallback is None
+
+
+@pytest.mark.parametrize("rule", [ADAM, MOMENTUM], ids=str)
+def test_an_attack_does_not_excuse_lost_moments(card, other_rounding, lost_moments, rule):
+    with pytest.warns(FallbackWarning, match="moments"):
+        small_cnn_run(card, "sabr", rule, batch_norm=True)
+
+
+def test_no_sensitivity_excuses_a_graph_that_does_nothing(card, monkeypatch):
+    monkeypatch.setattr(graphs.Graph, "replay", lambda self: None)
+    monkeypatch.setattr(Trial, "_nudged_gaps", lambda *_: np.inf)
+    assert "params" in fallback_of(card)
+
+
 def test_wrong_products_on_jaxs_tensor_cores(card, monkeypatch):
     monkeypatch.setattr(jax_two_layer, "gated_sums_on_tensor_cores", lambda g, r: 1.01 * (g @ r))
     net, x, y = two_layer_case(width=5, dim=3)  # shapes that no other test has compiled
@@ -88,8 +155,8 @@ def test_wrong_products_on_jaxs_tensor_cores(card, monkeypatch):
         trainer.compile(Steps.constant(1, eps=0.01, lr=1))
 
 
-@pytest.mark.parametrize("rule", [{"optimizer": "adam"}, {"momentum": 0.9}], ids=str)
-def test_a_graph_that_works_on_other_moments_than_the_trainers(card, monkeypatch, rule):
+@pytest.fixture
+def lost_moments(monkeypatch):
     call, kept = loops.GraphLoop.__call__, []
 
     def losing_the_moments(self, state, rows, settings):
@@ -99,6 +166,10 @@ def test_a_graph_that_works_on_other_moments_than_the_trainers(card, monkeypatch
         return self._state
 
     monkeypatch.setattr(loops.GraphLoop, "__call__", losing_the_moments)
+
+
+@pytest.mark.parametrize("rule", [ADAM, MOMENTUM], ids=str)
+def test_a_graph_that_works_on_other_moments_than_the_trainers(card, lost_moments, rule):
     assert "moments differ" in fallback_of(card, replace(RECIPE, **rule))
 
 
