@@ -8,13 +8,20 @@ import pytest
 import torch
 
 import ibpbench as ib
+from ibpbench.backends import cards
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
+from ibpbench.suite.cli.main import main
+from ibpbench.suite.runs.store import read_records
 from tests.backends.cases import assert_close, retiled, two_layer_case
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    # The plain path would give the right numbers too.
+    pytest.mark.filterwarnings("error::ibpbench.backends.guard.FallbackWarning"),
+]
 each_framework = pytest.mark.parametrize("name", ["torch", "jax"])
 
 NET, X, Y = two_layer_case(width=300, dim=130, count=150)
@@ -32,9 +39,13 @@ def test_auto_picks_the_gpu(name):
 
 
 @each_framework
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-def test_captured_training_matches_the_reference(name, optimizer):
-    recipe = replace(RECIPE, optimizer=optimizer, kappa=0.5 * (optimizer == "adam"))
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"momentum": 0.9}, {"optimizer": "adam", "kappa": 0.5, "warmup": 1}, {"plain": True}],
+    ids=str,
+)
+def test_training_matches_the_reference(name, settings):
+    recipe = replace(RECIPE, **settings)
     run = ib.train(NET, DATA, recipe, backend=ib.get_backend(name, "cuda", "float64"))
     assert_close(run.net.w, reference_weights(recipe), 1e-9)
 
@@ -45,6 +56,40 @@ def test_fused_float32_steps_over_several_tiles_match_the_reference(name, monkey
     recipe = replace(RECIPE, epochs=1, lr=10, ramp=0.5)
     change = ib.train(NET, DATA, recipe, backend=backend).net.w - NET.w
     assert_close(change, reference_weights(recipe) - NET.w, 2e-5)
+
+
+@each_framework
+@pytest.mark.parametrize("objective", ["ibp", "sabr"])
+def test_a_float32_network_with_batch_norm_passes_its_trials(name, objective):
+    """Only a card shows how differently its two paths round."""
+    data = ib.load_dataset("mnist-2v5", limit=40)
+    recipe = ib.Recipe(
+        eps=0.1,
+        clip=(0, 1),
+        objective=objective,
+        optimizer="adam",
+        lr=5e-4,
+        epochs=1,
+        batch_size=16,
+    )
+    net = ib.build_network("cnn7", data, width=16)
+    assert ib.train(net, data, recipe, backend=ib.get_backend(name, "cuda")).fallback is None
+
+
+def test_the_driver_shows_the_cards_that_torch_does():
+    ib.get_backend("jax", "cuda")
+    assert cards.count() == torch.cuda.device_count()
+    free, total = cards.memory(0)
+    assert 0 < free <= total == torch.cuda.mem_get_info(0)[1]
+
+
+@each_framework
+def test_a_sweeps_workers_find_their_cards(name, tmp_path):
+    flags = "--device cuda --workers 2 --data synthetic --limit 16 --width 8 --epochs 1 --seeds 2"
+    assert main(["sweep", *flags.split(), "--backend", name, "--out", str(tmp_path)]) == 0
+    places = [run.environment for run in read_records(tmp_path)]
+    assert {place.device for place in places} == {"cuda:0", f"cuda:{1 % cards.count()}"}
+    assert [place.fallback for place in places] == [None, None]
 
 
 def test_the_triton_kernel_makes_each_term_exactly():
