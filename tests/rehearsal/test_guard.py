@@ -27,7 +27,7 @@ from tests.rehearsal import graphs, rehearsal
 NET, X, Y = two_layer_case()
 DATA = ib.Dataset(X, Y)
 RECIPE = ib.Recipe(eps=0.01, epochs=2, batch_size=8, lr=0.5)
-ADAM, MOMENTUM = {"optimizer": "adam", "lr": 0.005}, {"momentum": 0.9, "lr": 0.01}
+ADAM, MOMENTUM = {"optimizer": "adam", "lr": 0.02}, {"momentum": 0.9, "lr": 0.01}
 
 
 @pytest.fixture
