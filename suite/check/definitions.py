@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.head import head_of
 from ibpbench.backends.inputs import box_around
 from ibpbench.backends.layer_tree import leaves
 from ibpbench.backends.layers import (
@@ -25,7 +26,7 @@ from ibpbench.backends.layers import (
     ReLU,
     Residual,
 )
-from ibpbench.backends.numpy.layered import Kernels
+from ibpbench.backends.numpy.linear import least_values
 from ibpbench.backends.numpy.rules import Box, Floats, apply, forward, propagate, pull_back
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
@@ -38,7 +39,7 @@ _Attacking: TypeAlias = PGD | SABR | MtlIBP | TAPS
 def defined_loss(p: Problem, loss: Loss, progress: float, key: int) -> Callable[[Problem], float]:
     """`loss` on all of `p`, as a function of the same problem at nearby weights.
 
-    The network must have several outputs, and end in a dense layer.
+    The network must have several outputs, and end in a dense layer with a bias.
     """
     x = p.x.reshape(-1, *p.net.input_shape)
     box, start = box_around(x, p.eps, p.clip), _at_statistics_of(x, p.net.as_network().layers)
@@ -58,8 +59,8 @@ class _Batch:
     """The ε-boxes of examples with labels `y`, and the `layers` that attacks are made on."""
 
     def __init__(self, layers: Layers, box: Box, y: NDArray[np.int64], key: int) -> None:
-        self._layers, self._box, self._y, self._key = layers, box, y, key
-        identity = np.eye(len(forward(layers, box[0]).T))
+        self._layers, self._box, self._key = layers, box, key
+        identity = np.eye(len(head_of(layers).weight))
         # (n, rivals, classes): the weights that take the logits to each margin
         self._rows = np.stack([np.delete(identity[k] - identity, k, axis=0) for k in y])
 
@@ -71,7 +72,7 @@ class _Batch:
                 return self._crown_ibp(1 - progress + progress * method.beta_end)
             case PGD():
                 point = self._attacked(method)
-                return lambda layers: _mean_loss(self._bounds(layers, (point, point)))
+                return lambda layers: _mean_loss(_margins(layers, self._rows, point))
             case SABR():
                 lower, upper = self._box
                 width = method.shrink * (upper - lower)
@@ -87,11 +88,20 @@ class _Batch:
         raise AssertionError(f"{method} has no definition here")
 
     def _bounds(self, layers: Layers, box: Box) -> Floats:
-        return Kernels().margins(layers, *box, self._y)
+        """IBP's margins: each is least at a corner of the box that enters the last layer."""
+        lower, upper = propagate(layers[:-1], box)
+        head = head_of(layers)
+        weights = self._rows @ head.weight
+        corners = np.where(weights > 0, lower[:, None], upper[:, None])
+        return (weights * corners).sum(axis=2) + self._rows @ head.bias
 
     def _crown_ibp(self, beta: float) -> _Function:
+        count, rivals, classes = self._rows.shape
+        lower, upper = np.repeat(self._box, rivals, axis=1)
+        rows = self._rows.reshape(-1, classes)
+
         def loss(layers: Layers) -> float:
-            linear = Kernels("crown-ibp").margins(layers, *self._box, self._y)
+            linear = least_values(layers, (lower, upper), rows).reshape(count, rivals)
             return _mean_loss(beta * linear + (1 - beta) * self._bounds(layers, self._box))
 
         return loss
@@ -116,8 +126,9 @@ class _Batch:
             moved = z + (shares * (hidden(layers) - faces)).sum(axis=0)
             return _mean_loss(_margins(layers[split:], rows, moved).reshape(count, rivals))
 
-        value, scale = attacked(self._layers), method.gradient_scale
-        return lambda layers: scale * attacked(layers) * ibp(self._layers) + value * ibp(layers)
+        # The product rule, with the first factor's share scaled.
+        first, second = method.gradient_scale * ibp(self._layers), attacked(self._layers)
+        return lambda layers: first * attacked(layers) + second * ibp(layers)
 
 
 def _pgd(layers: Sequence[Layer], rows: Floats, box: Box, method: _Attacking, key: int) -> Floats:

@@ -1,7 +1,7 @@
 """Training steps by each objective, as a backend takes them and as their definitions give them."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,7 @@ class SingleStep:
         return differences(self.problem, loss_of)
 
 
+@cache
 def single_steps() -> dict[str, SingleStep]:
     """Each objective, and then the penalties on a network with batch norm."""
     cnn, residual = problems.tiny_cnn().first(8), problems.residual().first(8)

@@ -11,6 +11,8 @@ from ibpbench.backends.objectives import IBP, PGD, SABR, TAPS, Batch, CrownIBP, 
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS
 from ibpbench.backends.torch import ops
+from ibpbench.suite.check import problems
+from ibpbench.suite.check.objectives import SingleStep
 from ibpbench.suite.training.loop import Training
 from ibpbench.suite.training.schedule import epoch_steps
 from tests.backends import plain_objectives as plain
@@ -164,6 +166,20 @@ def test_the_warm_up_has_the_clean_loss_and_shis_penalty_at_a_tiny_radius(dtype,
     loss = step.loss_at(step.x, step.y) + 0.5 * step.shi_terms().sum()
     expected = recipe.lr * flat(torch.autograd.grad(loss, [*model.parameters()]))
     assert_close(flat(net.parameters) - flat(run.net.parameters), expected, tolerance)
+
+
+def test_taps_finds_its_hidden_box_behind_a_residual_block():
+    step = SingleStep(problems.residual().first(4), Loss(TAPS(steps=1)), progress=1.0)
+    assert_close(step.taken(TORCH), step.defined(ib.get_backend("numpy")), 1e-7)
+
+
+def test_ones_own_objective_is_called_in_the_warm_up_too():
+    def doubled(batch):
+        return 2 * batch.loss(batch.clean_margins)
+
+    net, warm_up = network_of(plain.small_cnn()), replace(STEADY, warmup=2)
+    recipes = replace(warm_up, objective=doubled), replace(warm_up, lr=2 * warm_up.lr)
+    assert_close(*(state_of(ib.train(net, DATA, r, backend=TORCH).net) for r in recipes), 1e-12)
 
 
 def test_a_function_of_ones_own_runs_through_jaxs_loop():
