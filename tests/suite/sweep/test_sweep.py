@@ -5,6 +5,7 @@ import os
 import re
 import tracemalloc
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from ibpbench.datasets.load import load_splits
 from ibpbench.suite.certification.attack import attack_error
 from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import job
+from ibpbench.suite.sweep import job, preflight
 from ibpbench.suite.sweep.data import split_for_sweep
 from ibpbench.suite.training.flow import gradient_flow
 from ibpbench.suite.training.history import History
@@ -322,6 +323,14 @@ def test_a_mistake_is_refused_before_anything_starts(flags, message, tmp_path):
     assert (status, printed) == (2, "")
     assert message in said.splitlines()[-1]
     assert not list(tmp_path.iterdir())
+
+
+def test_each_kind_of_network_is_rehearsed_once_whatever_its_width(out, monkeypatch):
+    rehearsed = []
+    monkeypatch.setattr(preflight, "_rehearse", lambda spec, _: rehearsed.append(spec))
+    Path("study.toml").write_text('model = "mlp"\nbatch_norm = [false, true]')
+    sweep(f"study.toml {TINY} --width 4 8 --dry-run", out)
+    assert [spec.architecture.batch_norm for spec in rehearsed] == [None, True]
 
 
 def test_a_finished_run_needs_no_room(out, monkeypatch):
