@@ -21,10 +21,12 @@ WIDTHS = {
     "step": [2048, 16384],
     "gram": [2048],
     "cnn": [256],
+    "batch-norm": [256],
+    "crown-ibp": [256],
     "mlp": [512],
     "scaling": [16384, 163840],
 }
-DEFAULT_RACES = ["step", "gram", "cnn"]
+DEFAULT_RACES = ["step", "gram", "cnn", "batch-norm", "crown-ibp"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=DEFAULT_RACES,
         metavar="RACE",
-        help="step or gram, of the two-layer network; cnn or mlp, an Adam step; scaling, the time "
-        f"per neuron across widths (default: {' '.join(DEFAULT_RACES)})",
+        help="step or gram, of the two-layer network; cnn or mlp, an IBP step with Adam; "
+        "batch-norm or crown-ibp, the CNN's step with that; scaling, the time per neuron across "
+        f"widths (default: {' '.join(DEFAULT_RACES)})",
     )
     own = "; ".join(f"{race} {' '.join(map(str, widths))}" for race, widths in WIDTHS.items())
     parser.add_argument("--width", nargs="+", type=int, help=f"for every race (default: {own})")
@@ -86,6 +89,8 @@ def _tables(races: "Races", args: argparse.Namespace) -> Iterator[Table]:
             yield races.scaling(widths)
         elif race in ("step", "gram"):
             yield from map(races.step if race == "step" else races.gram, widths)
+        elif race == "mlp":
+            yield from (races.deep(Architecture(race, w, d)) for w in widths for d in args.depth)
         else:
-            depths = args.depth if race == "mlp" else [None]
-            yield from (races.deep(Architecture(race, w, d)) for w in widths for d in depths)
+            cnns = (Architecture("cnn", width, batch_norm=race == "batch-norm") for width in widths)
+            yield from (races.deep(cnn, crown=race == "crown-ibp") for cnn in cnns)

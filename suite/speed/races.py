@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.interface import Backend
+from ibpbench.backends.objectives.methods import CrownIBP
+from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.registry import get_backend
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.reports.table import Table
@@ -88,8 +90,8 @@ class Races:
         differences = _differences(contenders, [0])
         return _table(title, interleaved(contenders, self.rounds, title), 1, differences)
 
-    def deep(self, architecture: Architecture) -> Table:
-        """One Adam step of a general network."""
+    def deep(self, architecture: Architecture, *, crown: bool = False) -> Table:
+        """One Adam step of a general network, by IBP or else half way along CROWN-IBP's ramp."""
         torch = self.backends[0].runtime
 
         def contenders(work: Workload) -> list[Contender]:
@@ -101,9 +103,12 @@ class Races:
             ]
 
         work = deep_workload(architecture, self._steps(cpu=12))
+        if crown:
+            work = replace(work, objective=CrownIBP(), progress=0.5, batches=work.batches[::3])
         depth = f", depth {architecture.depth}" if architecture.depth else ""
+        model = str(architecture.model).upper() + " with batch norm" * bool(architecture.batch_norm)
         size = f"width {architecture.width:,}{depth}, batch 256"
-        title = f"One IBP Adam step of the {str(architecture.model).upper()}: {size}"
+        title = f"One {'CROWN-IBP' if crown else 'IBP'} Adam step of the {model}: {size}"
         differences = _step_differences(work, contenders)
         seconds = interleaved(contenders(work), self.rounds, title)
         return _table(title, seconds, len(work.batches), differences)
@@ -143,8 +148,12 @@ def _if_importable(package: str, make: Callable[[], Contender]) -> list[Contende
 def _step_differences(
     work: Workload, contenders: Callable[[Workload], list[Contender]]
 ) -> dict[str, float]:
-    """Compare the changes that the first step makes to the weights."""
-    return _differences(contenders(replace(work, batches=work.batches[:1])), work.net.parameters)
+    """Compare the changes that one step of SGD makes to the weights, and so the gradients.
+
+    Adam's first step is only their sign, which would hide a wrong size and magnify rounding noise.
+    """
+    first = replace(work, batches=work.batches[:1], optimizer=Optimizer())
+    return _differences(contenders(first), work.net.parameters)
 
 
 def _differences(contenders: Sequence[Contender], start: Sequence[Any]) -> dict[str, float]:

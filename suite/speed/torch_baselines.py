@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ibpbench.backends.inputs import box_around
+from ibpbench.backends.layer_tree import arrays_of, tracked
+from ibpbench.backends.objectives.methods import CrownIBP
 from ibpbench.backends.seam import Runtime
-from ibpbench.suite.formats.torch_modules import to_torch
+from ibpbench.backends.torch.module_writer import write_module
 from ibpbench.suite.speed.workload import Contender, Workload, remembering
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # a batch's mean loss
@@ -29,7 +32,7 @@ def autograd_steps(work: Workload, runtime: Runtime) -> Contender:
 
 
 def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
-    """As in auto_LiRPA's training example, less its clean forward pass, which this loss lacks."""
+    """As in auto_LiRPA's training example, with a clean pass only where batch norm needs one."""
     with warnings.catch_warnings(action="ignore"):
         from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 
@@ -37,26 +40,33 @@ def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
         example = torch.zeros(work.batches.shape[1], *shape, device=device)
         module, trained = _module(work, runtime)
         model = BoundedModule(module, example, device=device)
+    model.train()
     identity = torch.eye(work.net.outputs, device=device)
     rivals = [[k for k in range(len(identity)) if k != label] for label in range(len(identity))]
     differences = torch.stack(
         [row - identity[ks] for row, ks in zip(identity, rivals, strict=True)]
     )
+    has_batch_norm = bool(arrays_of(work.net.as_network().layers, tracked))
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         x = x.view(-1, *shape)
+        if has_batch_norm:
+            model(x)
         lower, upper = box_around(x, work.eps, work.clip)
         box = BoundedTensor(
             x, PerturbationLpNorm(norm=math.inf, eps=work.eps, x_L=lower, x_U=upper)
         )
         spec = y[:, None, None] if work.net.outputs == 1 else differences[y]
         margins, _ = model.compute_bounds(x=(box,), IBP=True, C=spec, method=None)
+        if isinstance(work.objective, CrownIBP):
+            linear, _ = model.compute_bounds(C=spec, method="backward", bound_upper=False)
+            margins = (1 - work.progress) * linear + work.progress * margins
         first = torch.zeros(len(x), dtype=torch.long, device=device)
         return functional.cross_entropy(-functional.pad(margins, (1, 0)), first)
 
     params = list(model.parameters())
-    for frozen in params[len(trained) :]:
-        frozen.requires_grad_(False)
+    for copy, original in zip(params, module.parameters(), strict=True):
+        copy.requires_grad_(original.requires_grad)
     return _steps("auto_LiRPA", work, runtime, params[: len(trained)], loss)
 
 
@@ -104,8 +114,13 @@ def _margins(w: Tensor, a: Tensor, x: Tensor, y: Tensor, eps: float) -> Tensor:
 
 def _module(work: Workload, runtime: Runtime) -> tuple[nn.Sequential, list[Tensor]]:
     """The network as `torch.nn` layers, and its trained parameters."""
-    stack = to_torch(work.net).to(runtime.device, getattr(torch, runtime.dtype.name)).train()
-    return stack, [parameter for parameter in stack.parameters() if parameter.requires_grad]
+    module = write_module(work.net.as_network()).to(runtime.device, torch.float32)
+    trained: list[Tensor] = [array for array in module.parameters() if array.requires_grad]
+    for layer, following in pairwise(module):
+        if isinstance(following, nn.BatchNorm1d | nn.BatchNorm2d):
+            # Batch norm cancels this bias, so Adam would move it by rounding noise alone.
+            layer.get_parameter("bias").requires_grad_(False)
+    return module, trained
 
 
 def _steps(name: str, work: Workload, runtime: Runtime, params: list[Any], loss: Loss) -> Contender:

@@ -1,7 +1,7 @@
 """The work that is timed, and our backends' way of doing it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ from ibpbench.backends.footprint import StepShape
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.objectives.batch import Objective
+from ibpbench.backends.objectives.loss import Loss
+from ibpbench.backends.objectives.methods import IBP
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
@@ -22,7 +25,10 @@ EPS = 0.01
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Training steps on the `batches` (steps, batch) of the examples `x` (n, d) and labels `y`."""
+    """Training steps on the `batches` (steps, batch) of the examples `x` (n, d) and labels `y`.
+
+    `progress` is how far the ramp has gone, for an `objective` that depends on that.
+    """
 
     net: Net
     x: NDArray[Any]
@@ -32,6 +38,8 @@ class Workload:
     lr: float
     optimizer: Optimizer
     clip: Clip = None
+    objective: Objective = field(default_factory=IBP)
+    progress: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -60,9 +68,10 @@ def deep_workload(architecture: Architecture, steps: int, eps: float = EPS) -> W
 
 def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Contender:
     """The steps as `train` takes them. The first run compiles them."""
-    step = StepShape(work.batches.shape[1])
-    trainer = Trainer(backend, work.net, work.x, work.y, work.optimizer, clip=work.clip, step=step)
-    steps = Steps.constant(len(work.batches), eps=work.eps, lr=work.lr, order=work.batches.ravel())
+    (count, batch), order = work.batches.shape, work.batches.ravel()
+    problem, loss = (work.net, work.x, work.y, work.optimizer), Loss(work.objective)
+    trainer = Trainer(backend, *problem, loss=loss, clip=work.clip, step=StepShape(batch))
+    steps = Steps.constant(count, eps=work.eps, lr=work.lr, order=order, progress=work.progress)
 
     def weights() -> Sequence[NDArray[Any]]:
         net = trainer.network()
