@@ -61,7 +61,7 @@ def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprin
         spare = state + 2 * weights
     if work.layers is not None:
         is_cut = work.loss.is_separable and not arrays_of(work.layers.layers, tracked)
-        per_example = values_per_example(work.layers, linear=work.loss.may_use_linear_bounds)
+        per_example = values_per_example(work.layers, linear=work.loss.may_use_linear_bounds())
         spare += itemsize * per_example * (1 if is_cut else batch_size)
     data = work.data.stored.size * (
         1 if work.data.is_bytes and work.layers is not None else itemsize

@@ -62,10 +62,9 @@ class LayeredBounder:
         for changing in trained, tracked:  # () holds a place, and is no array to JAX
             layers = with_arrays(layers, changing, [()] * len(arrays_of(layers, changing)))
         self.fixed = Fixed(layers)
-        tiling = runtime.tiling(math.prod(net.input_shape))
+        self._tiling = tiling = runtime.tiling(math.prod(net.input_shape))
         self._workspace = tiling.workspace // runtime.dtype.itemsize
-        per_example = values_per_example(net, linear=kernels.bound != "ibp")
-        self._block_size = max(1, self._workspace // per_example)
+        self._block_size = self._examples_per_block(linear=kernels.bound != "ibp")
         self._evaluation_size = min(self._block_size, tiling.examples)
 
     @property
@@ -126,6 +125,10 @@ class LayeredBounder:
             parts.append([self.kernels.margins(layers, *box) for box in boxes])
         return np.concatenate([np.stack(self.to_host(part)) for part in parts], axis=1)
 
+    def _examples_per_block(self, *, linear: bool) -> int:
+        fitting = max(1, self._workspace // values_per_example(self._net, linear=linear))
+        return min(fitting, self._tiling.linear_examples) if linear else fitting
+
     def _boxes(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, Array, Array]:
         """The corners of the ε-boxes of some examples, and their labels."""
         x, labels = examples.block(rows)
@@ -166,7 +169,7 @@ class LayeredModel(LayeredBounder):
         """(n, rivals): the margins by a bound, or at the worst points that a brief attack finds."""
         kernels, size = self.kernels, self._evaluation_size
         if yardstick == "crown-ibp":
-            kernels, size = replace(kernels, bound=yardstick), max(1, size // self._net.outputs)
+            kernels, size = replace(kernels, bound=yardstick), self._examples_per_block(linear=True)
         kernel = kernels.attacked_margins if yardstick == "attack" else kernels.margins
         layers, spans = self.layers, blocks(len(examples.y), size)
         return self._joined(kernel(layers, *self._boxes(examples, rows, eps)) for rows in spans)
@@ -191,7 +194,9 @@ class LayeredModel(LayeredBounder):
         return symmetric_from_blocks(count, self.runtime.dtype, lower_triangle())
 
     def step(self, kind: StepKind) -> Step:
-        return LayeredStep(self.kernels.ops, self._clip, self._block_size, kind)
+        linear = kind.robust and kind.loss.may_use_linear_bounds(ramping=kind.ramping)
+        size = self._examples_per_block(linear=linear)
+        return LayeredStep(self.kernels.ops, self._clip, size, kind)
 
     def _floats(self, x: Array) -> Array:
         return self.fixed.floats(self.kernels.ops, x)

@@ -44,17 +44,18 @@ class Loss:
     @property
     def is_separable(self) -> bool:
         """Whether it is a mean over examples, without noise, so that a batch can be cut up."""
-        return self.objective == IBP() and not (self.shi or self.augmentation)
+        return isinstance(self.objective, IBP | CrownIBP) and not (self.shi or self.augmentation)
 
     @property
     def follows_the_ramp(self) -> bool:
         """Whether a step may compute something else once the ramp is over."""
         return self.objective != IBP() or self.shi > 0
 
-    @property
-    def may_use_linear_bounds(self) -> bool:
-        """Whether the objective is CROWN-IBP, or one of the user's own, which could call that."""
-        return isinstance(self.objective, CrownIBP) or not isinstance(self.objective, Method)
+    def may_use_linear_bounds(self, *, ramping: bool = True) -> bool:
+        """Whether a step takes CROWN-IBP's bounds, or runs the user's own code, which could."""
+        if isinstance(self.objective, CrownIBP):
+            return ramping or self.objective.beta_end > 0
+        return not isinstance(self.objective, Method)
 
     def radius(self, eps: Array, ramping: bool) -> Array:
         """The radius of a step's boxes. Shi's ratios of widths would be rounding noise near 0."""

@@ -19,6 +19,8 @@ def no_pauses(monkeypatch):
         ("step", ["ibpbench torch", "torch autograd", "jax.grad", "standard step", "\nfloor"]),
         ("gram", ["ibpbench jax", "torch.func"]),
         ("mlp", ["depth 2", "ibpbench torch", "ibpbench jax"]),
+        ("batch-norm", ["IBP Adam step of the CNN with batch norm", "ibpbench jax"]),
+        ("crown-ibp", ["CROWN-IBP Adam step of the CNN:", "ibpbench jax"]),
         ("scaling", ["ns per neuron"]),
     ],
 )
