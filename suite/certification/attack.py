@@ -48,7 +48,10 @@ class Problem:
 
     def __getstate__(self) -> dict[str, Any]:
         # The backend only searches, and it may be missing where the pickle is opened.
-        return self._without_tools() | {"backend": get_backend(REFERENCE)}
+        return self._without_tools() | {"backend": REFERENCE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"backend": get_backend(state["backend"])}
 
     def _without_tools(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if name not in ("prover", "model")}
