@@ -42,6 +42,7 @@ class Reading(NamedTuple):
 class _Pass(NamedTuple):
     steps: Sequence[Step]
     constants: dict[int, list[Tensor]]
+    cut_off: set[int]
     outputs: NDArray[np.float64]
     dropped_softmax: bool
 
@@ -58,10 +59,10 @@ def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
         private = _private_copy(module)
         with _kept_from_training(module):
             passes = [_forward(private, torch.tensor(x, device="cpu")) for x in batches]
-    steps, constants, _, dropped_softmax = passes[0]
+    steps, constants, cut_off, _, dropped_softmax = passes[0]
     net = Network(batches[0].shape[1:], _merged(steps) or [Flatten()])
     names = {id(t): name for name, t in (*private.named_parameters(), *private.named_buffers())}
-    differences = training_differences(steps, constants, names)
+    differences = training_differences(steps, constants, cut_off, names)
     return Reading(net, [each.outputs for each in passes], dropped_softmax, differences)
 
 
@@ -114,7 +115,8 @@ def _forward(module: nn.Module, x: Tensor) -> _Pass:
         with trace:
             result = module(x)
     except Exception as error:  # the user's own code may raise anything
-        failure = f"the module fails on a batch of shape {shape}: {_first_line(error)}"
+        place = trace.places[-1] if trace.places else "a hook"
+        failure = f"the module fails on a batch of shape {shape}, in {place}: {_first_line(error)}"
         raise InputError(trace.refusal or failure) from error
     for hook in hooks:
         hook.remove()
@@ -125,18 +127,23 @@ def _forward(module: nn.Module, x: Tensor) -> _Pass:
         raise InputError("the module's output was not computed from its input by torch's functions")
     steps, logits = trace.origin(result)
     outputs = (result if logits is None else logits).numpy(force=True).reshape(shape[0], -1)
-    return _Pass(steps, trace.constants, outputs, logits is not None)
+    return _Pass(steps, trace.constants, trace.cut_off, outputs, logits is not None)
 
 
 def _announce(trace: Trace, name: str, module: nn.Module) -> list[Any]:
     """Hooks that tell `trace` while `module` is running, so that a refusal can name it."""
     place = f"{name} ({type(module).__name__})" if name else type(module).__name__
 
+    def enter(*_: Any) -> None:
+        trace.places.append(place)
+        if isinstance(module, nn.RNNBase):  # it would complain of the dtype before any call is seen
+            trace.refusal = trace.refusal or f"cannot take {place}: no layer is recurrent"
+
     def leave(*_: Any) -> None:
         trace.places.pop()
 
-    enter = module.register_forward_pre_hook(lambda *_: trace.places.append(place), prepend=True)
-    return [enter, module.register_forward_hook(leave)]
+    before = module.register_forward_pre_hook(enter, prepend=True)
+    return [before, module.register_forward_hook(leave)]
 
 
 def _first_line(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """Where a network, whose layers each own their arrays, will not train as its module does."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,16 +11,21 @@ from ibpbench.backends.layers import Affine
 
 
 def training_differences(
-    steps: Sequence[Any], constants: Mapping[int, Sequence[Tensor]], names: Mapping[int, str]
+    steps: Sequence[Any],
+    constants: Mapping[int, Sequence[Tensor]],
+    cut_off: Collection[int],
+    names: Mapping[int, str],
 ) -> list[str]:
     """A sentence for each kind of difference, with the module's tensors that it concerns.
 
-    `constants` has the tensors that each step was made from, by the step's id. `names` has the
-    names of the module's parameters and buffers, by their ids.
+    `constants` has the tensors that each step was made from, by the step's id, and `cut_off` the
+    ids of the steps whose gradient the module stops. `names` has the names of the module's
+    parameters and buffers, by their ids.
     """
     copies: Counter[int] = Counter()
     computed: set[int] = set()
     fixed: set[int] = set()
+    released: set[int] = set()
     for step in leaves(steps):
         for constant in constants.get(id(step), ()):
             if not constant.requires_grad:
@@ -30,6 +35,8 @@ def training_differences(
             if not trained(step):
                 fixed |= sources
                 continue
+            if id(step) in cut_off:
+                released |= sources
             repeated = isinstance(step, Affine) and step.weight.size > constant.numel()
             copies.update(dict.fromkeys(sources, 1 + repeated))
             if not (constant.is_leaf or _rearranges_a_parameter(constant)):
@@ -38,6 +45,7 @@ def training_differences(
         "tied values become independent copies": {key for key, n in copies.items() if n > 1},
         "computed weights are trained in place of what they came from": computed,
         "trained values become fixed": fixed,
+        "values behind a detach or no_grad are trained unless they require no gradient": released,
     }
     return [
         f"{kind} ({', '.join(sorted(names.get(key, 'an unregistered tensor') for key in keys))})"

@@ -42,6 +42,7 @@ class Trace(TorchFunctionMode):
         self.refusal: str | None = None  # kept, since the module may catch the exception
         self.places: list[str] = []  # the modules that are running, outermost first
         self.constants: dict[int, list[Tensor]] = {}  # those behind each step, by the step's id
+        self.cut_off: set[int] = set()  # the ids of steps before a `detach`, or under `no_grad`
         self._made: list[Step] = []  # held, so that no id in `constants` is used again
         self._batch = len(x)
         # Holding each tensor keeps its id from being used again. None marks an unknown origin.
@@ -85,8 +86,9 @@ class Trace(TorchFunctionMode):
                 raise InputError(f"it rounds to {cast.dtype}")
             return self._keep(x.clone(), self.origin(x)) if kwargs.get("copy") else x
         if name in ("softmax", "log_softmax"):
-            if x.ndim != 2 or [*args[1:], kwargs.get("dim")][0] not in (None, 1, -1):
-                raise InputError("it is not over each example's vector of outputs")
+            dim = [*args[1:], kwargs.get("dim")][0]
+            if x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1):
+                raise InputError("it is not over each example's vector of two or more outputs")
             return self._keep(func(*args, **kwargs), Origin(self._steps(x), x.clone()))
         if name not in RULES:
             raise InputError("no layer computes it")
@@ -98,7 +100,10 @@ class Trace(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.shape[:1] != (self._batch,):
             raise InputError("its result does not have one row for each example")
         kwargs.pop("inplace", None)
-        steps = self._steps_after(name, Call(given, _example_shape(result)), args, kwargs)
+        call = Call(given, _example_shape(result))
+        steps: tuple[Any, ...] = self._steps_after(name, call, args, kwargs)
+        if name in ("detach", "data") or not torch.is_grad_enabled():
+            self.cut_off.update(id(step) for step in leaves(steps) if id(step) in self.constants)
         if in_place:
             self._update_views(result, steps)
         return self._keep(result, Origin(steps))

@@ -168,7 +168,8 @@ def test_what_is_taken(name):
         (lambda m, x: x + 1e-6 * torch.randn(IMAGE), "may be random"),
         (lambda m, x: x / len(x), "size of the batch"),
         (lambda m, x: m.mean, "not computed from its input"),
-        (lambda m, x: m.fc(x), r"fails on a batch of shape \(3, 2, 7, 6\): RuntimeError"),
+        (lambda m, x: m.fc(x), r"fails on a batch of shape \(3, 2, 7, 6\), in \S*fc \(Linear\)"),
+        (lambda m, x: x.flatten(1)[:, :1].softmax(1), "softmax.*two or more"),
     ],
 )
 def test_what_is_refused(function, cause):
@@ -179,6 +180,8 @@ def test_what_is_refused(function, cause):
 def test_a_refusal_names_the_submodule():
     with pytest.raises(ib.InputError, match=r"layer_norm in 1\.0 \(LayerNorm\)"):
         ib.from_torch(nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.LayerNorm(3))), (3,))
+    with pytest.raises(ib.InputError, match=r"0 \(LSTM\): no layer is recurrent"):
+        ib.from_torch(nn.Sequential(nn.LSTM(3, 2, batch_first=True)), (4, 3))
     with pytest.raises(ib.InputError, match="must be one tensor, not tuple"):
         ib.from_torch(Custom(lambda m, x: (x, x)), IMAGE)
     with pytest.raises(ib.InputError, match=r"must be a torch\.nn\.Module, not OrderedDict"):
@@ -259,6 +262,12 @@ def partly_frozen(m, x):
     return F.conv2d(x, m.conv.weight, m.conv.bias.detach())
 
 
+def fixed_features(m, x):
+    with torch.no_grad():
+        features = m.conv(x).flatten(1)
+    return m.fc(features)
+
+
 def one_norm_twice():
     return nn.Sequential(*[nn.BatchNorm2d(2, affine=False)] * 2, nn.Flatten())
 
@@ -285,6 +294,8 @@ def skip_from_inside_a_block(m, x):
         (lambda: flat(lambda m, x: x * m.gain.abs()), r"came from \(gain\)$"),
         (lambda: flat(lambda m, x: x / m.gain), r"fixed \(gain\)$"),
         (lambda: flat(partly_frozen), r"fixed \(conv.weight\)$"),
+        (lambda: flat(fixed_features), r"no_grad.* \(conv.bias, conv.weight\)$"),
+        (lambda: flat(lambda m, x: m.conv((x * m.gain).detach())), r"detach.* \(gain\)$"),
     ],
 )
 def test_what_will_train_differently_is_named(build, difference):
@@ -298,6 +309,13 @@ def test_a_transposed_weight_and_a_frozen_layer_used_twice_are_no_ties():
     module = Custom(lambda m, x: TAKEN["matmul"](m, TAKEN["reuse"](m, x)))
     module.conv.requires_grad_(False)
     assert [array.shape for array in ib.from_torch(module, IMAGE).parameters] == [(3, 84), (3,)]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_frozen_layer_under_no_grad_trains_as_in_the_module():
+    module = flat(fixed_features)
+    module.conv.requires_grad_(False)
+    assert len(ib.from_torch(module, IMAGE).parameters) == 2
 
 
 def test_a_closure_cannot_train_the_original():
