@@ -60,8 +60,12 @@ class Permute(nn.Module):
 
 
 def write_module(net: Network) -> nn.Sequential:
-    """`net` in eval mode on the CPU, in the dtype of its first dense layer or convolution."""
-    weights = (k.weight for k in leaves(net.layers) if isinstance(k, kinds.Dense | kinds.Conv))
+    """`net` in eval mode on the CPU, in the dtype of its first trained `Dense` or `Conv`.
+
+    Training gives those the backend's dtype, and leaves frozen ones as they were.
+    """
+    linear = (k for k in leaves(net.layers) if isinstance(k, kinds.Dense | kinds.Conv))
+    weights = (k.weight for k in sorted(linear, key=lambda k: k.frozen))
     dtype = getattr(torch, next(weights, np.empty(0)).dtype.name)
     return _sequence(net.layers, net.shapes).to(dtype).eval()
 

@@ -35,6 +35,11 @@ def test_the_two_layer_network_becomes_plain_layers_with_a_frozen_readout():
     np.testing.assert_allclose(module.double()(torch.tensor(x)).detach()[:, 0], expected)
 
 
+def test_a_frozen_first_layer_does_not_round_the_trained_ones():
+    frozen = ib.Dense(np.ones((1, 1), np.float32), frozen=True)
+    assert ib.to_torch(ib.Network((1,), [frozen, ib.Dense([[0.1]])]))[1].weight.item() == 0.1
+
+
 def test_the_names_import_no_framework():
     code = (
         "import sys, ibpbench as ib; ib.from_torch, ib.to_torch; assert 'torch' not in sys.modules"
