@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time", type=float, help=f"the length of each flow (default: {FlowRecipe.time})")
     add("--tol", type=float, help=f"as for flow (default: {FlowRecipe.tol})")
     add("--seed", type=int, help="of the initial weights (default: 0)")
+    add("--plain", action="store_true", default=None, help="as for flow")
     add_backend_options(parser, "float64")
 
 
@@ -52,7 +53,7 @@ def _show_conditions(args: argparse.Namespace) -> None:
     radii, widths = args.eps or [_EPS], args.width or [_WIDTH]
     if len(radii) > 1 or len(widths) > 1:
         raise InputError("several radii or widths belong to --proof: add that flag")
-    refuse_flags(args, ("out", "time", "tol", "seed"), "belongs to --proof: add that flag")
+    refuse_flags(args, ("out", "time", "tol", "seed", "plain"), "belongs to --proof: add that flag")
     data, _ = load_from_options(args)
     data, title = _as_asked(data, radii[0], args.rescale)
     if len(data.classes) != 2:
@@ -66,7 +67,7 @@ def _show_proof(args: argparse.Namespace) -> None:
     from ibpbench.suite.reports.proof import history_table, proof_table, save_proof_figure
 
     refuse_flags(args, ("delta",), "does not go with --proof")
-    given = {"time": args.time, "tol": args.tol}
+    given = {"time": args.time, "tol": args.tol, "plain": args.plain}
     recipe = FlowRecipe(**{name: value for name, value in given.items() if value is not None})
     grid = ProofGrid(args.eps or _PROOF_RADII, args.width or _PROOF_WIDTHS, recipe, args.seed or 0)
     data, _ = load_from_options(args, default_limit=_PROOF_EXAMPLES)

@@ -81,6 +81,15 @@ def test_a_plain_flow_uses_no_graph(broken_graphs):
     assert main(f"flow {SMALL} --time 0.1 --evaluations 1 --plain --diagnostics".split()) == 0
 
 
+@pytest.mark.parametrize(("flag", "warns"), [("", True), ("--plain", False)])
+def test_a_plain_proof_uses_no_graph(broken_graphs, flag, warns, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("ibpbench.suite.reports.proof.save_proof_figure", lambda *_: None)  # slow
+    words = f"theory --proof {SMALL} --width 4 8 --time 0.1 --tol 1 {flag}".split()
+    with warnings.catch_warnings(action="always"):
+        assert main([*words, "--out", str(tmp_path)]) == 0
+    assert (CAUSE in capsys.readouterr().err) == warns
+
+
 def test_torchs_cache_is_given_back_after_each_run(monkeypatch, tmp_path):
     graphs_alive = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: graphs_alive.append(len(graphs.ALIVE)))

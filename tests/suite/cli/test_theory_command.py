@@ -56,6 +56,7 @@ def test_the_proof_gives_a_table_a_figure_and_its_data(tmp_path, capsys):
         (["theory", "--data", "synthetic", "--eps", "1", "--rescale"], "below 1"),
         (["theory", "--limit", "4", "--time", "3"], "--time belongs to --proof"),
         (["theory", "--limit", "4", "--seed", "0"], "--seed belongs to --proof"),
+        (["theory", "--limit", "4", "--plain"], "--plain belongs to --proof"),
         ([*PROOF, "--delta", "0.5"], "--delta does not go with --proof"),
         ([*PROOF, "--width", "8", "8"], "two widths"),
         ([*PROOF, "--eps", "-1"], "eps must be"),
