@@ -7,6 +7,7 @@ from typing import Any
 from ibpbench.backends.bounds.propagation import BOUNDS
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.data_options import add_data_options
+from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.cli.objective_flag import number, objective_tables
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.runs.folder import RunFolder
@@ -82,7 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Exit with 1 if a run failed or diverged."""
-    experiment = chosen_experiment(args.experiment, _settings(args))
+    with plain_warnings("sweep", UserWarning):  # those of a saved model's file
+        experiment = chosen_experiment(args.experiment, _settings(args))
     scheduler = None if args.dry_run else args.scheduler
     with launched(experiment, args.out, args.workers, scheduler) as launch:
         if args.dry_run:

@@ -63,6 +63,14 @@ def test_a_run_from_a_saved_model_resumes_beside_named_models(out, monkeypatch):
     assert outcome(out) == outcome(out.with_name("whole"))
 
 
+def test_a_dropped_sigmoid_is_one_plain_warning(out):
+    layers = [ib.Dense(np.ones((2, TRAIN.x.shape[1]), np.float32)), ib.Sigmoid()]
+    ib.save_model(ib.Network(TRAIN.x.shape[1:], layers), "net.onnx")
+    said = sweep(f"{FLAGS} --backend torch --model net.onnx", out).err
+    (line,) = [line for line in said.splitlines() if "Sigmoid" in line]
+    assert line.startswith("ibpbench sweep: warning: net.onnx: the final Sigmoid is dropped")
+
+
 def test_a_worker_is_sent_the_network_itself():
     save("net.safetensors")
     Path("tune.toml").write_text('model = "net.safetensors"')
