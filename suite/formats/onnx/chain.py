@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from dataclasses import replace
 from typing import Any, Self
 
@@ -117,6 +118,10 @@ class Chain:
         elif self._layers or self._trunk is not None:
             self.append(Reshape(shape))
         else:
+            sides, new_sides = ([n for n in each if n > 1] for each in (self._held, shape))
+            if len(sides) > 1 and sides != new_sides:  # data of the new shape would pass unnoticed
+                message = f"the model's input {self._held} is reshaped to {shape} and taken as that"
+                warnings.warn(f"{message}: give the values in the file's order", stacklevel=1)
             self._input_shape = self._held = Reshape(shape).fitted(self._held)[1]
 
     def reshape(self, shape: Shape) -> None:

@@ -11,6 +11,7 @@ from ibpbench.backends.layers import (
     LeakyReLU,
     MaxPool,
     ReLU,
+    Reshape,
 )
 from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.errors import InputError
@@ -56,6 +57,17 @@ def test_pools_that_pad_or_hang_over(padding, ceil_mode, tmp_path):
     window = 3, (2, 3), padding, ceil_mode
     for pool in MaxPool(*window), AvgPool(*window), AvgPool(*window, count_padding=False):
         assert_round_trip(Network((2, 6, 8), [pool, Flatten()]), tmp_path / "net.onnx")
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_image_that_is_first_given_other_sides_gets_a_warning(tmp_path):
+    def reshaping(shape):
+        return Network(shape, [Reshape((1, 4, 6)), MaxPool((1, 2)), Flatten()])
+
+    for shape in (24,), (1, 1, 24), (4, 6, 1):
+        assert_round_trip(reshaping(shape), tmp_path / "net.onnx")
+    with pytest.warns(UserWarning, match=r"input \(4, 2, 3\) is reshaped to \(1, 4, 6\)"):
+        assert_round_trip(reshaping((4, 2, 3)), tmp_path / "net.onnx")
 
 
 @pytest.mark.filterwarnings("error")
