@@ -1,14 +1,43 @@
-"""What the host's processor is, for the records that timings are filed under."""
+"""What the host's processor is and how much of it a backend has, for filing timings under."""
 
 import functools
+import os
+from collections.abc import Iterable
 
 import psutil
 
 
+def describe_processor(threads: int) -> str:
+    """Such as "Brand, 8 cores", "Brand, 2 of 8 cores" or "Brand, 1 thread on 8 cores"."""
+    usable, total = usable_cores(), psutil.cpu_count() or 1
+    share = _counted(total, "core") if usable == total else f"{usable} of {total} cores"
+    if threads != usable:
+        share = f"{_counted(threads, 'thread')} on {share}"
+    return f"{_brand()}, {share}"
+
+
+def usable_cores() -> int:
+    """The number of logical cores that this process is allowed to run on."""
+    can_pin = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if can_pin else psutil.cpu_count() or 1
+
+
+def threads_asked(variables: Iterable[str]) -> int:
+    """The count in the first of these environment `variables` that has one, or one a core."""
+    for name in variables:
+        count = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP takes a list
+        if count.isdecimal() and int(count):
+            return int(count)
+    return usable_cores()
+
+
 @functools.cache
-def processor_name() -> str:
-    """The processor's brand, and the number of its logical cores."""
+def _brand() -> str:
     import cpuinfo  # slow to import and to ask
 
     info = cpuinfo.get_cpu_info()
-    return f"{info.get('brand_raw', info['arch'])}, {psutil.cpu_count()} cores"
+    return str(info.get("brand_raw", info["arch"]))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

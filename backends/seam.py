@@ -122,7 +122,7 @@ class Runtime(Protocol):
         """Block sizes for this device, and examples of `dim` features."""
 
     def hardware(self) -> str:
-        """The name of the processor or card."""
+        """The name of the card, or of the processor with the share of it that is in use."""
 
     def free_bytes(self) -> int:
         """The device memory that can still be taken."""

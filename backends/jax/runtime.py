@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends import cards
-from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.hardware import describe_processor, threads_asked
 from ibpbench.backends.jax.loops import ScanLoop, take
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
@@ -29,6 +29,7 @@ NO_GPU_REMEDY = "use the device cpu, or install this package's cuda extra on a m
 
 # XLA's products gain from size, but malloc hands much larger temporaries back after every call.
 _CPU_TILE_BYTES = 2048 * 784 * 4
+_THREAD_VARIABLES = "PJRT_NPROC", "NPROC"  # XLA takes no notice of OMP_NUM_THREADS
 
 
 def gpu_count() -> int:
@@ -104,7 +105,9 @@ class Runtime:
         return Tiling(CPU_WORKSPACE, examples=512, linear_examples=32, neurons=neurons)
 
     def hardware(self) -> str:
-        return processor_name() if self._on_cpu else self._device.device_kind
+        if self._on_cpu:
+            return describe_processor(threads_asked(_THREAD_VARIABLES))
+        return self._device.device_kind
 
     def free_bytes(self) -> int:
         return free_host_bytes() if self._on_cpu else self._memory()[0]

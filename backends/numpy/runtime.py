@@ -7,10 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.hardware import describe_processor, threads_asked, usable_cores
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
 from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, device_dtype
+
+# What limits each library that NumPy's products may come from, in the order that it looks.
+_THREAD_VARIABLES = {
+    "openblas": ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS"),
+    "mkl": ("MKL_NUM_THREADS", "OMP_NUM_THREADS"),
+    "accelerate": ("VECLIB_MAXIMUM_THREADS",),
+}
 
 
 class Runtime:
@@ -42,7 +49,10 @@ class Runtime:
         return Tiling(CPU_WORKSPACE)
 
     def hardware(self) -> str:
-        return processor_name()
+        blas = np.show_config("dicts")["Build Dependencies"]["blas"]["name"].lower()
+        known = (names for library, names in _THREAD_VARIABLES.items() if library in blas)
+        threads = threads_asked(next(known, _THREAD_VARIABLES["openblas"]))
+        return describe_processor(min(threads, usable_cores()))
 
     def free_bytes(self) -> int:
         return free_host_bytes()

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibpbench.backends.hardware import processor_name
+from ibpbench.backends.hardware import describe_processor
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
 from ibpbench.backends.seam import (
@@ -83,7 +83,9 @@ class Runtime:
         return Tiling(CPU_WORKSPACE, neurons=min(neurons, 4096))
 
     def hardware(self) -> str:
-        return processor_name() if self._gpu is None else torch.cuda.get_device_name(self._gpu)
+        if self._gpu is None:
+            return describe_processor(torch.get_num_threads())
+        return torch.cuda.get_device_name(self._gpu)
 
     def free_bytes(self) -> int:
         if self._gpu is None:

@@ -38,7 +38,8 @@ class Station:
 
     def environment(self, spec: RunSpec) -> Environment:
         """Where `spec` is computed. A share of a device is other hardware than the whole of it."""
-        whole = _environment(self.backend(spec), spec.tf32)
+        backend = self.backend(spec)
+        whole = _environment(backend, backend.runtime.hardware(), spec.tf32)
         if (sharers := self.sharers(spec)) == 1:
             return whole
         return replace(whole, hardware=f"{whole.hardware}, shared by {sharers} workers")
@@ -62,8 +63,8 @@ def jax_variables(specs: Iterable[RunSpec], place: int) -> dict[str, str]:
 
 
 @functools.cache
-def _environment(backend: Backend, tf32: bool) -> Environment:
+def _environment(backend: Backend, hardware: str, tf32: bool) -> Environment:
     versions = {"ibpbench": __version__, "python": platform.python_version()}
     versions |= {name: str(sys.modules[name].__version__) for name in ("numpy", backend.name)}
     precision = probe_precision(backend, tf32=tf32)
-    return Environment(backend.device, backend.runtime.hardware(), precision, versions)
+    return Environment(backend.device, hardware, precision, versions)
