@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .common import CPU_PLACES, GPU_PLACES, PLACES, Once, backend_at, unit, widths
@@ -35,6 +36,14 @@ def _operations(place: str, network: int | str, eps: float) -> _Operations:
     return _Operations(place, deep_workload(Architecture(model, 256, int(depth or 1)), STEPS, eps))
 
 
+@functools.cache
+def _trained_steps(place: str, width: int) -> Callable[[], object]:
+    backend = backend_at(place)
+    from ibpbench.suite.speed.workload import after_training, our_steps, two_layer_workload
+
+    return our_steps(after_training(two_layer_workload(width, STEPS), backend), backend).run
+
+
 class _Timed(Once):
     repeat = 7
 
@@ -43,7 +52,7 @@ class _Timed(Once):
 
 
 class TwoLayer(_Timed):
-    """Bounds on 256 boxes, eight SGD steps at batch 128, and the Gram matrix of 128 examples."""
+    """A fresh network: bounds on 256 boxes, eight SGD steps at batch 128, a Gram matrix of 128."""
 
     params: ClassVar = [PLACES, widths(512, 8192), RADII]
     param_names: ClassVar = ["backend", "width", "eps"]
@@ -66,6 +75,21 @@ class TwoLayer(_Timed):
             self.operations.steps()
             moments.append(time.perf_counter())
         return (moments[1] - moments[0]) - (moments[2] - moments[1])
+
+
+class TrainedTwoLayer(Once):
+    """Eight SGD steps at batch 128 and ε = 0.01, after two epochs of them. Few neurons move."""
+
+    params: ClassVar = [PLACES, widths(512, 8192)]
+    param_names: ClassVar = ["backend", "width"]
+    repeat = 7
+    warmup_time = 0.1
+
+    def setup(self, place: str, width: int) -> None:
+        self.steps = _trained_steps(place, width)
+
+    def time_8_steps(self, *_: object) -> None:
+        self.steps()
 
 
 class Deep(_Timed):

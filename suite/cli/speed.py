@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=DEFAULT_RACES,
         metavar="RACE",
-        help="step or gram, of the two-layer network; cnn or mlp, an IBP step with Adam; "
+        help="step, of a fresh and of a trained two-layer network; gram, its Gram matrix; "
+        "cnn or mlp, an IBP step with Adam; "
         "batch-norm or crown-ibp, the CNN's step with that; scaling, the time per neuron across "
         f"widths (default: {' '.join(DEFAULT_RACES)})",
     )
@@ -87,8 +88,10 @@ def _tables(races: "Races", args: argparse.Namespace) -> Iterator[Table]:
         widths = args.width or WIDTHS[race]
         if race == "scaling":
             yield races.scaling(widths)
-        elif race in ("step", "gram"):
-            yield from map(races.step if race == "step" else races.gram, widths)
+        elif race == "step":
+            yield from (races.step(w, trained=trained) for w in widths for trained in (False, True))
+        elif race == "gram":
+            yield from map(races.gram, widths)
         elif race == "mlp":
             yield from (races.deep(Architecture(race, w, d)) for w in widths for d in args.depth)
         else:

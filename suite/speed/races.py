@@ -19,8 +19,10 @@ from ibpbench.suite.speed import jax_baselines, torch_baselines
 from ibpbench.suite.speed.floor import floor_contenders
 from ibpbench.suite.speed.timing import interleaved, median_and_spread
 from ibpbench.suite.speed.workload import (
+    TRAINING,
     Contender,
     Workload,
+    after_training,
     deep_workload,
     our_gram,
     our_steps,
@@ -31,6 +33,7 @@ from ibpbench.suite.speed.workload import (
 # changes a whole term; a missing or wrong term of the formula changes the result by far more.
 AGREEMENT = 5e-3
 FLOOR = "floor"
+_COMPARED_RATE = 1000.0  # a long step, which the rounding of the weights does not hide
 
 
 class DisagreementError(Exception):
@@ -48,8 +51,8 @@ class Races:
     def backends(self) -> list[Backend]:
         return [get_backend(name, self.device) for name in ("torch", "jax")]
 
-    def step(self, width: int) -> Table:
-        """One SGD step of the two-layer network."""
+    def step(self, width: int, *, trained: bool) -> Table:
+        """One SGD step of the two-layer network, which is fresh or else `trained`."""
         torch, jax = (backend.runtime for backend in self.backends)
 
         def contenders(work: Workload) -> list[Contender]:
@@ -67,19 +70,29 @@ class Races:
             ]
 
         work = two_layer_workload(width, self._steps(cpu=65536 // width))
-        differences = _step_differences(work, contenders)
+        notes = []
+        if trained:
+            work = after_training(work, self.backends[0])
+            notes.append(
+                f"The network has had {TRAINING.epochs} epochs at ε = {TRAINING.eps:g} and "
+                f"learning rate {TRAINING.lr:g}."
+            )
+        differences = _step_differences(replace(work, lr=_COMPARED_RATE), contenders)
         standard = [
             our_steps(replace(work, eps=0.0), backend, f"ibpbench {backend.name}, standard step")
             for backend in self.backends
         ]
         floors = floor_contenders(work, self.backends)
-        title = f"One IBP step of the two-layer network: width {width:,}, batch 128"
+        stage = "trained" if trained else "fresh"
+        title = f"One IBP step of a {stage} two-layer network: width {width:,}, batch 128"
         seconds = interleaved(contenders(work) + standard + floors, self.rounds, title)
         floor_seconds = {floor.name: seconds.pop(floor.name) for floor in floors}
         best = min(floor_seconds, key=lambda name: np.median(floor_seconds[name]))
         seconds[FLOOR] = floor_seconds[best]
-        note = f"The floor is the step's two dense products alone, at the best rate found: {best}."
-        return replace(_table(title, seconds, len(work.batches), differences), notes=[note])
+        notes.append(
+            f"The floor is the step's two dense products alone, at the best rate found: {best}."
+        )
+        return replace(_table(title, seconds, len(work.batches), differences), notes=notes)
 
     def gram(self, width: int, count: int = 256) -> Table:
         """The Gram matrix of the two-layer network."""
@@ -119,7 +132,7 @@ class Races:
         works = [two_layer_workload(width, max(1, longest // width)) for width in widths]
         entries = [(backend, work) for backend in self.backends for work in works]
         contenders = [our_steps(work, b, str(index)) for index, (b, work) in enumerate(entries)]
-        title = "The IBP step's time per neuron: batch 128"
+        title = "The IBP step's time per neuron of a fresh network: batch 128"
         seconds, rows = interleaved(contenders, self.rounds, title), []
         for index, (backend, work) in enumerate(entries):
             width = widths[index % len(widths)]

@@ -1,7 +1,7 @@
 """The work that is timed, and our backends' way of doing it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,15 @@ from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.load import load_dataset
 from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.training.schedule import epoch_steps
 
 EPS = 0.01
+TRAINING = Recipe(eps=EPS, epochs=2, lr=640)  # what makes a network a trained one
+
+# A step's cost depends on how far training has gone. At this rate a step does all its work, but
+# thousands of them leave the network as it was.
+_TIMED_RATE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +59,22 @@ class Contender:
 
 
 def two_layer_workload(width: int, steps: int, eps: float = EPS, batch: int = 128) -> Workload:
-    """SGD on MNIST 2 v 5."""
+    """SGD on MNIST 2 v 5, on a fresh network that stays fresh."""
     data = load_dataset("mnist-2v5")
     net, batches = TwoLayerNet.random(width, data.x.shape[1]), _batches(len(data), steps, batch)
-    return Workload(net, data.x, data.y, batches, eps, lr=10, optimizer=Optimizer())
+    return Workload(net, data.x, data.y, batches, eps, _TIMED_RATE, Optimizer())
+
+
+def after_training(work: Workload, backend: Backend) -> Workload:
+    """The same work on the network that `TRAINING` makes of `work`'s."""
+    step = StepShape(work.batches.shape[1])
+    trainer = Trainer(backend, work.net, work.x, work.y, work.optimizer, step=step)
+    for epoch in range(TRAINING.epochs):
+        trainer.advance(epoch_steps(TRAINING, epoch, len(work.y)))
+    net = trainer.network()
+    if net is None:
+        raise FloatingPointError(f"training diverged on {backend.name}")
+    return replace(work, net=net)
 
 
 def deep_workload(architecture: Architecture, steps: int, eps: float = EPS) -> Workload:

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import ibpbench as ib
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.speed import timing, torch_baselines
-from ibpbench.suite.speed.workload import Contender
+from ibpbench.suite.speed.workload import Contender, after_training, our_steps, two_layer_workload
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +17,7 @@ def no_pauses(monkeypatch):
 @pytest.mark.parametrize(
     ("race", "rows"),
     [
-        ("step", ["ibpbench torch", "torch autograd", "jax.grad", "standard step", "\nfloor"]),
+        ("step", ["fresh two", "trained two", "autograd", "jax.grad", "standard step", "\nfloor"]),
         ("gram", ["ibpbench jax", "torch.func"]),
         ("mlp", ["depth 2", "ibpbench torch", "ibpbench jax"]),
         ("batch-norm", ["IBP Adam step of the CNN with batch norm", "ibpbench jax"]),
@@ -37,6 +38,23 @@ def test_a_contender_with_other_numbers_is_not_timed(monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "torch autograd differs from ibpbench torch" in printed.err
     assert "÷" not in printed.out
+
+
+@pytest.mark.parametrize(("trained", "least", "most"), [(False, 0.9, 1), (True, 0.05, 0.4)])
+def test_the_timed_steps_leave_a_network_as_sparse_as_it_was(trained, least, most):
+    backend, work = ib.get_backend("torch"), two_layer_workload(128, 32)
+    work = after_training(work, backend) if trained else work
+    x, y = work.x[work.batches[0]], work.y[work.batches[0]]
+
+    def gates(w):
+        return x @ w.T > work.eps * np.outer(y, work.net.a * np.abs(w).sum(1))
+
+    steps = our_steps(work, backend)
+    for _ in range(10):
+        steps.run()
+    before, after = gates(work.net.w), gates(*steps.result())
+    assert least <= before.any(0).mean() <= most
+    assert (before != after).sum() <= 0.01 * before.sum()
 
 
 def test_contenders_warm_up_and_then_take_turns():
