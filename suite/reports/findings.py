@@ -15,7 +15,6 @@ from ibpbench.suite.reports.measures import error, first_zero, is_flow, is_sound
 from ibpbench.suite.reports.settings import (
     TRAINING,
     bound_title,
-    ends_before_target,
     is_standard,
     method_name,
     phrase,
@@ -26,6 +25,7 @@ from ibpbench.suite.reports.settings import (
 )
 from ibpbench.suite.reports.table import percent
 from ibpbench.suite.reports.yardsticks import CLEAN, judged_by
+from ibpbench.suite.training.advice import ends_before_target
 
 
 def findings(groups: Sequence[Group]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT, DEEP_MODELS
+from ibpbench.suite.training.advice import has_no_radius
 
 Settings: TypeAlias = Mapping[str, Any]
 
@@ -89,20 +90,7 @@ def phrase(settings: Settings, names: Iterable[str]) -> str:
 
 def is_standard(settings: Settings) -> bool:
     """Whether a group was trained on the clean loss, as built-in objectives are at radius 0."""
-    return _has_no_radius(settings) and not settings["objective"].code
-
-
-def ends_before_target(settings: Settings) -> bool:
-    """Whether training is given too few epochs for its warm-up and ramp to finish."""
-    if _has_no_radius(settings) or "epochs" not in settings:
-        return False
-    warmup, epochs = settings["warmup"], settings["epochs"]
-    return bool(warmup >= epochs or warmup + settings["ramp"] > epochs)
-
-
-def _has_no_radius(settings: Settings) -> bool:
-    radius = settings.get("train_eps")
-    return bool((settings["eps"] if radius is None else radius) == 0)
+    return has_no_radius(settings) and not settings["objective"].code
 
 
 def method_name(settings: Settings) -> str:

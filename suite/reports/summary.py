@@ -8,9 +8,10 @@ from ibpbench.suite.reports.columns import counted, label_columns, tables
 from ibpbench.suite.reports.findings import findings, row_name
 from ibpbench.suite.reports.groups import Group, differing, group_runs, partition, runs_of, split_by
 from ibpbench.suite.reports.measures import SPLITS
-from ibpbench.suite.reports.settings import TRAINING, ends_before_target, phrase, sort_key
+from ibpbench.suite.reports.settings import TRAINING, phrase, sort_key
 from ibpbench.suite.reports.table import paragraphs
 from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.training.advice import ends_before_target
 from ibpbench.suite.training.recipe import Recipe
 
 _ALWAYS_STATED = ("batch_norm", "epochs", "batch_size", "lr", "optimizer")

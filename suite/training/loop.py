@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.interface import Backend, check_backend
-from ibpbench.backends.networks import Net
+from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.trainer import Trainer
 from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
+from ibpbench.suite.training.advice import doubts
 from ibpbench.suite.training.held_out import held_out_probe
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
@@ -37,12 +39,15 @@ def train(
     """Train a copy of `net` on `data`, and leave `net` as it is.
 
     The errors on `held_out` join the history. They are only recorded, and never steer the run.
+    Settings that are unlikely to do what was meant give a `UserWarning`.
     """
     require_type("recipe", recipe, Recipe, "a Recipe")
     check_backend(backend)
     check_data(net, data)
     probe = probe_for(diagnostics, net, data, recipe, backend)
     training = Training(net, data, recipe, backend=backend, probe=probe, held_out=held_out)
+    for doubt in doubts(recipe, two_layer=isinstance(net, TwoLayerNet)):
+        warnings.warn(doubt, stacklevel=2)
     for _ in training.epochs():
         pass
     return training.result()

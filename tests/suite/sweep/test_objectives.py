@@ -235,16 +235,7 @@ def test_an_objective_that_raises_in_mid_run_fails_that_run_alone(out):
     )
 
 
-@pytest.mark.parametrize(
-    ("flags", "warning"),
-    [
-        ("--objective pgd --eps 0", "train at radius 0"),
-        ("--objective crown-ibp", "which is plain IBP"),
-        ("--shi 0.5", "have shi, which does nothing"),
-        ("--milestones 1", "end before their last milestone"),
-        ("--milestone-factor 0.5", "does nothing without milestones"),
-    ],
-)
-def test_a_setting_without_effect_is_warned_of(flags, warning, out):
+def test_a_setting_without_effect_is_warned_of(out):
     assert "warning" not in sweep(f"{FRAMEWORK} --epochs 1", out).err
-    assert warning in sweep(f"{FRAMEWORK} --epochs 1 {flags}", out).err
+    said = sweep(f"{FRAMEWORK} --epochs 1 --shi 0 0.5", out).err
+    assert "warning: in 1 of 2 runs, shi does nothing" in said

@@ -142,7 +142,7 @@ def test_cutting_sorted_data_down_to_one_class_is_warned_of(out, flags, splits):
 
 def test_a_ramp_longer_than_its_run_is_warned_of(out):
     said = sweep(f"{TINY} --eps 0 0.01 --ramp 3 4", out).err
-    assert "warning: 1 of 4 runs end before their radius has risen" in said
+    assert "warning: in 1 of 4 runs, training ends before the radius has risen" in said
 
 
 @pytest.mark.parametrize(

@@ -192,3 +192,24 @@ def test_what_does_not_suit_the_data_or_the_backend_is_refused():
         )
     with pytest.raises(ib.InputError, match="held_out has the classes"):
         ib.train(CNN, DATA, RECIPE, backend=TORCH, held_out=ib.Dataset.from_labels(X, Y + 1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("settings", "warning", "remedy"),
+    [
+        ({"ramp": 3}, "ends before the radius has risen", {"ramp": 2}),
+        ({"objective": "pgd", "eps": 0}, "the radius is 0", {"train_eps": EPS}),
+        ({"objective": "crown-ibp"}, "no ramp, which is plain IBP", {"ramp": 1}),
+        ({"objective": "taps", "ramp": 2}, "taps has no epoch after the ramp", {"ramp": 1}),
+        ({"shi": 0.5}, "shi does nothing", {"warmup": 1}),
+        ({"milestones": [2]}, "ends before the last milestone", {"milestones": [1]}),
+        ({"milestone_factor": 0.5}, "nothing without milestones", {"milestones": [1]}),
+        ({"lr": 10}, "the default learning rate", {"lr": 1}),
+    ],
+)
+def test_a_doubtful_setting_is_warned_of(settings, warning, remedy):
+    with pytest.warns(UserWarning, match=warning) as caught:
+        ib.train(CNN, DATA, replace(RECIPE, **settings), backend=TORCH)
+    assert [found.filename for found in caught] == [__file__]
+    ib.train(CNN, DATA, replace(RECIPE, **settings | remedy), backend=TORCH)
