@@ -77,6 +77,8 @@ class Batch:
 
     def margin_bounds(self, box: Box | None = None, bound: Bound = "ibp") -> Array:
         """Lower bounds on the margins over `box`, by default the ε-boxes, by IBP or CROWN-IBP."""
+        if not (box is None or (isinstance(box, tuple | list) and len(box) == 2)):
+            raise InputError("box must be one pair (lower, upper); name a bound as bound=...")
         require_known("bound", bound, BOUNDS)
         if box is None:
             return self.propagation.margins(self.y, bound)
@@ -95,10 +97,15 @@ class Batch:
     def noise(self, shape: Shape | None = None) -> Array:
         """New values from the run's seed, uniform on [0, 1), and by default shaped like `x`."""
         shape = self.x.shape if shape is None else shape
+        if not isinstance(shape, tuple | list):
+            raise InputError(f"the shape of noise must be a tuple, such as (3,), not {shape!r}")
         return uniform(self.ops, self._noise_key, next(self._streams), shape)
 
     def losses(self, margins: Array) -> Array:
         """(n,): each example's cross-entropy, log(1 + Σ_k exp(-margin_k))."""
+        if len(shape := tuple(getattr(margins, "shape", ()))) != 2:
+            given = f"of shape {shape}" if shape else f"a {type(margins).__name__}"
+            raise InputError(f"a loss is taken of margins, (n, classes - 1), and not {given}")
         return cross_entropy(self.ops, margins)
 
     def loss(self, margins: Array) -> Array:

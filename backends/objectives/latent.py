@@ -8,18 +8,28 @@ from ibpbench.backends.layer_tree import leaves
 from ibpbench.backends.layers import Array, Dense, Layers
 from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.ops import Box, Ops
+from ibpbench.errors import InputError
+
+
+def classifier_start(layers: Layers, dense_layers: int) -> int:
+    """The index of the first of the last `dense_layers` dense layers."""
+    starts = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
+    if dense_layers > len(starts):
+        raise InputError(
+            f"taps has dense_layers={dense_layers}, but the network has only {len(starts)} "
+            "outside residual blocks: give at most that"
+        )
+    return starts[-dense_layers]
 
 
 def latent_margins(
-    batch: Batch, dense_layers: int, connector: float, steps: int, step_size: float
+    batch: Batch, split: int, connector: float, steps: int, step_size: float
 ) -> Array:
     """(n, rivals): each margin at the worst point for it that PGD finds in the hidden box.
 
-    That box enters the last `dense_layers` dense layers, or all of them if there are fewer.
+    That box enters the layer at the index `split`.
     """
     ops, layers, propagation = batch.ops, batch.layers, batch.propagation
-    starts = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
-    split = starts[-dense_layers:][0]
     boxes = [*(box for _, box in propagation.trace), propagation.last]
     lower, upper = boxes[len(list(leaves(layers[:split])))]
     count, rivals = len(lower), len(head_of(layers).weight) - 1

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from ibpbench.backends.layers import Array
 from ibpbench.backends.objectives.batch import Batch
-from ibpbench.backends.objectives.latent import latent_margins
+from ibpbench.backends.objectives.latent import classifier_start, latent_margins
 from ibpbench.checks import fraction, non_negative, positive, whole_number
 
 _CHECKS: dict[str, Callable[[str, object], Any]] = {
@@ -130,10 +130,11 @@ class TAPS(Method):
     step_size: float = 0.4
 
     def __call__(self, batch: Batch) -> Array:
+        split = classifier_start(batch.layers, self.dense_layers)  # first, to be refused early
         if batch.ramping:
             return IBP()(batch)
         effort = self.steps, self.step_size
-        loss = batch.loss(latent_margins(batch, self.dense_layers, self.connector, *effort))
+        loss = batch.loss(latent_margins(batch, split, self.connector, *effort))
         value = batch.ops.stop_gradient(loss)
         return (value + self.gradient_scale * (loss - value)) * IBP()(batch)
 

@@ -169,7 +169,8 @@ def test_the_warm_up_has_the_clean_loss_and_shis_penalty_at_a_tiny_radius(dtype,
 
 
 def test_taps_finds_its_hidden_box_behind_a_residual_block():
-    step = SingleStep(problems.residual().first(4), Loss(TAPS(steps=1)), progress=1.0)
+    loss = Loss(TAPS(dense_layers=1, steps=1))
+    step = SingleStep(problems.residual().first(4), loss, progress=1.0)
     assert_close(step.taken(TORCH), step.defined(ib.get_backend("numpy")), 1e-7)
 
 
