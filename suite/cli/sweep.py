@@ -98,7 +98,7 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
     add(
         "--eval-eps",
         nargs="+",
-        type=float,
+        type=number,
         metavar="EPS",
         help="score every run at these radii too (default: all the sweep's own)",
     )

@@ -9,7 +9,7 @@ from typing import Any
 from ibpbench.suite.reports import measures
 from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.reports.objectives import yardstick
-from ibpbench.suite.reports.settings import bound_title, shown
+from ibpbench.suite.reports.settings import bound_title, decimal
 from ibpbench.suite.reports.table import Table
 from ibpbench.suite.runs.record import RunRecord
 
@@ -89,7 +89,7 @@ def _flat(run: dict[str, Any]) -> dict[str, Any]:
             row |= figures
         if radius in (run.get("eval_eps") or ()):
             figures.pop(f"{split}_clean_error", None)  # it does not depend on the radius
-            row |= {f"{name}@{shown('eps', radius)}": value for name, value in figures.items()}
+            row |= {f"{name}@{decimal(radius)}": value for name, value in figures.items()}
     return row | {f"measured_{n}" if n in row else n: value for n, value in measured.items()}
 
 

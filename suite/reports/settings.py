@@ -14,6 +14,7 @@ Settings: TypeAlias = Mapping[str, Any]
 # These say what a row is, so they have a column of their own even when they do not vary.
 TRAINING = ("eps", "objective", "ramp")
 NETWORK = ("model", "depth", "batch_norm", "normalize", "init", "width")
+_RADII = ("eps", "train_eps", "eval_eps")
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def shown(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return repr(value).removesuffix(".0")
+        return _radius(value) if name in _RADII else decimal(value)
     if name == "normalize":
         mean, std = (shown("", tuple(json.loads(value)[key])) for key in ("mean", "std"))
         return f"{mean} / {std}"
@@ -74,7 +75,19 @@ def shown(name: str, value: Any) -> str:
         return str(value)
     if name == "model":
         return f"{len(value)} layers #{zlib.crc32(repr(value).encode()):08x}"
-    return " ".join(shown("", item) for item in value) or "-"
+    return " ".join(shown(name if name in _RADII else "", item) for item in value) or "-"
+
+
+def decimal(value: float) -> str:
+    """The shortest digits that give `value` back."""
+    return repr(value).removesuffix(".0")
+
+
+def _radius(eps: float) -> str:
+    """Such as "2/255", where that is exact and is shorter than the decimal."""
+    levels = round(255 * eps, 2)
+    fraction = [f"{decimal(levels)}/255"] if levels / 255 == eps else []
+    return min([decimal(eps), *fraction], key=len)
 
 
 def phrase(settings: Settings, names: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """The one list of a sweep's settings, from which its flags and its files' keys both derive."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
@@ -121,8 +122,19 @@ def _axis_values(name: str, given: Any) -> list[Any]:
     values = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
     if name == "diagnostics":
         return [False if value in ("none", ["none"]) else value for value in values]
+    if name in ("eps", "train_eps"):
+        values = list(map(_quotient, values))
     nullable = AXES[name].nullable
     return [None if nullable and value in ("none", "None") else value for value in values]
+
+
+def _quotient(radius: Any) -> Any:
+    """The value of text such as "2/255". Anything else is left for the setting's own check."""
+    if isinstance(radius, str):
+        numerator, _, denominator = radius.partition("/")
+        with suppress(ValueError, ZeroDivisionError):
+            return float(numerator) / float(denominator)
+    return radius
 
 
 def _is_one_value(name: str, items: list[Any]) -> bool:
@@ -147,7 +159,7 @@ def _typed(kinds: type | tuple[type, ...], wanted: str) -> Callable[[str, Any], 
 
 def _radii(name: str, given: Any) -> tuple[float, ...]:
     values = given if isinstance(given, list) else [given]
-    return tuple(sorted({non_negative(name, value) for value in values}))
+    return tuple(sorted({non_negative(name, _quotient(value)) for value in values}))
 
 
 def _bound(name: str, given: Any) -> Any:

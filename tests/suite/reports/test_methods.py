@@ -275,3 +275,14 @@ def test_a_real_sweep_is_reported_without_running_the_users_code(tmp_path, capsy
     source.write_text("raise SystemExit(3)\n")
     assert main(["report", str(tmp_path / "runs")]) == 0
     assert capsys.readouterr().out in printed
+
+
+@pytest.mark.parametrize(
+    ("eps", "text"),
+    [(2 / 255, "2/255"), (0.5 / 255, "0.5/255"), (0.2, "0.2"), (0.00784, "0.00784")],
+)
+def test_a_radius_in_levels_of_a_byte_reads_as_a_fraction(eps, text):
+    runs = [record(eps=eps, eval_eps=[eps]), record(eps=0.5, eval_eps=[eps])]
+    assert f"IBP ε={text} " in convergence_text(runs)
+    assert select(runs, [f"eps={text}"]) == select(runs, [f"eps={eps}"]) == runs[:1]
+    assert f"test_certified_error@{eps}," in csv_text(runs)

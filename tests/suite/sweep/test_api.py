@@ -156,3 +156,10 @@ def test_a_mistake_is_refused_with_its_cause(settings, message, tmp_path):
     with pytest.raises(ib.InputError, match=re.escape(message)):
         ib.sweep(**OWN | settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_radius_may_be_a_fraction(out):
+    ib.sweep(out=out, eps=2 / 255, train_eps=3 / 255, eval_eps=4 / 255, **SETTINGS)
+    said = sweep(f"{TINY} --eps 2/255 --train-eps 3/255 --eval-eps 4/255", out).err
+    assert "1 already finished." in said
+    assert "eps must be a finite number" in sweep(f"{TINY} --eps 2/0", out).err
