@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ibpbench.checks import require_type, switch
 from ibpbench.errors import require_known
 
@@ -64,7 +62,7 @@ def _path(name: str, given: str | os.PathLike[str]) -> str:
 
 def _as_in_a_file(value: Any) -> Any:
     """Sequences as lists, paths as text, and NumPy's numbers as Python's."""
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, and pandas's columns
         return value.tolist()
     if isinstance(value, list | tuple | range):
         return list(map(_as_in_a_file, value))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def objectives_from(entry: Any, folder: Path) -> list[Objective]:
         raise InputError('a table in objective needs a name, as in {name = "sabr", shrink = 0.4}')
     name = table.pop("name")
     variants = _variants(table)
+    if isinstance(name, partial) and not name.args:
+        name, variants = name.func, [name.keywords | settings for settings in variants]
     if isinstance(name, str) and not is_import_path(name):
         require_known("objective", name, METHODS)
         name = METHODS[name]

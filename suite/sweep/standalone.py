@@ -6,12 +6,12 @@ of every outside name that it reads. Whatever cannot be written out faithfully i
 
 import ast
 import inspect
+import re
 import symtable
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -25,14 +25,11 @@ _REMEDY = "put the objective in a file, and name it as 'file.py:name'"
 
 
 def standalone(objective: Any) -> tuple[ImportedObjective, dict[str, Any]]:
-    """The code of a function, a class, an instance or a `partial`, and the settings it holds."""
+    """The code of a function, a class or an instance, and the settings it holds."""
     if isinstance(objective, ImportedObjective):
         return objective, objective.settings
     if not callable(objective):
         raise InputError(f"objective must be a name, a table or a function, not {objective!r}")
-    if isinstance(objective, partial) and not objective.args:
-        own, settings = standalone(objective.func)
-        return own, settings | objective.keywords
     is_instance = not isinstance(objective, FunctionType | type)
     definition: Any = type(objective) if is_instance else objective
     module = definition.__module__.rpartition(".")[2]
@@ -41,6 +38,7 @@ def standalone(objective: Any) -> tuple[ImportedObjective, dict[str, Any]]:
         writer.bind(definition.__name__, definition, may_import=False)
         source = Source(f"<{definition.__name__}>", _HEADER + "\n".join(writer.statements))
         code = Snapshot.take(module, source, _home(definition))
+        _require_as_written(code, besides=module)
         settings = _settings_of(objective) if is_instance else {}
     return ImportedObjective(module, definition.__name__, code), settings
 
@@ -152,12 +150,45 @@ def _home(definition: Any) -> Path:
     return path.parents[definition.__module__.count(".") + (path.stem == "__init__")]
 
 
+def _require_as_written(code: Snapshot, besides: str) -> None:
+    """Modules are copied from their files, which know nothing of a `config.alpha = 0.3` since."""
+    for name, source in code.sources.items():
+        module = sys.modules.get(name)
+        if name == besides or getattr(module, "__file__", None) != str(code.folder / source.file):
+            continue
+        present, written = _contents(module), _contents(code.load(name))
+        for attribute in sorted(present.keys() & written.keys()):
+            if _outline(present[attribute]) != _outline(written[attribute]):
+                raise InputError(
+                    f"{name}.{attribute} is not what {source.file} makes it, and a sweep runs that "
+                    "file: make it a setting of the objective, or reload the module"
+                )
+
+
+def _contents(value: Any) -> dict[str, Any]:
+    return {n: item for n, item in vars(value).items() if not n.startswith(("__", "_abc_"))}
+
+
+def _outline(value: Any, depth: int = 2) -> Any:
+    """What two runs of the same source make alike: neither code nor an address in memory."""
+    if isinstance(value, ModuleType) or inspect.isroutine(value):
+        return None
+    if depth and hasattr(value, "__dict__"):
+        return {name: _outline(item, depth - 1) for name, item in _contents(value).items()}
+    return re.sub(r"0x[0-9a-fA-F]+|ibpbench_snapshot_\w+\.", "", repr(value))
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    slots = {name: getattr(instance, name) for name in getattr(instance, "__slots__", ())}
+    return slots | getattr(instance, "__dict__", {})
+
+
 def _settings_of(instance: Any) -> dict[str, Any]:
     """The arguments that make an equal instance."""
-    state, taken = vars(instance), inspect.signature(type(instance)).parameters
+    state, taken = _attributes(instance), inspect.signature(type(instance)).parameters
     settings = {name: value for name, value in state.items() if name in taken}
     with suppress(TypeError, ValueError):
-        if vars(type(instance)(**settings)) == state:
+        if _attributes(type(instance)(**settings)) == state:
             return settings
     raise InputError(
         "its attributes are not just its arguments: give {'name': the class, setting: value}"

@@ -1,6 +1,5 @@
 """A user's objective that is named by its import path, with a copy of its code."""
 
-import importlib.util
 import inspect
 import json
 import traceback
@@ -13,7 +12,7 @@ from typing import Any, Self
 from ibpbench.backends.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.errors import InputError
-from ibpbench.suite.training.snapshot import Snapshot, Source, read_file, read_module
+from ibpbench.suite.training.snapshot import Snapshot, Source, places_of, read_file, read_module
 
 
 @dataclass(frozen=True)
@@ -135,6 +134,4 @@ def _find_module(module: str, folder: Path) -> tuple[str, Source, Path]:
 def _roots(package: str, folder: Path) -> Iterator[Path]:
     """`folder`, and then wherever Python would import `package` from."""
     yield folder
-    if spec := importlib.util.find_spec(package):
-        places = spec.submodule_search_locations or filter(None, [spec.origin])
-        yield from (Path(place).parent for place in places)
+    yield from (place.parent for place in places_of(package))

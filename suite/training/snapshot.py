@@ -74,6 +74,12 @@ class Snapshot:
         """The name under which the copies are imported. Each folder's have their own `__file__`."""
         return f"ibpbench_snapshot_{self.digest}_{zlib.crc32(bytes(self.folder)):08x}"
 
+    def left_out(self) -> list[str]:
+        """The modules that these import from other folders, and that are no installed library."""
+        imported = (n for name, source in self.sources.items() for n in _imports(name, source))
+        tops = {name.partition(".")[0] for name in imported} - {*self.sources, "ibpbench"}
+        return sorted(top for top in tops if not all(map(is_installed, places_of(top))))
+
     def load(self, module: str) -> ModuleType:
         """Run the copy of `module`, unless this process already has."""
         if self.package not in sys.modules:
@@ -99,6 +105,15 @@ def is_installed(path: Path) -> bool:
     """Whether `path` lies among Python's own modules or the installed libraries."""
     standard = path.is_relative_to(sysconfig.get_path("stdlib"))
     return standard or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def places_of(package: str) -> list[Path]:
+    """The file, or the folders, from which Python would import the top-level `package`."""
+    with suppress(ValueError):  # a module that was not imported, such as __main__, has no spec
+        if spec := importlib.util.find_spec(package):
+            file = [spec.origin] if spec.origin and spec.has_location else []
+            return list(map(Path, spec.submodule_search_locations or file))
+    return []
 
 
 def _imports(name: str, source: Source) -> Iterator[str]:

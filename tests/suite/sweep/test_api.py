@@ -1,8 +1,11 @@
 """`ib.sweep` and `ib.load_runs`."""
 
+import importlib
 import io
 import math
 import re
+import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +29,9 @@ ARRAY = np.ones(2)
 
 
 def test_keywords_a_file_and_flags_are_one_sweep(out, capsys):
-    runs = ib.sweep(out=out, eps=np.array([0, 0.01]), seed=range(2), clip=(0, 1), **SETTINGS)
+    runs = ib.sweep(
+        out=out, eps=np.array([0, 0.01]), seed=pd.Series([0, 1]), clip=(0, 1), **SETTINGS
+    )
     assert sorted(zip(runs.eps, runs.seed, strict=True)) == [(0, 0), (0, 1), (0.01, 0), (0.01, 1)]
     assert capsys.readouterr().out == ""
     assert "4 already finished" in sweep(f"{TINY} --eps 0 0.01 --seeds 2 --clip 0 1", out).err
@@ -85,6 +90,14 @@ def scaled_by(factor):
     return scaled
 
 
+@dataclass(slots=True)
+class Slotted:
+    alpha: float
+
+    def __call__(self, batch):
+        return blend(batch, self.alpha)
+
+
 class Doubled(ib.objectives.SABR):
     def __call__(self, batch):
         return 2 * super().__call__(batch)
@@ -96,6 +109,7 @@ class Doubled(ib.objectives.SABR):
         (ib.objectives.SABR(shrink=0.4), {"objective": "sabr", "objective.shrink": 0.4}),
         (Blend(0.25), {"objective": "ideas:Blend", "objective.alpha": 0.25}),
         (partial(blend, alpha=0.25), {"objective": "ideas:blend", "objective.alpha": 0.25}),
+        (Slotted(0.25), {"objective": "test_api:Slotted", "objective.alpha": 0.25}),
         (weighted, {"objective": "test_api:weighted"}),
         (scaled_by(3), {"objective": "test_api:scaled"}),
         (Doubled(shrink=0.3), {"objective": "test_api:Doubled", "objective.shrink": 0.3}),
@@ -124,6 +138,46 @@ def test_what_a_function_reads_is_in_the_key(monkeypatch):
     assert keys() == first
     monkeypatch.setitem(globals(), "WEIGHT", 0.25)
     assert len(keys() - first) == 1
+
+
+def test_a_partial_of_a_built_in_objective_is_that_objective():
+    runs = ib.sweep(objective=partial(ib.objectives.SABR, shrink=0.2), **OWN)
+    assert runs.loc[0, ["objective", "objective.shrink"]].tolist() == ["sabr", 0.2]
+
+
+CONFIG = """
+import logging
+from dataclasses import dataclass
+
+@dataclass
+class Options:
+    factor: float = 1.0
+
+WEIGHT, options, log, token = 0.5, Options(), logging.getLogger(__name__), object()
+"""
+CONFIGURED = """
+import lab_config
+
+def idea(batch):
+    return lab_config.WEIGHT * lab_config.options.factor * batch.loss(batch.margin_bounds())
+"""
+
+
+def test_a_module_that_was_changed_in_memory_does_not_find_the_runs_of_its_file(monkeypatch):
+    Path("lab_config.py").write_text(CONFIG)
+    Path("lab_idea.py").write_text(CONFIGURED)
+    monkeypatch.syspath_prepend(Path.cwd())
+    idea = importlib.import_module("lab_idea").idea
+    config = sys.modules["lab_config"]
+    assert len(ib.sweep(objective=idea, **OWN)) == 1
+    for owner, attribute, named in (
+        (config, "WEIGHT", "WEIGHT"),
+        (config.options, "factor", "options"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, attribute, 0.25)
+            with pytest.raises(ib.InputError, match=f"lab_config.{named} is not what"):
+                ib.sweep(objective=idea, **OWN)
 
 
 def reads_an_array(batch):

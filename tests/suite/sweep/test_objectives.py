@@ -147,6 +147,17 @@ def test_a_module_is_found_where_python_would_import_it(monkeypatch):
     assert keys_of('"ideas:Blend"') == beside
 
 
+def test_an_import_that_the_key_cannot_hold_is_warned_of(ideas, out, monkeypatch):
+    Path("elsewhere").mkdir()
+    Path("elsewhere/far_away.py").touch()
+    Path("near_by.py").touch()
+    monkeypatch.syspath_prepend(Path("elsewhere").absolute())
+    ideas.write_text(f"import os, sys, numpy, ibpbench, near_by, far_away\n{IDEAS}")
+    said = sweep(f"{OWN} --epochs 1", out).err
+    assert said.count("warning") == 1
+    assert "ideas:Blend imports far_away from another folder" in said
+
+
 def test_workers_run_the_code_as_it_was_when_the_sweep_began(ideas, out):
     ideas.write_text(f"{IDEAS}\nimport pathlib\npathlib.Path('ideas.py').write_text('broken(')")
     source = ideas.read_text()
