@@ -33,7 +33,7 @@ def findings(groups: Sequence[Group]) -> list[str]:
     methods = _methods(groups)
     robust = [same for same in methods if not is_standard(same[0].settings)]
     return [
-        *map(_convergence, methods),
+        *(_convergence(same, groups) for same in methods),
         *(sentence for same in robust for sentence in _delay(same, groups)),
         *_collapse(groups),
         *(sentence for same in methods for sentence in _ramp(same, named=not only_ibp(groups))),
@@ -70,11 +70,13 @@ def _zero(group: Group) -> str:
     return "0%" if name == "certified error" else f"0% {name}"
 
 
-def _convergence(groups: Sequence[Group]) -> str:
+def _convergence(groups: Sequence[Group], among: Sequence[Group]) -> str:
     first, runs = groups[0], runs_of(groups)
     standard = is_standard(first.settings)
     name = "Standard" if standard else method_name(first.settings)
     converged = [run for run in runs if run.status == "converged"]
+    if not standard and any(g not in groups and method_name(g.settings) == name for g in among):
+        name += f" (judged by {judged_by(first)})"
     text = f"{name} training converged in {len(converged)} of {counted(len(runs), 'run')}"
     if times := [time for run in converged if (time := first_zero(run)) is not None]:
         where = "" if standard else f" ({_radii(_ending(groups, 'converged'))})"

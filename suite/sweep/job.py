@@ -178,7 +178,7 @@ def _follow_flow(spec: RunSpec, recipe: FlowRecipe, station: Station, watch: _Wa
 
 def _reason(run: Run) -> str | None:
     if run.status == "diverged":
-        first, last = run.history["loss"][[0, -1]]
+        first, last = run.history.get("own_loss", run.history["loss"])[[0, -1]]
         if math.isfinite(last) and last > first:
             return f"the loss rose from {first:.3g} to {last:.3g}"
         return "the weights or the margins are no longer finite"

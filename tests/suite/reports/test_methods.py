@@ -286,3 +286,9 @@ def test_a_radius_in_levels_of_a_byte_reads_as_a_fraction(eps, text):
     assert f"IBP ε={text} " in convergence_text(runs)
     assert select(runs, [f"eps={text}"]) == select(runs, [f"eps={eps}"]) == runs[:1]
     assert f"test_certified_error@{eps}," in csv_text(runs)
+
+
+def test_one_method_with_two_yardsticks_has_a_finding_for_each():
+    runs = [trained("crown-ibp", using={"beta_end": end}) for end in (0.0, 1.0)]
+    for by in "IBP", "CROWN-IBP":
+        assert f"CROWN-IBP (judged by {by}) training converged in 0 of 1" in convergence_text(runs)

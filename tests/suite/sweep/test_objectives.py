@@ -250,3 +250,12 @@ def test_a_setting_without_effect_is_warned_of(out):
     assert "warning" not in sweep(f"{FRAMEWORK} --epochs 1", out).err
     said = sweep(f"{FRAMEWORK} --epochs 1 --shi 0 0.5", out).err
     assert "warning: in 1 of 2 runs, shi does nothing" in said
+
+
+def test_a_diverged_run_quotes_the_loss_that_it_was_judged_by(out):
+    Path("uphill.py").write_text("def f(batch): return -batch.loss(batch.clean_margins)")
+    assert sweep(f"{FRAMEWORK} --objective uphill.py:f --lr 100", out).status == 1
+    (run,) = read_records(out)
+    own, by_ibp = (f"{run.history[name][-1]:.3g}" for name in ("own_loss", "loss"))
+    assert run.reason.endswith(f"to {own}")
+    assert own != by_ibp
