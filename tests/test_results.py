@@ -11,6 +11,7 @@ from results.page import with_current_tables
 from results.tables import tables
 
 ROOT = Path(__file__).parents[1]
+UNMEASURED = [name for name in shipped_names() if "unmeasured" in load_experiment(name).description]
 
 
 def test_the_page_has_every_table_as_the_saved_runs_give_it():
@@ -19,9 +20,16 @@ def test_the_page_has_every_table_as_the_saved_runs_give_it():
     assert all(f"<!-- table: {name} -->" in page for name in tables())
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names() if name != "default"])
+@pytest.mark.parametrize("name", sorted({*shipped_names()} - {"default", *UNMEASURED}))
 def test_the_saved_runs_are_those_of_the_shipped_experiment(name):
     records = read_records(ROOT / "results" / name)
     specs = expand(load_experiment(name))
     assert {spec.key(records[0].data.digest) for spec in specs} == {run.key for run in records}
     assert not any(run.status == "failed" for run in records)
+
+
+def test_only_the_experiments_that_need_a_gpu_are_unmeasured():
+    for name in shipped_names():
+        devices = {spec.device for spec in expand(load_experiment(name))}
+        assert (name in UNMEASURED) == (devices == {"cuda"}), name
+    assert not any((ROOT / "results" / name).exists() for name in UNMEASURED)
