@@ -254,8 +254,11 @@ def test_a_setting_without_effect_is_warned_of(out):
 
 def test_a_diverged_run_quotes_the_loss_that_it_was_judged_by(out):
     Path("uphill.py").write_text("def f(batch): return -batch.loss(batch.clean_margins)")
-    assert sweep(f"{FRAMEWORK} --objective uphill.py:f --lr 100", out).status == 1
+    flags = "--objective uphill.py:f --model mlp --eps 0.2 --epochs 2"  # a third would overflow
+    assert sweep(f"{FRAMEWORK} {flags}", out).status == 1
     (run,) = read_records(out)
-    own, by_ibp = (f"{run.history[name][-1]:.3g}" for name in ("own_loss", "loss"))
-    assert run.reason.endswith(f"to {own}")
-    assert own != by_ibp
+    own, by_ibp = (
+        f"the loss rose from {losses[0]:.3g} to {losses[-1]:.3g}"
+        for losses in (run.history["own_loss"], run.history["loss"])
+    )
+    assert run.reason == own != by_ibp
