@@ -111,7 +111,7 @@ class _Batch:
 
     def _taps(self, method: TAPS, ibp: _Function) -> _Function:
         dense = [index for index, layer in enumerate(self._layers) if isinstance(layer, Dense)]
-        split, (count, rivals, classes) = dense[-method.dense_layers :][0], self._rows.shape
+        split, (count, rivals, classes) = dense[-method.dense_layers], self._rows.shape
         rows = self._rows.reshape(count * rivals, 1, classes)  # a search for each margin
 
         def hidden(layers: Layers) -> Floats:
