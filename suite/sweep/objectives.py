@@ -26,7 +26,8 @@ def objectives_from(entry: Any, folder: Path) -> list[Objective]:
     name = table.pop("name")
     variants = _variants(table)
     if isinstance(name, partial) and not name.args:
-        name, variants = name.func, [name.keywords | settings for settings in variants]
+        variants = [name.keywords | settings for settings in variants]
+        name = name.func
     if isinstance(name, str) and not is_import_path(name):
         require_known("objective", name, METHODS)
         name = METHODS[name]

@@ -170,12 +170,17 @@ def _contents(value: Any) -> dict[str, Any]:
 
 
 def _outline(value: Any, depth: int = 2) -> Any:
-    """What two runs of the same source make alike: neither code nor an address in memory."""
-    if isinstance(value, ModuleType) or inspect.isroutine(value):
+    """What two runs of the same source make alike: neither code nor an address in memory.
+
+    A library's object is known by its `repr` alone, since its attributes may be caches.
+    """
+    if isinstance(value, ModuleType):
         return None
-    if depth and hasattr(value, "__dict__"):
-        return {name: _outline(item, depth - 1) for name, item in _contents(value).items()}
-    return re.sub(r"0x[0-9a-fA-F]+|ibpbench_snapshot_\w+\.", "", repr(value))
+    text = re.sub(r"0x[0-9a-fA-F]+|ibpbench_snapshot_\w+\.", "", repr(value))
+    kind = value if isinstance(value, type) else type(value)
+    if depth and hasattr(value, "__dict__") and not _is_from_a_library(kind):
+        return text, {name: _outline(item, depth - 1) for name, item in _contents(value).items()}
+    return text
 
 
 def _attributes(instance: Any) -> dict[str, Any]:

@@ -147,12 +147,14 @@ def test_a_partial_of_a_built_in_objective_is_that_objective():
 
 CONFIG = """
 import logging
-from dataclasses import dataclass
+from math import cos, sin as schedule
 
-@dataclass
+import torch
+
 class Options:
-    factor: float = 1.0
+    factor = 1.0
 
+shares = torch.ones(2)
 WEIGHT, options, log, token = 0.5, Options(), logging.getLogger(__name__), object()
 """
 CONFIGURED = """
@@ -169,13 +171,17 @@ def test_a_module_that_was_changed_in_memory_does_not_find_the_runs_of_its_file(
     monkeypatch.syspath_prepend(Path.cwd())
     idea = importlib.import_module("lab_idea").idea
     config = sys.modules["lab_config"]
+    config.log.debug("This fills the logger's cache, which is no change.")
     assert len(ib.sweep(objective=idea, **OWN)) == 1
-    for owner, attribute, named in (
-        (config, "WEIGHT", "WEIGHT"),
-        (config.options, "factor", "options"),
+    for owner, attribute, value, named in (
+        (config, "WEIGHT", 0.25, "WEIGHT"),
+        (config, "shares", 2 * config.shares, "shares"),
+        (config, "schedule", config.cos, "schedule"),
+        (config.Options, "factor", 0.25, "Options"),
+        (config.options, "factor", 0.25, "options"),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(owner, attribute, 0.25)
+            patch.setattr(owner, attribute, value)
             with pytest.raises(ib.InputError, match=f"lab_config.{named} is not what"):
                 ib.sweep(objective=idea, **OWN)
 
