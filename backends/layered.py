@@ -14,9 +14,9 @@ from ibpbench.backends.gram import Block, symmetric_from_blocks
 from ibpbench.backends.head import split_head
 from ibpbench.backends.inputs import Clip, Inputs, box_around
 from ibpbench.backends.kernels import Kernels
-from ibpbench.backends.layer_tree import arrays_of, held, tracked, trained, with_arrays
+from ibpbench.backends.layer_tree import arrays_of, held, leaves, tracked, trained, with_arrays
 from ibpbench.backends.layered_step import Fixed, LayeredStep
-from ibpbench.backends.layers import Array, Layers
+from ibpbench.backends.layers import Array, Conv, Layers
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Network
 from ibpbench.backends.objectives.loss import Yardstick
@@ -196,7 +196,9 @@ class LayeredModel(LayeredBounder):
     def step(self, kind: StepKind) -> Step:
         linear = kind.robust and kind.loss.may_use_linear_bounds(ramping=kind.ramping)
         size = self._examples_per_block(linear=linear)
-        return LayeredStep(self.kernels.ops, self._clip, size, kind)
+        convolves = any(isinstance(layer, Conv) for layer in leaves(self._net.layers))
+        shares = self._tiling.shares if convolves else 1
+        return LayeredStep(self.kernels.ops, self._clip, size, shares, kind)
 
     def _floats(self, x: Array) -> Array:
         return self.fixed.floats(self.kernels.ops, x)

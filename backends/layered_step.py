@@ -1,7 +1,9 @@
 """One training step of a general network, on any framework."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ibpbench.backends.inputs import Clip
@@ -12,6 +14,8 @@ from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.ops import Ops
 from ibpbench.backends.optimizers import State
 from ibpbench.backends.seam import Examples, Settings, StepKind
+
+_SMALLEST_SHARE = 64
 
 
 class Fixed(NamedTuple):
@@ -34,29 +38,49 @@ class LayeredStep:
     """A `Step` that compares by value, so that runs of one kind share a compilation.
 
     A batch of more than `block_size` examples is cut into blocks only where that cannot change the
-    result. Batch norm and most objectives look at the whole batch, and so take it whole.
+    result. Batch norm and most objectives look at the whole batch, and so take it whole. A batch
+    within one block is likewise cut into up to `shares`, which are compiled together.
     """
 
     ops: Ops
     clip: Clip
     block_size: int
+    shares: int
     kind: StepKind
 
     def __call__(self, state: State, fixed: Fixed, batch: Examples, settings: Settings) -> State:
-        count, compile = len(batch.y), self.ops.compile
-        if count <= self.block_size or not self.kind.loss.is_separable or state.statistics:
+        compile = self.ops.compile
+        if len(batch.y) <= self.block_size or not self._can_cut(state):
             return compile(LayeredStep._whole, 1, True)(self, state, fixed, batch, settings)
         # Compiling a batch of many blocks as a whole would compile each block anew.
-        gradient, totals = compile(LayeredStep._gradient, 1, False), [0] * len(state.params)
-        for rows in blocks(count, self.block_size):
-            _, grads = gradient(self, state, fixed, batch.block(rows), settings)
+        gradient = partial(compile(LayeredStep._gradient, 1, False), self)
+        return self._in_blocks(self.block_size, gradient, state, fixed, batch, settings)
+
+    def _can_cut(self, state: State) -> bool:
+        return self.kind.loss.is_separable and not state.statistics
+
+    def _whole(self, state: State, fixed: Fixed, batch: Examples, settings: Settings) -> State:
+        size = max(_SMALLEST_SHARE, math.ceil(len(batch.y) / self.shares))
+        if size < len(batch.y) and self._can_cut(state):
+            return self._in_blocks(size, self._gradient, state, fixed, batch, settings)
+        statistics, grads = self._gradient(state, fixed, batch, settings)
+        return self.kind.optimizer.update(state, grads, settings.lr)._replace(statistics=statistics)
+
+    def _in_blocks(
+        self,
+        size: int,
+        gradient: Callable[..., tuple[list[Array], list[Array]]],
+        state: State,
+        fixed: Fixed,
+        batch: Examples,
+        settings: Settings,
+    ) -> State:
+        count, totals = len(batch.y), [0] * len(state.params)
+        for rows in blocks(count, size):
+            _, grads = gradient(state, fixed, batch.block(rows), settings)
             share = (rows.stop - rows.start) / count
             totals = [total + share * grad for total, grad in zip(totals, grads, strict=True)]
         return self.kind.optimizer.update(state, totals, settings.lr)
-
-    def _whole(self, state: State, fixed: Fixed, batch: Examples, settings: Settings) -> State:
-        statistics, grads = self._gradient(state, fixed, batch, settings)
-        return self.kind.optimizer.update(state, grads, settings.lr)._replace(statistics=statistics)
 
     def _gradient(
         self, state: State, fixed: Fixed, examples: Examples, settings: Settings

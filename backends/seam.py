@@ -77,6 +77,7 @@ class Tiling:
     neurons: int = 2048  # in one tile of the two-layer network
     gram_examples: int = 1024
     gram_neurons: int = 4096  # in one product for a Gram matrix
+    shares: int = 1  # parts of a batch whose convolutions the framework can overlap
 
 
 CPU_WORKSPACE = 2**28

@@ -20,7 +20,7 @@ from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.seam import Settings, StepKind
 from ibpbench.backends.torch.precision import products_in
-from tests.backends.cases import two_layer_case
+from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
 
 NET, X, Y = two_layer_case()
@@ -200,3 +200,15 @@ def test_three_bfloat16_pieces_make_a_float32_exactly():
     rows = (rng.normal(size=(50, 30)) * 10.0 ** rng.integers(-20, 20, (50, 30))).astype(np.float32)
     found = jax.jit(gated_sums_on_tensor_cores)(np.eye(50, dtype=bool), rows)
     assert (np.asarray(found) == rows).all()
+
+
+def test_a_batch_taken_in_shares_gives_the_step_of_the_whole(monkeypatch):
+    rng, shape = np.random.default_rng(0), (1, 8, 8)
+    data = ib.Dataset.from_labels(rng.random((150, *shape)), np.arange(150) % 3)
+    net = ib.Architecture("cnn", 32).build(shape, 3, seed=0)
+    recipe, found = ib.Recipe(eps=0.01, epochs=1, batch_size=150, lr=0.01), []
+    for shares in 1, 4:  # as one block, and as blocks of 64, 64 and 22
+        backend = retiled(ib.get_backend("torch", dtype="float64"), monkeypatch, shares=shares)
+        found.append(ib.train(net, data, recipe, backend=backend).net.parameters)
+    for before, whole, in_shares in zip(net.parameters, *found, strict=True):
+        assert_close(in_shares - before, whole - before, 1e-10)
