@@ -97,8 +97,8 @@ def _objectives(groups: Sequence[Group]) -> Iterator[str]:
     """What the rows' labels leave out: the settings that all of an objective's runs share."""
     objectives = sorted({group.settings["objective"] for group in groups}, key=sort_key)
     details = {
-        objective.title: [objective.shared, objective.code and f"code #{objective.code}"]
-        for objective in objectives
+        o.title: [o.shared, f"code #{o.code}" if o.code and o.code not in o.title else ""]
+        for o in objectives
     }
     stated = [f"{t} with {', '.join(filter(None, d))}" for t, d in details.items() if any(d)]
     if stated:

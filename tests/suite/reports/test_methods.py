@@ -292,3 +292,10 @@ def test_one_method_with_two_yardsticks_has_a_finding_for_each():
     runs = [trained("crown-ibp", using={"beta_end": end}) for end in (0.0, 1.0)]
     for by in "IBP", "CROWN-IBP":
         assert f"CROWN-IBP (judged by {by}) training converged in 0 of 1" in convergence_text(runs)
+
+
+def test_a_digest_that_tells_two_versions_apart_is_not_stated_again():
+    runs = [trained("ideas:CCIBP", code=digit * 12) for digit in "ab"]
+    text = convergence_text(runs)
+    assert "ideas:CCIBP #aaaaaaaa" in text
+    assert "code #" not in text
