@@ -14,6 +14,7 @@ from ibpbench.suite.certification.properties import PROPERTY_EFFORT
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.formats.logits import Logits
+from ibpbench.suite.radius import radius
 
 EXAMPLE_FLAGS = ("eps", "clip", "split", "data", "classes", "label_column", "limit", "scale")
 EFFORT_FLAGS = ("restarts", "steps", "seed")
@@ -23,7 +24,7 @@ def add_model_and_example_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags for the model, the boxes, the attack and the backend."""
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a .safetensors or .onnx file")
-    add("--eps", type=float, nargs="+", metavar="E", help="the radii, in the data's units")
+    add("--eps", type=radius, nargs="+", metavar="E", help="the radii, in the data's units")
     add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="cut each box to this range")
     add("--split", choices=("train", "test"), help="(default: test, if the data has one)")
     add_data_options(parser)

@@ -10,6 +10,7 @@ from ibpbench.suite.cli.backend_options import add_backend_options, backend_from
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
 from ibpbench.suite.proof import ProofGrid, measure_proof
+from ibpbench.suite.radius import radius
 from ibpbench.suite.reports.table import FORMATS
 from ibpbench.suite.reports.theory import assessment_table
 from ibpbench.suite.theory.assessment import assess, rescale, stretch
@@ -22,7 +23,7 @@ _PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (32, 128
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags."""
     add = parser.add_argument
-    add("--eps", type=float, nargs="+", help=f"the radius (default: {_EPS})")
+    add("--eps", type=radius, nargs="+", help=f"the radius (default: {_EPS})")
     add("--width", type=int, nargs="+", help=f"the network's width (default: {_WIDTH})")
     add("--delta", type=float, help=f"the chance of failure (default: {_DELTA})")
     add("--rescale", action="store_true", help="map the data into [ε, 1] first")

@@ -14,6 +14,7 @@ from ibpbench.errors import InputError, require_known
 from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
+from ibpbench.suite.radius import radius
 from ibpbench.suite.sweep.objectives import objectives_from
 from ibpbench.suite.sweep.saved_model import model_from
 from ibpbench.suite.training.flow import FlowRecipe
@@ -128,13 +129,12 @@ def _axis_values(name: str, given: Any) -> list[Any]:
     return [None if nullable and value in ("none", "None") else value for value in values]
 
 
-def _quotient(radius: Any) -> Any:
+def _quotient(given: Any) -> Any:
     """The value of text such as "2/255". Anything else is left for the setting's own check."""
-    if isinstance(radius, str):
-        numerator, _, denominator = radius.partition("/")
-        with suppress(ValueError, ZeroDivisionError):
-            return float(numerator) / float(denominator)
-    return radius
+    if isinstance(given, str) and "/" in given:
+        with suppress(ValueError):
+            return radius(given)
+    return given
 
 
 def _is_one_value(name: str, items: list[Any]) -> bool:

@@ -43,6 +43,15 @@ def test_the_table_brackets_the_error_and_names_the_methods(run):
     assert "PGD" not in run(f"certify {DATA} --eps 0.1 --no-attack")
 
 
+def test_a_radius_may_be_a_fraction(run, capsys):
+    printed = json.loads(run(f"certify {DATA} --eps 2/255 0.1 --no-attack --format json"))
+    assert [result["eps"] for result in printed["results"]] == [2 / 255, 0.1]
+    for text in "2/0", "2/", "1/2/3":
+        with pytest.raises(SystemExit):
+            run(f"certify {DATA} --eps {text}")
+        assert f"invalid radius value: '{text}'" in capsys.readouterr().err
+
+
 def test_json_and_the_choice_of_split(run):
     printed = json.loads(run(f"certify {DATA} --eps 0.1 --format json"))
     assert printed["results"][0]["verdicts"] == VERDICTS
