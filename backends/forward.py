@@ -6,7 +6,7 @@ Between layers a batch has its channels last: (n, features), (n, length, channel
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, assert_never
 
 from ibpbench.backends.layers import (
     Affine,
@@ -81,6 +81,8 @@ def apply(ops: Ops, layer: Layer, x: Array) -> Array:
             return forward(ops, body, x) + forward(ops, shortcut, x)
         case BatchNorm():
             raise AssertionError("a batch norm must be folded before it is applied")
+        case _:
+            assert_never(layer)
 
 
 def channels_last(ops: Ops, x: Array) -> Array:

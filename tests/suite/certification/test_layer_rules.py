@@ -8,7 +8,7 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.backends.layer_tree import layer_arrays, leaves, map_leaves, shaped_leaves
-from ibpbench.backends.layers import KINDS
+from ibpbench.backends.layers import KINDS, Activation
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.enclosure import Enclosure
@@ -95,8 +95,7 @@ def test_each_layer_alone_contains_its_exact_bounds(scale):
 @pytest.mark.parametrize(
     "layer",
     [
-        ib.Sigmoid(),
-        ib.Tanh(),
+        *(kind() for kind in KINDS.values() if issubclass(kind, Activation)),
         ib.LeakyReLU(0.3),
         ib.LeakyReLU(1e-300),
         ib.Affine(-0.3),
@@ -163,7 +162,9 @@ def test_the_exact_pass_is_exact_for_every_rational_layer():
             return replace(layer, variance=roots**2 - 0.25, epsilon=0.25)
         if isinstance(layer, ib.Normalize):  # few different divisors keep the fractions short
             return replace(layer, std=np.ceil(4 * layer.std))
-        return ib.LeakyReLU(0.3) if isinstance(layer, ib.Sigmoid | ib.Tanh) else layer
+        if isinstance(layer, ib.ReLU | ib.LeakyReLU | ib.Clamp):
+            return layer
+        return ib.LeakyReLU(0.3) if isinstance(layer, Activation) else layer
 
     settled = 0
     for seed in SEEDS:

@@ -1,4 +1,4 @@
-"""A network with every kind of layer."""
+"""A convolutional network, with arrays and settings that a file could easily lose."""
 
 import numpy as np
 
