@@ -20,6 +20,7 @@ from ibpbench.backends.optimizers import Optimizer, State
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.seam import Settings, StepKind
 from ibpbench.backends.torch.precision import products_in
+from ibpbench.suite.architectures import Architecture
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
 
@@ -205,7 +206,7 @@ def test_three_bfloat16_pieces_make_a_float32_exactly():
 def test_a_batch_taken_in_shares_gives_the_step_of_the_whole(monkeypatch):
     rng, shape = np.random.default_rng(0), (1, 8, 8)
     data = ib.Dataset.from_labels(rng.random((150, *shape)), np.arange(150) % 3)
-    net = ib.Architecture("cnn", 32).build(shape, 3, seed=0)
+    net = Architecture("cnn", 32).build(shape, 3, seed=0)
     recipe, found = ib.Recipe(eps=0.01, epochs=1, batch_size=150, lr=0.01), []
     for shares in 1, 4:  # as one block, and as blocks of 64, 64 and 22
         backend = retiled(ib.get_backend("torch", dtype="float64"), monkeypatch, shares=shares)
