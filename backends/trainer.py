@@ -16,7 +16,7 @@ from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.networks import Net, TwoLayerNet, rebuilder
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer, State, map_arrays
-from ibpbench.backends.seam import Loop, Settings, StepKind
+from ibpbench.backends.seam import Examples, Loop, Settings, StepKind
 from ibpbench.backends.steps import Group, Steps
 from ibpbench.errors import InputError
 
@@ -97,6 +97,16 @@ class Trainer:
                 return self._model.margins_by(self._loss.yardstick, self._examples, eps)
             return self._model.margins(self._examples, [eps])[0]
 
+    def gram(self, rows: NDArray[np.int64], eps: float) -> NDArray[Any]:
+        """(k, k): the Gram matrix of the k training examples with the indices `rows`."""
+        with self._runtime.scope():
+            (x, y), index = self._examples, self._runtime.put(rows)
+            return self._model.gram(Examples(x[index], y[index]), eps)
+
+    def leave_fast_path(self) -> None:
+        """Be plain from now on."""
+        self._plain, self._loops = True, {}
+
     def network(self) -> Net | None:
         """A copy of the network as it stands, or None if a weight is no longer finite."""
         with self._runtime.scope():
@@ -154,7 +164,7 @@ class Trainer:
         self._adopt(trial.restored())
         if self.fallback is None:
             return fast
-        self._plain, self._loops = True, {}
+        self.leave_fast_path()
         message = f"training goes on without the GPU's fast path, because {self.fallback}"
         warnings.warn(message, FallbackWarning, stacklevel=1)
         return None

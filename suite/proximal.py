@@ -1,9 +1,11 @@
-"""The gradient flow's scheme: W ← soft_threshold(W + h b, h μ), with a fixed step h."""
+"""The gradient flow's scheme: W ← soft_threshold(W + h b, h μ)."""
 
 import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.interface import Backend
@@ -18,6 +20,11 @@ from ibpbench.suite.evaluation import inputs_of, labels_for
 
 _EXTREME = 1e100
 _ROWS_AT_A_TIME = 4096
+
+
+def pulls(margins: NDArray[Any]) -> NDArray[np.float64]:
+    """p = sigmoid(-u): the weight of each example's gradient in the flow."""
+    return np.exp(-np.logaddexp(0, margins.astype(np.float64)))
 
 
 def stable_step(x: Inputs, eps: float) -> float:
@@ -44,6 +51,13 @@ def flow_trainer(net: Net, data: Dataset, backend: Backend, *, plain: bool = Fal
     )
 
 
-def flow_steps(count: int, step: float, eps: float, examples: int) -> Steps:
-    """`count` steps of flow time `step` each. A trainer's rate is on the mean loss, not the sum."""
-    return Steps(np.full(count, eps), np.full(count, step * examples), np.zeros(count))
+def flow_steps(
+    count: int, step: float, eps: float, examples: int, rows: NDArray[np.int64] | None = None
+) -> Steps:
+    """`count` steps of flow time `step` each, on all the `examples` or on the `rows` among them.
+
+    A trainer's rate is on the mean loss, not the sum.
+    """
+    if rows is None:
+        return Steps.constant(count, eps=eps, lr=step * examples)
+    return Steps.constant(count, eps=eps, lr=step * len(rows), order=np.tile(rows, count))

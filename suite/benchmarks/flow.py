@@ -1,12 +1,14 @@
-"""The gradient flow on a few digits: its speed, and how long it takes to certify them all."""
+"""The gradient flow: its speed, and how long it takes to certify a few digits or all of them."""
 
 import math
+import time
 from typing import ClassVar
 
-from .common import PLACES, Once, backend_at, unit, widths
+from .common import PLACES, Once, backend_at, require_full_size, unit, widths
 
 EXAMPLES = 32
 STEPS = 64
+FULL_BATCH_STEPS = 10
 
 
 class Flow(Once):
@@ -48,3 +50,42 @@ class Flow(Once):
     def _at_zero_error(self, column: str) -> float:
         run = self.integrate()
         return float(run.history[column][-1]) if run.status == "converged" else math.nan
+
+
+class FullFlow(Once):
+    """All 11,379 digits at width 512 and ε = 0.001, until time 2 at tol 0.01, in float32."""
+
+    params: ClassVar = [PLACES]
+    param_names: ClassVar = ["backend"]
+
+    def setup(self, place: str) -> None:
+        require_full_size()
+        import ibpbench as ib
+
+        self.backend, self.data = backend_at(place), ib.load_dataset("mnist-2v5")
+        self.net, self.eps = ib.TwoLayerNet.random(512, self.data.x.shape[1]), 0.001
+
+    @unit("full-batch steps")
+    def track_cost(self, place: str) -> float:
+        """The whole call, with its error estimate, if it certifies every example within tol."""
+        import ibpbench as ib
+
+        before, start = self._step_seconds(), time.perf_counter()
+        run = ib.gradient_flow(
+            self.net, self.data, eps=self.eps, time=2, tol=0.01, backend=self.backend
+        )
+        seconds, step = time.perf_counter() - start, (before + self._step_seconds()) / 2
+        return seconds / step if run.status == "converged" and run.tol_reached else math.nan
+
+    def _step_seconds(self) -> float:
+        """One step on all the examples, from the initial weights and without compilation."""
+        from ibpbench.suite.evaluation import inputs_of
+        from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
+
+        trainer, data = flow_trainer(self.net, self.data, self.backend), self.data
+        step = stable_step(inputs_of(data), self.eps)
+        steps = flow_steps(FULL_BATCH_STEPS, step, self.eps, len(data))
+        trainer.compile(steps)
+        start = time.perf_counter()
+        trainer.advance(steps)
+        return (time.perf_counter() - start) / FULL_BATCH_STEPS

@@ -17,8 +17,7 @@ from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.reports.flow import flow_report
 from ibpbench.suite.reports.table import FORMATS
-from ibpbench.suite.training.flow import FlowRecipe, FlowRun, ToleranceWarning, integrate
-from ibpbench.suite.training.trajectory import Progress
+from ibpbench.suite.training.flow import FlowRecipe, FlowRun, Progress, ToleranceWarning, integrate
 
 _EXAMPLES = 128
 _DEFAULTS = FlowRecipe(eps=0.005, time=8.0, evaluations=32)
@@ -38,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default = getattr(_DEFAULTS, field.name)
         if field.type is bool:
             add(flag, action="store_true", help=meaning)
+        elif default is None:
+            add(flag, type=float, metavar="TIME", help=meaning)
         else:
             add(flag, type=type(default), help=f"{meaning} (default: {default:g})")
     add(
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the history, and under it the status, the step and the estimated error."""
+    """Print the history, and under it the status, the steps and the estimated error."""
     recipe, diagnostics = _recipe(args), _diagnostics(args)
     data, _ = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
     net = TwoLayerNet.random(args.width, data.x.shape[1], args.seed)

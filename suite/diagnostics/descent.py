@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.interface import Backend
@@ -10,7 +9,7 @@ from ibpbench.backends.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.evaluation import inputs_of, mean_loss
-from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
+from ibpbench.suite.proximal import flow_steps, flow_trainer, pulls, stable_step
 
 _WINDOW = 2  # steps, over a kink and back. In a longer window the rate itself would fall
 _SHARE_OF_STABLE = 2**-6  # the step, when the run has none of its own
@@ -38,7 +37,7 @@ def descent_rates(
     trainer.advance(flow_steps(_WINDOW, step, eps, len(data)))
     fall = len(data) * (mean_loss(before) - mean_loss(trainer.margins([eps])[0]))
     gram, lambda_min = spectrum
-    p = np.exp(-np.logaddexp(0, before[:, 0]))
+    p = pulls(before[:, 0])
     return {
         "descent_measured": fall / (_WINDOW * step),
         "descent_gram": float(p @ gram @ p),

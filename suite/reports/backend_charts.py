@@ -32,7 +32,7 @@ def speed_chart(groups: Sequence[Group]) -> Chart | None:
     origins = {
         replace(group, settings={**group.settings, "hardware": hardware}): group
         for group in axis.groups
-        for hardware in {run.environment.hardware for run in group.timed if measures.is_sound(run)}
+        for hardware in {measures.hardware(run) for run in group.timed if measures.is_sound(run)}
     }
     if not origins:
         return None

@@ -116,7 +116,7 @@ def backend_gap(group: Group, errors: Sequence[ErrorColumn]) -> float | None:
 
 def hardware_marks(groups: Sequence[Group]) -> dict[str, str]:
     """A short mark for each kind of hardware, which is empty if there is only one."""
-    kinds = sorted({run.environment.hardware for g in groups for run in g.timed} - {UNKNOWN})
+    kinds = sorted({measures.hardware(run) for g in groups for run in g.timed} - {UNKNOWN})
     marks = [*ascii_uppercase, *map(str, range(len(ascii_uppercase) + 1, len(kinds) + 1))]
     return dict(zip(kinds, marks if len(kinds) > 1 else [""], strict=False))
 
@@ -224,5 +224,5 @@ def _timing_columns(groups: Sequence[Group], span: str) -> list[Column]:
 def timing(group: Group, backend: str, hardware: str) -> Spread | None:
     """The pace of one backend on one kind of hardware, over seeds."""
     place = backend, hardware
-    runs = (r for r in group.timed if (r.settings["backend"], r.environment.hardware) == place)
+    runs = (r for r in group.timed if (r.settings["backend"], measures.hardware(r)) == place)
     return spread(runs, measures.pace)

@@ -16,7 +16,8 @@ from ibpbench.suite.runs.record import RunRecord
 _FIRST = ("backend", "width", "eps", "ramp", "seed")
 _OUTCOMES = ("certified_error", "clean_error", "loss")
 _CLOCKS = ("seconds", "compile_seconds", "eval_seconds")
-_NOT_DIAGNOSTICS = {*_OUTCOMES, *_CLOCKS, "epoch", "time", "train_eps", "step", "step_error"}
+_OF_A_FLOW = ("time", "step", "steps", "examples", "step_error")
+_NOT_DIAGNOSTICS = {*_OUTCOMES, *_CLOCKS, *_OF_A_FLOW, "epoch", "train_eps"}
 
 
 def json_text(records: Iterable[RunRecord]) -> str:

@@ -74,6 +74,6 @@ def _outcome(run: FlowRun, recipe: FlowRecipe) -> str:
 def _accuracy(run: FlowRun, recipe: FlowRecipe) -> str:
     verdict = "is reached" if run.tol_reached else "was NOT reached"
     return (
-        f"Step {run.step:.3g}; estimated relative error of the loss {run.step_error:.2g}, "
-        f"so tol = {recipe.tol:g} {verdict}."
+        f"{run.history['steps'][-1]:,.0f} steps, the last of {run.step:.3g}; estimated relative "
+        f"error of the loss {run.step_error:.2g}, so tol = {recipe.tol:g} {verdict}."
     )

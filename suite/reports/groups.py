@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports.measures import Measure, device_kind, final, is_sound
+from ibpbench.suite.reports.measures import Measure, device_kind, final, hardware, is_sound
 from ibpbench.suite.reports.objectives import describes_objective, objectives_of
 from ibpbench.suite.reports.settings import (
     NETWORK,
@@ -141,7 +141,7 @@ def _group(settings: Settings, records: list[RunRecord]) -> Group:
     runs, timed = [], []
     for key in sorted(repeats):
         ended = [run for run in repeats[key] if run.status != "failed"] or repeats[key][:1]
-        by_hardware = partition(ended, lambda run: run.environment.hardware)
+        by_hardware = partition(ended, hardware)
         distinct = [_merged(copies) for copies in by_hardware.values()]
         runs.append(max(distinct, key=lambda run: (is_sound(run), len(run.scores))))
         timed += distinct

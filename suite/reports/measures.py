@@ -26,6 +26,12 @@ def device_kind(run: RunRecord) -> str:
     return run.environment.device.partition(":")[0]
 
 
+def hardware(run: RunRecord) -> str:
+    """What the run's timings compare within. The first release's flows took one fixed step."""
+    fixed_step = "step" in run.history and "steps" not in run.history
+    return run.environment.hardware + ", fixed step" * fixed_step
+
+
 def positions(run: RunRecord) -> list[float]:
     """The epoch, or the flow's time, of each row of the history."""
     return run.history.get("time" if is_flow(run) else "epoch", [])

@@ -107,7 +107,7 @@ def _objectives(groups: Sequence[Group]) -> Iterator[str]:
 
 def _machines(groups: Sequence[Group]) -> Iterator[str]:
     timed = [run for group in groups for run in group.timed]
-    by_hardware = partition(timed, lambda run: run.environment.hardware)
+    by_hardware = partition(timed, measures.hardware)
     for hardware, mark in convergence.hardware_marks(groups).items():
         engines = {
             f"{r.settings['backend']} ({measures.device_kind(r)}, {r.environment.precision})"

@@ -58,6 +58,7 @@ BY_METHOD: dict[str, dict[str, Any]] = {
         "time": 2.0,
         "tol": 0.01,
         "evaluations": 20,
+        "geometric_from": None,
         "max_halvings": 8,
         "plain": False,
     },

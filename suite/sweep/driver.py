@@ -121,7 +121,7 @@ class _Driver:
         if not files.checkpoint.exists():
             return
         try:
-            say(f"{job.key}: resuming after epoch {files.read_checkpoint().progress['epoch']}")
+            say(f"{job.key}: resuming after {files.read_checkpoint().position}")
         except DamagedError as error:
             _warn_of_damage(error)
             files.checkpoint.unlink()

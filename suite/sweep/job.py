@@ -4,7 +4,7 @@ import gc
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,9 +17,8 @@ from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
-from ibpbench.suite.training.flow import FlowRecipe, FlowRun, ToleranceWarning, integrate
+from ibpbench.suite.training.flow import Flow, FlowRecipe, FlowRun
 from ibpbench.suite.training.loop import Training
-from ibpbench.suite.training.recipe import Recipe
 from ibpbench.suite.training.run import Checkpoint, Run
 
 _MANY_PARAMETERS = 10_000_000  # past this, collecting garbage costs less than a stray copy
@@ -96,11 +95,8 @@ def explain(error: Exception, files: WeightFiles) -> str:
 
 def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> RunRecord:
     spec, environment = job.spec, station.environment(job.spec)
-    if isinstance(spec.recipe, FlowRecipe):
-        run = _follow_flow(spec, spec.recipe, station, watch)
-    else:
-        run, hardware = _take_steps(job, spec.recipe, station, files, watch)
-        environment = replace(environment, hardware=" + ".join(hardware))
+    run, hardware = _train(job, station, files, watch)
+    environment = replace(environment, hardware=" + ".join(hardware))
     if run.fallback:  # so that reports keep its timings apart
         environment = replace(environment, hardware=f"{environment.hardware}, plain path")
     record = RunRecord(
@@ -122,15 +118,13 @@ def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Wat
     return job.scoring.complete(record, run.net, spec, station)
 
 
-def _take_steps(
-    job: Job, recipe: Recipe, station: Station, files: WeightFiles, watch: _Watch
-) -> tuple[Run, list[str]]:
+def _train(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> tuple[Run, list[str]]:
     """The run, and all the hardware that its clocks have run on."""
-    training, hardware = _begin(job.spec, recipe, station, files)
+    training, shares, hardware = _begin(job.spec, station, files)
     saved_at = time.monotonic()
-    for epoch in training.epochs():
-        watch.on_progress(epoch / recipe.epochs)
-        if epoch < recipe.epochs and time.monotonic() - saved_at >= job.checkpoint_seconds:
+    for share in shares:
+        watch.on_progress(share)
+        if share < 1 and time.monotonic() - saved_at >= job.checkpoint_seconds:
             if _save_checkpoint(training, hardware, files) and watch.pause:
                 raise Pause
             saved_at = time.monotonic()
@@ -138,42 +132,36 @@ def _take_steps(
 
 
 def _begin(
-    spec: RunSpec, recipe: Recipe, station: Station, files: WeightFiles
-) -> tuple[Training, list[str]]:
-    """A function of its own, so that the host's copy of the weights is freed when it returns."""
+    spec: RunSpec, station: Station, files: WeightFiles
+) -> tuple[Training | Flow, Iterator[float], list[str]]:
+    """The run in progress, what advances it and yields the share that is done, and its hardware.
+
+    A function of its own, so that the host's copy of the weights is freed when it returns.
+    """
     _free_large_garbage(spec, station)
-    data, backend = station.data.train, station.backend(spec)
+    data, backend, recipe = station.data.train, station.backend(spec), spec.recipe
     saved = files.read_checkpoint() if files.checkpoint.exists() else None
-    start = saved or spec.initial_network(data)
-    probe = None
+    earlier = saved.progress["hardware"] if saved else ()
+    hardware = sorted({*earlier, station.environment(spec).hardware})
+    if isinstance(recipe, FlowRecipe):
+        net, diagnostics, end = spec.initial_network(data), spec.diagnostics, recipe.time
+        flow = Flow(net, data, recipe, backend=backend, diagnostics=diagnostics, checkpoint=saved)
+        return flow, (reached / end for reached, _ in flow.legs()), hardware
+    start, probe, epochs = saved or spec.initial_network(data), None, recipe.epochs
     if spec.diagnostics:
         initial = spec.initial_network(data) if isinstance(start, Checkpoint) else start
         probe = probe_for(spec.diagnostics, initial, data, recipe, backend)
-    hardware = [*(saved.progress["hardware"] if saved else ()), station.environment(spec).hardware]
     held_out = station.data.held_out if spec.follow_held_out else None
     training = Training(start, data, recipe, backend=backend, probe=probe, held_out=held_out)
-    return training, sorted(set(hardware))
+    return training, (epoch / epochs for epoch in training.epochs()), hardware
 
 
-def _save_checkpoint(training: Training, hardware: list[str], files: WeightFiles) -> bool:
+def _save_checkpoint(training: Training | Flow, hardware: list[str], files: WeightFiles) -> bool:
     checkpoint = training.checkpoint()
     if checkpoint:
         checkpoint.progress["hardware"] = hardware
         files.write_checkpoint(checkpoint)
     return checkpoint is not None
-
-
-def _follow_flow(spec: RunSpec, recipe: FlowRecipe, station: Station, watch: _Watch) -> Run:
-    data = station.data.train
-    with warnings.catch_warnings(action="ignore", category=ToleranceWarning):  # see `_reason`
-        return integrate(
-            spec.initial_network(data),
-            data,
-            recipe,
-            backend=station.backend(spec),
-            diagnostics=spec.diagnostics,
-            progress=lambda reached, _: watch.on_progress(reached / recipe.time),
-        )
 
 
 def _reason(run: Run) -> str | None:

@@ -1,24 +1,32 @@
 """The gradient flow dW/dt = -∂L/∂W of the two-layer network, on the summed loss."""
 
+import copy
 import math
 import warnings
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from ibpbench.backends.interface import Backend, check_backend
-from ibpbench.backends.networks import Net
+from ibpbench.backends.networks import Net, rebuilder
 from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.diagnostics.probe import Instruments, probe_for
+from ibpbench.suite.diagnostics.probe import probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.evaluation import check_data, inputs_of
 from ibpbench.suite.proximal import stable_step
+from ibpbench.suite.training.history import History
+from ibpbench.suite.training.mesh import Mesh
 from ibpbench.suite.training.recipe import setting
-from ibpbench.suite.training.run import Run
-from ibpbench.suite.training.trajectory import Grid, Progress, Trajectory
+from ibpbench.suite.training.run import Checkpoint, Run
+from ibpbench.suite.training.status import LATE, LossTrend, judge
+from ibpbench.suite.training.trajectory import Course, Pair
+
+# Is told the flow time that has been reached, and the step.
+Progress: TypeAlias = Callable[[float, float], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +37,11 @@ class FlowRecipe:
     time: float = setting(2.0, "the flow time at which to stop")
     tol: float = setting(1e-2, "the relative error allowed in each recorded loss")
     stop_early: bool = setting(False, "stop at the first evaluation that certifies every example")
-    evaluations: int = setting(20, "evaluations after the start, at equal intervals of flow time")
-    max_halvings: int = setting(8, "the most times that the stable step is halved to reach tol")
+    evaluations: int = setting(20, "evaluations after the start, by default at equal intervals")
+    geometric_from: float | None = setting(
+        None, "space the evaluations geometrically from this time"
+    )
+    max_halvings: int = setting(8, "the most times that the steps are halved to reach tol")
     plain: bool = setting(False, "train on a GPU without graphs or custom kernels")
 
     def __post_init__(self) -> None:
@@ -46,14 +57,28 @@ class FlowRecipe:
         for name in "stop_early", "plain":
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {value!r}")
+        if self.geometric_from is not None:
+            first = positive("geometric_from", self.geometric_from)
+            object.__setattr__(self, "geometric_from", first)
+            if first >= self.time:
+                raise InputError(f"geometric_from must be below time {self.time:g}, not {first:g}")
+            if self.evaluations < 2:
+                raise InputError("geometric_from needs two evaluations or more")
+
+    def evaluation_time(self, index: int) -> float:
+        """The flow time of the history's row `index`, where 0 is the start."""
+        if self.geometric_from is None or index == 0:
+            return self.time * (index / self.evaluations)
+        share = (index - 1) / (self.evaluations - 1)
+        return math.pow(self.geometric_from, 1 - share) * math.pow(self.time, share)
 
 
 @dataclass(frozen=True, eq=False)
 class FlowRun(Run):
-    """A finished flow. Its `history` has a `time` column, and repeats `step` and `step_error`.
+    """A finished flow. Its `history` has `time`, `step`, `steps`, `examples` and `step_error`.
 
     Attributes:
-        step: the step h of the trajectory that is returned.
+        step: the last step h of the trajectory that is returned.
         step_error: the estimate max |L_h - L_2h| / L_h of its error, over the recorded times.
         tol_reached: whether `step_error` is within the tolerance that was asked for.
     """
@@ -77,15 +102,18 @@ def gradient_flow(
     tol: float = FlowRecipe.tol,
     stop_early: bool = FlowRecipe.stop_early,
     evaluations: int = FlowRecipe.evaluations,
+    geometric_from: float | None = FlowRecipe.geometric_from,
     max_halvings: int = FlowRecipe.max_halvings,
     diagnostics: Diagnostics | None = None,
     plain: bool = FlowRecipe.plain,
 ) -> FlowRun:
     """Follow the flow from a copy of `net` until `time`, or with `stop_early` until zero error.
 
-    The step starts from one that is stable on `data`, and is halved until the loss at each of the
+    The steps follow the curvature of the loss, and are all halved until the loss at each of the
     `evaluations` moves by at most the share `tol`. If `max_halvings` do not get there, the finest
     trajectory is returned with `tol_reached` false, and a warning.
+
+    The evaluations come at equal intervals, or at equal ratios from the time `geometric_from`.
     """
     recipe = FlowRecipe(
         eps=eps,
@@ -93,6 +121,7 @@ def gradient_flow(
         tol=tol,
         stop_early=stop_early,
         evaluations=evaluations,
+        geometric_from=geometric_from,
         max_halvings=max_halvings,
         plain=plain,
     )
@@ -109,57 +138,118 @@ def integrate(
     progress: Progress | None = None,
 ) -> FlowRun:
     """`gradient_flow` from a recipe. `progress(time, step)` goes back to 0 at each halving."""
-    check_data(net, data)
-    check_backend(backend)
-    grid = Grid.within(stable_step(inputs_of(data), recipe.eps), recipe.time, recipe.evaluations)
-    start = partial(Trajectory, net, data, recipe.eps, backend=backend)
-    fine = start(grid, plain=recipe.plain)
-    fallback = fine.fallback
-    probe = probe_for(diagnostics, net, data, recipe, backend)
-    for halvings_left in reversed(range(recipe.max_halvings)):
-        coarse = fine  # lets go of the one before, so that two are on the device at most
-        coarse.progress = None
-        fine = start(coarse.grid.halved(), progress=progress, plain=recipe.plain or bool(fallback))
-        fallback = fallback or fine.fallback
-        error = _compare(fine, coarse, recipe, probe, recipe.tol if halvings_left else math.inf)
-        if error <= recipe.tol:
-            break
-    else:
-        warnings.warn(_shortfall(error, recipe, backend), ToleranceWarning, stacklevel=3)
-    run, step = fine.result(), fine.grid.step
-    constants = {"step": step, "step_error": error}
-    columns = {name: np.full(len(fine.history.rows), value) for name, value in constants.items()}
-    history, reached = run.history | columns, error <= recipe.tol
-    return FlowRun(run.net, run.status, history, step, error, reached, fallback=fallback)
+    flow = Flow(net, data, recipe, backend=backend, diagnostics=diagnostics)
+    for time, step in flow.legs():
+        if progress:
+            progress(time, step)
+    run = flow.result()
+    if not run.tol_reached:
+        warnings.warn(_shortfall(run.step_error, recipe, backend), ToleranceWarning, stacklevel=3)
+    return run
 
 
-def _compare(
-    fine: Trajectory,
-    coarse: Trajectory,
-    recipe: FlowRecipe,
-    probe: Instruments | None,
-    give_up_above: float,
-) -> float:
-    """Advance the two side by side, and return the largest relative gap between their losses.
+class Flow:
+    """A flow in progress from `net`, or from a `checkpoint` of the flow that began at `net`."""
 
-    The gap is usually widest early on, so giving up there makes a rejected step cheap.
-    """
-    error = 0.0
-    for index in range(recipe.evaluations + 1):
-        row = fine.row(index)
-        error = max(error, _relative_gap(row["loss"], coarse.row(index)["loss"]))
-        if error > give_up_above:
-            break
-        if probe:
-            fine.measure(partial(probe, step=fine.grid.step))
-        if not math.isfinite(row["loss"]) or (recipe.stop_early and row["certified_error"] == 0):
-            break
-    return error
+    def __init__(
+        self,
+        net: Net,
+        data: Dataset,
+        recipe: FlowRecipe,
+        *,
+        backend: Backend,
+        diagnostics: Diagnostics | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        check_data(net, data)
+        check_backend(backend)
+        self._net, self._data, self._recipe, self._backend = net, data, recipe, backend
+        stable = stable_step(inputs_of(data), recipe.eps)
+        self._mesh = Mesh.over(recipe.time, recipe.evaluations, stable)
+        nets, course, self._late_loss = (net, net), Course(), math.nan
+        if checkpoint:
+            nets = checkpoint.net, rebuilder(net)([checkpoint.optimizer_state["coarse"]], [])
+            saved = copy.deepcopy(checkpoint.progress["course"])
+            course = Course(**saved | {"history": History(**saved["history"])})
+            self._late_loss = checkpoint.progress["late_loss"]
+        self._pair = self._new_pair(nets, course)
+        self._probe = probe_for(diagnostics, net, data, recipe, backend)
 
+    def legs(self) -> Iterator[tuple[float, float]]:
+        """Go to the end, yielding the flow time and the step after each leg of the mesh."""
+        while not self._is_over():
+            course = self._pair.course
+            if self._is_rejected():
+                del self._pair  # so that two trajectories are on the device at most
+                finer = Course(course.halvings + 1, fallback=course.fallback)
+                self._pair, self._late_loss = self._new_pair((self._net,) * 2, finer), math.nan
+            elif course.time < self._interval()[1] and course.history.rows and self._is_finite():
+                self._advance()
+                yield course.time, course.step
+            else:
+                self._evaluate()
 
-def _relative_gap(fine: float, coarse: float) -> float:
-    gap = abs(fine - coarse) / max(fine, math.ulp(0))
-    return math.inf if math.isnan(gap) else gap
+    def checkpoint(self) -> Checkpoint | None:
+        """A copy of the whole state, or None if a weight is no longer finite."""
+        fine, coarse = self._pair.fine.network(), self._pair.coarse.network()
+        if fine is None or coarse is None:
+            return None
+        progress = {"course": asdict(self._pair.course), "late_loss": self._late_loss}
+        return Checkpoint(fine, {"coarse": coarse.parameters[0]}, progress)
+
+    def result(self) -> FlowRun:
+        """The run, once `legs` has ended."""
+        course, fine = self._pair.course, self._pair.fine
+        net, rows = fine.network(), course.history.rows
+        margins = fine.margins(sorted({0.0, self._recipe.eps}))[-1]  # as in the last row
+        status = judge(margins, self._data.labels, LossTrend(rows[0]["loss"], self._late_loss))
+        return FlowRun(
+            net,
+            "diverged" if net is None else status,
+            course.history.arrays() | {"step_error": np.full(len(rows), course.error)},
+            course.step,
+            course.error,
+            course.error <= self._recipe.tol,
+            fallback=course.fallback,
+        )
+
+    def _new_pair(self, nets: tuple[Net, Net], course: Course) -> Pair:
+        eps, plain = self._recipe.eps, self._recipe.plain
+        return Pair(nets, self._data, eps, self._mesh, course, backend=self._backend, plain=plain)
+
+    def _interval(self) -> tuple[float, float]:
+        """The times of the two evaluations that the next leg lies between."""
+        index, time_of = max(1, len(self._pair.course.history.rows)), self._recipe.evaluation_time
+        return time_of(index - 1), time_of(index)
+
+    def _advance(self) -> None:
+        pair, late = self._pair, LATE * self._recipe.time
+        start, loss = pair.course.time, pair.loss
+        pair.advance(self._interval())
+        if start < late <= pair.course.time:
+            self._late_loss = float(np.interp(late, [start, pair.course.time], [loss, pair.loss]))
+
+    def _evaluate(self) -> None:
+        if not self._pair.course.history.rows and self._is_finite():
+            self._pair.aim(self._interval())  # the first row has the first step
+        self._pair.evaluate()
+        if self._probe and not self._is_rejected():
+            self._pair.measure(self._probe)
+
+    def _is_finite(self) -> bool:
+        return math.isfinite(self._pair.loss)
+
+    def _is_rejected(self) -> bool:
+        """The gap is usually widest early on, so giving up at once makes a rejected mesh cheap."""
+        course, recipe = self._pair.course, self._recipe
+        return course.error > recipe.tol and course.halvings + 1 < recipe.max_halvings
+
+    def _is_over(self) -> bool:
+        rows, recipe = self._pair.course.history.rows, self._recipe
+        if not rows or self._is_rejected():
+            return False
+        certified = recipe.stop_early and rows[-1]["certified_error"] == 0
+        return len(rows) > recipe.evaluations or certified or not math.isfinite(rows[-1]["loss"])
 
 
 def _shortfall(error: float, recipe: FlowRecipe, backend: Backend) -> str:

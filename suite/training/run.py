@@ -32,8 +32,19 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """A run between two epochs. `progress` is plain lists, dictionaries and numbers."""
+    """A run between two epochs, or a flow between two legs.
+
+    `progress` is plain lists, dictionaries and numbers. A flow's `optimizer_state` holds the
+    weights of its coarser trajectory.
+    """
 
     net: Net
     optimizer_state: dict[str, NDArray[Any]]
     progress: dict[str, Any]
+
+    @property
+    def position(self) -> str:
+        """Such as "epoch 3" or "flow time 0.25"."""
+        if "epoch" in self.progress:
+            return f"epoch {self.progress['epoch']}"
+        return f"flow time {self.progress['course']['time']:.3g}"

@@ -1,123 +1,125 @@
-"""The flow at one fixed step, advanced only as far as it is asked for."""
+"""Two trajectories of the proximal scheme, side by side: on a graded mesh, and on its halving.
+
+The finer one also leaves out at most half as much of the pull, and chooses its examples twice as
+often. Every source of error is thus halved, so the gap between the two estimates the finer's error.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
+from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import InputError
-from ibpbench.suite.diagnostics.probe import Probe
+from ibpbench.suite.diagnostics.probe import Instruments
 from ibpbench.suite.evaluation import mean_loss
 from ibpbench.suite.proximal import flow_steps, flow_trainer
 from ibpbench.suite.training.history import History
-from ibpbench.suite.training.run import Run
-from ibpbench.suite.training.status import LATE, LossTrend, judge
+from ibpbench.suite.training.mesh import Mesh, curvature_and_descent
+from ibpbench.suite.training.pull import select
 
-# Is told the flow time that has been reached, and the step.
-Progress: TypeAlias = Callable[[float, float], None]
-
-_LONGEST_BURST = 64
-_MOST_STEPS = 1e12  # weeks of work, even at a microsecond each
+_NEGLIGIBLE = 2e-3  # the share of the pull that the coarser may leave out, before any halving
 
 
-@dataclass(frozen=True)
-class Grid:
-    """`time` cut into `intervals` between evaluations, each of `bursts` calls of `burst` steps.
+@dataclass
+class Course:
+    """All that a `Pair` has come to, but for its weights. The figures are the finer one's."""
 
-    Halving keeps `burst`, because a GPU compiles again for each new number of steps in a call.
-    """
-
-    time: float
-    intervals: int
-    bursts: int
-    burst: int
-
-    @classmethod
-    def within(cls, largest_step: float, time: float, intervals: int) -> Self:
-        """A grid whose step is `largest_step`, or a little less to land on each evaluation."""
-        if time / largest_step > _MOST_STEPS:
-            raise InputError(
-                f"time {time:g} takes over {_MOST_STEPS:g} stable steps of {largest_step:.3g}: "
-                "lower time or eps, or rescale the data"
-            )
-        steps = max(1, math.ceil(time / intervals / largest_step))
-        bursts = math.ceil(steps / _LONGEST_BURST)
-        return cls(time, intervals, bursts, math.ceil(steps / bursts))
-
-    @property
-    def step(self) -> float:
-        """h."""
-        return self.time / (self.intervals * self.bursts * self.burst)
-
-    def halved(self) -> Self:
-        """The same evaluations at half the step."""
-        return replace(self, bursts=2 * self.bursts)
+    halvings: int = 0  # of the coarser one's mesh
+    time: float = 0.0
+    step: float = math.nan  # the latest, or at the start the first
+    steps: int = 0
+    examples: int = 0  # that the latest step took
+    fall: float | None = None  # |d log L / dt| over the latest leg
+    error: float = 0.0  # the largest relative gap between the two recorded losses
+    fallback: str | None = None
+    history: History = field(default_factory=History)
 
 
-class Trajectory:
-    """The proximal scheme on one `grid`. Its `history` has a row for each evaluation so far."""
+class Pair:
+    """The trajectories from the networks `fine` and `coarse`, which have come along `course`."""
 
     def __init__(
         self,
-        net: Net,
+        nets: tuple[Net, Net],
         data: Dataset,
         eps: float,
-        grid: Grid,
+        mesh: Mesh,
+        course: Course,
         *,
         backend: Backend,
-        progress: Progress | None = None,
-        plain: bool = False,
+        plain: bool,
     ) -> None:
-        self.grid, self.history, self.progress = grid, History(), progress
-        self._trainer = flow_trainer(net, data, backend, plain=plain)
-        self._labels, self._eps = data.labels, eps
-        self._steps = flow_steps(grid.burst, grid.step, eps, len(data))
-        self._bursts_done, self._late_loss = 0, math.nan
-        with self.history.timing("compile_seconds"):
-            self._trainer.compile(self._steps)
-        self.fallback = self._trainer.fallback
-        self._evaluate()
+        plain = plain or bool(course.fallback)
+        self.fine, self.coarse = (flow_trainer(net, data, backend, plain=plain) for net in nets)
+        self.course, self._mesh, self._eps, self._count = course, mesh, eps, len(data)
+        self._look()
 
-    def row(self, index: int) -> dict[str, float]:
-        """Evaluation `index`, where 0 is the start."""
-        while len(self.history.rows) <= index:
-            for _ in range(self.grid.bursts):
-                self._advance()
-            self._evaluate()
-        return self.history.rows[index]
+    def aim(self, interval: tuple[float, float]) -> float:
+        """Settle the step of the next leg within `interval`, and return where that leg ends."""
+        course, gram_of = self.course, partial(self.fine.gram, eps=self._eps)
+        # The first Gram matrix is mostly compilation.
+        with course.history.timing("seconds" if course.history.rows else "compile_seconds"):
+            curvature, descent = curvature_and_descent(self._margins, gram_of)
+        fall = descent / (self._count * self.loss) if course.fall is None else course.fall
+        end = self._mesh.leg_end(course.time, interval, curvature, fall, course.halvings)
+        course.step = (end - course.time) / (2 * self._mesh.burst)
+        return end
 
-    def measure(self, probe: Probe) -> None:
+    def advance(self, interval: tuple[float, float]) -> None:
+        """Take both along one leg, towards the end of `interval`."""
+        course, before, end = self.course, self.loss, self.aim(interval)
+        rows, left_out = select(self._margins, _NEGLIGIBLE / 2**course.halvings)
+        self._burst(self.coarse, 2 * course.step, rows, History())
+        for half in range(2):
+            if rows is not None:
+                with course.history.timing("seconds"):
+                    if half:
+                        self._look()
+                    rows = select(self._margins, left_out / 2).rows
+            self._burst(self.fine, course.step, rows, course.history)
+        with course.history.timing("seconds"):
+            self._look()
+        course.fall = abs(math.log(before) - math.log(self.loss)) / (end - course.time)
+        course.time, course.steps = end, course.steps + 2 * self._mesh.burst
+        course.examples = self._count if rows is None else len(rows)
+
+    def evaluate(self) -> None:
+        """Add a row to the history, and take the gap between the two into the error."""
+        course, radii = self.course, sorted({0.0, self._eps})
+        with course.history.timing("eval_seconds"):
+            margins = self.fine.margins(radii)
+        row = course.history.record({"time": course.time}, margins[-1], margins[0])
+        row.update(step=course.step, steps=course.steps, examples=course.examples or self._count)
+        gap = abs(row["loss"] - mean_loss(self.coarse.margins(radii)[-1]))
+        gap /= max(row["loss"], math.ulp(0))
+        course.error = max(course.error, math.inf if math.isnan(gap) else gap)
+
+    def measure(self, probe: Instruments) -> None:
         """Add the figures of `probe` to the latest row."""
-        row = self.history.rows[-1]
-        with self.history.timing("eval_seconds"):
-            if net := self._trainer.network():
-                row.update(probe(net))
-        row.update(self.history.clocks)
+        history = self.course.history
+        with history.timing("eval_seconds"):
+            if net := self.fine.network():
+                history.rows[-1].update(probe(net, self.course.step))
+        history.rows[-1].update(history.clocks)
 
-    def result(self) -> Run:
-        """The run as far as it has gone."""
-        net, trend = self._trainer.network(), LossTrend(self.row(0)["loss"], self._late_loss)
-        status = "diverged" if net is None else judge(self._margins, self._labels, trend)
-        return Run(net, status, self.history.arrays())
+    def _look(self) -> None:
+        """Take the finer one's margins on all the examples, and their `loss`, kept above 0."""
+        margins = self.fine.margins([self._eps])[0]
+        self._margins, self.loss = margins[:, 0], max(mean_loss(margins), math.ulp(0))
 
-    def _advance(self) -> None:
-        with self.history.timing("seconds"):
-            self._trainer.advance(self._steps)
-        self._bursts_done += 1
-        if self._bursts_done == int(LATE * self.grid.intervals * self.grid.bursts):
-            with self.history.timing("eval_seconds"):
-                self._late_loss = mean_loss(self._trainer.margins([self._eps])[0])
-        if self.progress:
-            self.progress(self._time(), self.grid.step)
-
-    def _evaluate(self) -> None:
-        with self.history.timing("eval_seconds"):
-            margins = self._trainer.margins(sorted({0.0, self._eps}))
-        self._margins = margins[-1]
-        self.history.record({"time": self._time()}, margins[-1], margins[0])
-
-    def _time(self) -> float:
-        return self.grid.time * (self._bursts_done / (self.grid.intervals * self.grid.bursts))
+    def _burst(
+        self, trainer: Trainer, step: float, rows: NDArray[np.int64] | None, clocks: History
+    ) -> None:
+        steps = flow_steps(self._mesh.burst, step, self._eps, self._count, rows)
+        with clocks.timing("compile_seconds"):
+            trainer.compile(steps)
+        if trainer.fallback and not self.course.fallback:  # one warning is enough
+            self.course.fallback = trainer.fallback
+            (self.coarse if trainer is self.fine else self.fine).leave_fast_path()
+        with clocks.timing("seconds"):
+            trainer.advance(steps)

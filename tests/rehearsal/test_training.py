@@ -11,6 +11,8 @@ import ibpbench as ib
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
+from ibpbench.datasets.synthetic import synthetic
+from ibpbench.suite.training.flow import Flow, FlowRecipe, integrate
 from ibpbench.suite.training.loop import Training
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
@@ -79,6 +81,20 @@ def test_the_flow_matches_the_reference(rehearsed):
         for backend in (rehearsed, ib.get_backend("numpy"))
     )
     assert_close(found.net.w, expected.net.w, 1e-10)
+
+
+def test_a_flow_that_leaves_examples_out_matches_the_reference_and_resumes(rehearsed):
+    alike, net = synthetic(180, dim=8), ib.TwoLayerNet.random(24, 8, seed=1)
+    data = ib.Dataset(alike.x * np.linspace(0.5, 5, 180)[:, None], alike.y)
+    recipe = FlowRecipe(eps=0.01, time=1, evaluations=1)
+    flow = Flow(net, data, recipe, backend=rehearsed)
+    checkpoints, run = [flow.checkpoint() for _ in flow.legs()], flow.result()
+    assert run.history["examples"].tolist() == [180, 160]
+    expected = integrate(net, data, recipe, backend=ib.get_backend("numpy"))
+    assert_close(run.net.w, expected.net.w, 1e-10)
+    resumed = Flow(net, data, recipe, backend=rehearsed, checkpoint=checkpoints[-2])
+    assert len(list(resumed.legs())) == 1
+    np.testing.assert_equal(resumed.result().net.w, run.net.w)
 
 
 def test_a_run_keeps_only_the_graphs_of_its_epoch_and_they_share_one_state():

@@ -23,6 +23,12 @@ def test_with_a_time_it_goes_all_the_way(capsys):
     assert float(rows[-2]["certified_error"]) == 0
 
 
+def test_evaluations_can_be_spaced_geometrically(capsys):
+    flags = ["--time", "4", "--evaluations", "3", "--geometric-from", "0.25", "--format", "json"]
+    assert main([*TINY, *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["history"]["time"] == [0, 0.25, 1, 4]
+
+
 def test_diagnostics_are_printed_with_their_subset(capsys):
     flags = ["--diagnostics", "--diagnostic-examples", "5", "--time", "1", "--evaluations", "2"]
     assert main([*TINY, *flags]) == 0
@@ -46,6 +52,7 @@ def test_a_tolerance_that_is_not_reached_is_said_in_the_result_and_in_one_warnin
         (["--eps", "1e20"], "stable steps"),
         (["--eps", "1e300"], "overflows"),
         (["--scale", "1e-200"], "overflows"),
+        (["--geometric-from", "9"], "must be below time 8"),
         (["--width", "0"], "width must be"),
         (["--diagnostics", "drfit"], "did you mean 'drift'"),
         (["--diagnostic-examples", "4"], "needs --diagnostics"),

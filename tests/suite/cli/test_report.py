@@ -55,11 +55,12 @@ def test_json_is_strict_whatever_became_of_a_run(report):
     runs = [
         record((1, 1), status="diverged", columns={"loss": [1, math.inf]}),
         record((), seed=1, status="failed", reason="out of memory"),
-        record(method="flow", columns={"step_error": [0.5] * 3}),
+        record(method="flow", columns={"step_error": [0.5] * 3, "examples": [9] * 3}),
     ]
     text = report(runs, flags=["--format", "json"])
     flow, diverged, failed = json.loads(text, parse_constant=pytest.fail)
     assert (flow["ramp"], flow["time_to_zero"], flow["tol_missed"]) == (0, 2, True)
+    assert flow["measured"] == {}
     assert (diverged["loss"], failed["certified_error"]) == (None, None)
     assert failed["reason"] == "out of memory"
 

@@ -155,6 +155,14 @@ def test_a_tiny_error_is_not_zero():
     assert table([record((1, 1e-5))])[TRAIN] == ["<0.01%"]
 
 
+def test_the_first_releases_flows_are_timed_apart():
+    old = record(method="flow", seconds=50, columns={"step": [0.1] * 3})
+    new = record(method="flow", seed=1, columns={"step": [0.1] * 3, "steps": [0, 10, 20]})
+    timings = [cells for name, cells in table([old, new]).items() if name.startswith("seconds")]
+    assert timings == [["2"], ["100"]]
+    assert "Chip, fixed step" in prose([old, new])
+
+
 @pytest.mark.parametrize(("estimate", "missed"), [(1e-3, False), (2e-3, True), (math.inf, True)])
 def test_a_flow_counts_time_and_shows_a_missed_tol(estimate, missed):
     flow = record(method="flow", columns={"step_error": [estimate] * 3})

@@ -23,7 +23,7 @@ from ibpbench.suite.training.flow import gradient_flow
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.loop import train
 from ibpbench.suite.training.recipe import Recipe
-from tests.suite.sweep.commands import TINY, finals, interrupt, results, stamps, sweep
+from tests.suite.sweep.commands import TINY, finals, interrupt, outcome, results, stamps, sweep
 
 NUMPY = get_backend("numpy")
 TRAIN, TEST = load_splits("synthetic", limit=48)
@@ -84,6 +84,15 @@ def test_a_flow_is_what_the_library_computes_and_says_if_it_missed_tol(out):
     assert record.history["time"] == [0, 0.25, 0.5]
     assert len(record.history["lambda_min"]) == 3
     assert "tol was not reached" in sweep(f"{flags} --tol 1e-12 --max-halvings 1", out).err
+
+
+def test_an_interrupted_flow_resumes_to_the_same_result(out, monkeypatch):
+    flags = "--data synthetic --limit 48 --backend numpy --width 8 --method flow --eps 0.01"
+    flags += " --evaluations 3 --geometric-from 0.1 --diagnostics drift movement"
+    interrupt(flags, out, monkeypatch, after=0.5)
+    assert "resuming after flow time" in sweep(flags, out).err
+    sweep(flags, out.with_name("whole"))
+    assert outcome(out) == outcome(out.with_name("whole"))
 
 
 def test_standard_training_is_scored_at_the_sweeps_radii(out):

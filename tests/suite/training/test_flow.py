@@ -11,21 +11,42 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic
 from ibpbench.errors import InputError
-from ibpbench.suite.evaluation import inputs_of
+from ibpbench.suite.evaluation import inputs_of, mean_loss
 from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
-from ibpbench.suite.training.flow import FlowRecipe, ToleranceWarning, gradient_flow, integrate
-from ibpbench.suite.training.trajectory import Grid
+from ibpbench.suite.training import trajectory
+from ibpbench.suite.training.flow import (
+    Flow,
+    FlowRecipe,
+    ToleranceWarning,
+    gradient_flow,
+    integrate,
+)
 
 EPS = 0.02
 DATA = synthetic(12, dim=8)
 NET = TwoLayerNet.random(24, 8, seed=1)
 REFERENCE = get_backend("numpy")
+ALIKE = synthetic(300, dim=8)
+MANY = Dataset(ALIKE.x * np.linspace(0.5, 3, 300)[:, None], ALIKE.y)  # the large ones stop pulling
 
 
 def follow(net, backend, *, time, steps, data=DATA, eps=EPS):
     trainer = flow_trainer(net, data, backend)
     trainer.advance(flow_steps(steps, time / steps, eps, len(data)))
     return trainer.network()
+
+
+def losses_at_a_fixed_step(net, data, eps, times, *, steps):
+    """The mean loss at each of `times`, with so many equal steps on all the data between two."""
+    trainer, losses = flow_trainer(net, data, REFERENCE), []
+    for span in np.diff(times, prepend=0):
+        trainer.advance(flow_steps(steps if span else 1, span / steps, eps, len(data)))
+        losses.append(mean_loss(trainer.margins([eps])[0]))
+    return np.array(losses)
+
+
+def untimed(run):
+    return {name: column for name, column in run.history.items() if not name.endswith("seconds")}
 
 
 def summed_loss(net):
@@ -97,17 +118,100 @@ def test_the_reported_error_is_near_the_true_one(tol):
     assert 0.5 < abs(run.history["loss"][-1] / exact - 1) / run.step_error < 2
 
 
-def test_the_history_is_that_of_the_reported_step():
+@pytest.mark.parametrize(
+    ("data", "eps", "settings", "status"),
+    [
+        (DATA, 0, {"time": 100}, "converged"),
+        (DATA, EPS, {"time": 100, "geometric_from": 0.01}, "converged"),
+        (DATA, 0.3, {"time": 60}, "collapsed"),
+        (DATA, 0.3, {"time": 60, "geometric_from": 0.1, "tol": 2e-3}, "collapsed"),
+        (MANY, EPS, {"time": 4}, "converged"),
+        (MANY, 0.6, {"time": 2, "geometric_from": 0.01}, "collapsed"),
+    ],
+)
+def test_it_agrees_with_a_small_fixed_step_within_tol(data, eps, settings, status):
+    run = gradient_flow(NET, data, eps=eps, evaluations=5, backend=REFERENCE, **settings)
+    exact = losses_at_a_fixed_step(NET, data, eps, run.history["time"], steps=800)
+    assert (run.status, run.tol_reached) == (status, True)
+    np.testing.assert_allclose(run.history["loss"], exact, rtol=settings.get("tol", 0.01))
+
+
+@pytest.mark.parametrize("eps", [EPS, 0.3])
+def test_the_step_grows_far_past_the_one_that_is_always_stable(eps):
+    stable = stable_step(inputs_of(DATA), eps)
+    run = gradient_flow(NET, DATA, eps=eps, time=1e6 * stable, evaluations=2, backend=REFERENCE)
+    assert run.tol_reached
+    assert run.history["step"][0] < stable < run.step / 1000
+    assert run.history["steps"][-1] < 3000
+
+
+def test_the_estimate_covers_the_examples_that_are_left_out(monkeypatch):
+    def flow(**settings):
+        return gradient_flow(
+            NET, MANY, eps=EPS, time=1, evaluations=4, backend=REFERENCE, **settings
+        )
+
+    sound = flow()
+    exact = losses_at_a_fixed_step(NET, MANY, EPS, sound.history["time"], steps=400)
+    monkeypatch.setattr(trajectory, "_NEGLIGIBLE", 0.1)
+    with pytest.warns(ToleranceWarning):
+        careless = flow(max_halvings=1)
+    error = np.abs(careless.history["loss"] / exact - 1).max()
+    assert 3 * sound.step_error < error < careless.step_error
+    np.testing.assert_allclose(flow().history["loss"], exact, rtol=0.01)
+
+
+def test_backends_leave_out_the_same_examples(framework):
+    found, expected = (
+        gradient_flow(NET, MANY, eps=EPS, time=1, evaluations=4, backend=backend)
+        for backend in (framework, REFERENCE)
+    )
+    assert expected.history["examples"][-1] < expected.history["examples"][0] == len(MANY)
+    for name, column in untimed(expected).items():
+        np.testing.assert_allclose(found.history[name], column, rtol=1e-8, err_msg=name)
+    np.testing.assert_allclose(found.net.w, expected.net.w, rtol=0, atol=1e-8)
+
+
+def test_the_history_is_that_of_the_returned_network():
     initial = NET.w.copy()
     run = gradient_flow(NET, DATA, eps=EPS, time=3, tol=5e-3, evaluations=6, backend=REFERENCE)
     history = run.history
-    np.testing.assert_allclose(history["time"], np.linspace(0, 3, 7))
-    assert set(history["step"]) == {run.step}
+    assert history["time"].tolist() == [0, 0.5, 1, 1.5, 2, 2.5, 3]
+    assert history["step"][-1] == run.step
     assert set(history["step_error"]) == {run.step_error}
-    replayed = follow(NET, REFERENCE, time=3, steps=round(3 / run.step))
-    np.testing.assert_allclose(run.net.w, replayed.w, atol=1e-12)
-    assert history["loss"][-1] == pytest.approx(summed_loss(replayed) / len(DATA))
+    assert history["loss"][-1] == pytest.approx(summed_loss(run.net) / len(DATA))
     np.testing.assert_array_equal(NET.w, initial)
+
+
+def test_evaluations_can_be_spaced_geometrically():
+    run = gradient_flow(NET, DATA, time=30, evaluations=4, geometric_from=0.03, backend=REFERENCE)
+    np.testing.assert_allclose(run.history["time"], [0, 0.03, 0.3, 3, 30])
+    assert run.history["time"][[1, -1]].tolist() == [0.03, 30]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("numpy", "float64"), ("torch", "float32"), ("jax", "float64")]
+)
+def test_a_resumed_flow_is_the_unbroken_one_bit_for_bit(name, dtype):
+    recipe = FlowRecipe(eps=EPS, time=2, tol=3e-3, evaluations=4)
+    backend = get_backend(name, dtype=dtype)
+    flow = Flow(NET, MANY, recipe, backend=backend)
+    checkpoints, unbroken = [flow.checkpoint() for _ in flow.legs()], flow.result()
+    early, late = checkpoints[1], checkpoints[-2]
+    assert early.progress["course"]["halvings"] < late.progress["course"]["halvings"]
+    assert late.progress["course"]["examples"] < len(MANY)
+    for checkpoint in early, late, checkpoints[-1]:
+        resumed = Flow(NET, MANY, recipe, backend=backend, checkpoint=checkpoint)
+        assert len(list(resumed.legs())) == len(checkpoints) - 1 - checkpoints.index(checkpoint)
+        run = resumed.result()
+        np.testing.assert_equal((run.net.w, untimed(run)), (unbroken.net.w, untimed(unbroken)))
+
+
+def test_margins_that_overflow_end_the_flow_as_diverged():
+    net = TwoLayerNet(np.full((2, 8), 1e308), [1, 1])
+    with pytest.warns(ToleranceWarning):
+        run = gradient_flow(net, DATA, backend=REFERENCE)
+    assert (run.status, run.history["time"].tolist()) == ("diverged", [0])
 
 
 def test_the_loss_falls_but_no_faster_than_one_over_time():
@@ -158,12 +262,6 @@ def test_progress_ends_at_the_final_time_and_step():
     assert seen[-1] == (2, run.step)
 
 
-def test_halving_keeps_the_number_of_steps_in_a_call():
-    grid = Grid.within(1e-3, time=7, intervals=3)
-    assert 0.95e-3 < grid.step <= 1e-3
-    assert (grid.halved().step, grid.halved().burst) == (grid.step / 2, grid.burst)
-
-
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -172,6 +270,9 @@ def test_halving_keeps_the_number_of_steps_in_a_call():
         {"time": math.inf},
         {"tol": math.nan},
         {"evaluations": 0},
+        {"geometric_from": 0},
+        {"geometric_from": 2},
+        {"geometric_from": 1, "evaluations": 1},
         {"max_halvings": 1.5},
         {"stop_early": "yes"},
         {"diagnostics": True},

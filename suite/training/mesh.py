@@ -1,0 +1,89 @@
+"""The flow's graded mesh: legs of a few equal steps, each as long as the problem then allows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.errors import InputError
+from ibpbench.suite.proximal import pulls
+
+# From the indices of k examples to their Gram matrix (k, k), at the present weights.
+GramOf: TypeAlias = Callable[[NDArray[np.int64]], NDArray[Any]]
+
+_LONGEST_BURST = 8
+_MOST_STEPS = 1e12  # weeks of work if the step never grows, even at a microsecond each
+_SAMPLE = 64  # examples that stand for all in the curvature
+
+# The limits on the coarser trajectory, before any halving.
+_STEP_TIMES_CURVATURE = 1.5  # an explicit step is stable up to 2
+_FALL_IN_A_STEP = 0.04  # of the logarithm of the loss
+_GROWTH = 0.5  # a leg's share of the time before it, since closed gates hide what may open
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """A rule for legs of `burst` steps. A GPU compiles again for each new number of steps.
+
+    `stable` is a step that is stable whatever the weights.
+    """
+
+    stable: float
+    burst: int
+
+    @classmethod
+    def over(cls, time: float, intervals: int, stable: float) -> Self:
+        """The mesh of a flow until `time`, with so many `intervals` between its evaluations."""
+        if time / stable > _MOST_STEPS:
+            raise InputError(
+                f"time {time:g} is over {_MOST_STEPS:g} stable steps of {stable:.3g}: "
+                "lower time or eps, or rescale the data"
+            )
+        return cls(stable, min(max(1, math.ceil(time / intervals / stable)), _LONGEST_BURST))
+
+    def leg_end(
+        self,
+        time: float,
+        interval: tuple[float, float],
+        curvature: float,
+        fall: float,
+        halvings: int,
+    ) -> float:
+        """Where the leg from `time` ends. Equal legs would land on the end of the `interval`.
+
+        `fall` is |d log L / dt|. Rounding to a whole number of legs gives every backend the same
+        mesh, though their figures differ in the last digits.
+        """
+        start, end = interval
+        left = end - time
+        steps = left * max(
+            min(curvature / _STEP_TIMES_CURVATURE, 1 / self.stable), fall / _FALL_IN_A_STEP
+        )
+        longest = min(end - start, max(self.burst * self.stable, _GROWTH * time))
+        legs = math.ceil(2**halvings * max(steps / self.burst, left / longest) - 1e-6)
+        return end if legs <= 1 else max(time + left / legs, math.nextafter(time, end))
+
+
+def curvature_and_descent(margins: NDArray[Any], gram_of: GramOf) -> tuple[float, float]:
+    """Estimates of the Hessian's largest eigenvalue and of pᵀHp, from the `margins` (n,).
+
+    Between kinks the Hessian has the eigenvalues of D^½ H D^½, where D = p (1 - p). Many examples
+    are replaced by a sample of equal weights, spread evenly over the running sum of p. That is good
+    for pᵀHp only at the start: later the gradients nearly cancel, and a sample's do not.
+    """
+    p = pulls(margins)
+    rows, weights = np.arange(len(p)), p
+    if len(p) > _SAMPLE:
+        order = np.argsort(p, kind="stable")  # the data's own order may be periodic
+        running = p[order].cumsum()
+        weights = np.full(_SAMPLE, running[-1] / _SAMPLE)
+        rows = order[np.searchsorted(running, weights.cumsum() - weights / 2)]
+    gram = gram_of(rows).astype(np.float64)
+    if not np.isfinite(gram).all():
+        return math.inf, 0.0
+    roots = np.sqrt(weights * (1 - p[rows]))
+    curvature = np.linalg.eigvalsh(roots[:, None] * gram * roots)[-1]
+    return float(curvature), float(weights @ gram @ weights)

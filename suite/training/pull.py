@@ -1,0 +1,35 @@
+"""Which examples pull so little on the weights that the flow's steps leave them out."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.suite.proximal import pulls
+
+_FEWEST = 128  # examples, below which a step costs much the same
+_SIZE_BITS = 3  # four sizes to each doubling, because each size is compiled for
+
+
+class Selection(NamedTuple):
+    """The `rows` that steps take, or None for all, and the share of the pull that is `left_out`."""
+
+    rows: NDArray[np.int64] | None
+    left_out: float
+
+
+def select(margins: NDArray[Any], negligible: float) -> Selection:
+    """The examples that pull hardest, by their `margins` (n,): all but a `negligible` share."""
+    p = pulls(margins)
+    weakest_first = np.argsort(p, kind="stable")
+    running = p[weakest_first].cumsum()
+    needed = len(p) - int(np.searchsorted(running, negligible * running[-1]))
+    omitted = len(p) - _rounded_up(max(needed, _FEWEST))
+    if omitted <= 0 or not running[-1] > 0:
+        return Selection(None, 0.0)
+    return Selection(np.sort(weakest_first[omitted:]), float(running[omitted - 1] / running[-1]))
+
+
+def _rounded_up(count: int) -> int:
+    unit = 1 << (count.bit_length() - _SIZE_BITS)
+    return -(-count // unit) * unit
