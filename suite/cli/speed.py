@@ -26,7 +26,7 @@ WIDTHS = {
     "mlp": [512],
     "scaling": [16384, 163840],
 }
-DEFAULT_RACES = ["step", "gram", "cnn", "batch-norm", "crown-ibp"]
+DEFAULT_RACES = ["step", "gram", "cnn"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
