@@ -185,9 +185,14 @@ def value_axis(axes: Axes, label: str, *, log: bool = True) -> None:
 
 
 def progress_axis(axes: Axes, groups: Sequence[Group]) -> None:
-    """Make the x axis one of epochs, or of flow time."""
+    """Make the x axis one of epochs or of flow time: logarithmic if the evaluations are."""
     flow = measures.is_flow(groups[0].runs[0])
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=not flow, steps=[1, 2, 4, 5, 10]))
+    if firsts := [first for group in groups if (first := group.settings.get("geometric_from"))]:
+        axes.set_xscale("symlog", linthresh=min(firsts))
+        axes.locator_params("x", numticks=6)
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=not flow, steps=[1, 2, 4, 5, 10]))
     axes.set_xlabel("flow time" if flow else "epoch")
 
 

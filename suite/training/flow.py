@@ -64,6 +64,8 @@ class FlowRecipe:
                 raise InputError(f"geometric_from must be below time {self.time:g}, not {first:g}")
             if self.evaluations < 2:
                 raise InputError("geometric_from needs two evaluations or more")
+        if self.evaluation_time(1) == 0:
+            raise InputError(f"time {self.time:g} is too short to divide among the evaluations")
 
     def evaluation_time(self, index: int) -> float:
         """The flow time of the history's row `index`, where 0 is the start."""

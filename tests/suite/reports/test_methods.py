@@ -205,6 +205,12 @@ def test_held_out_curves_are_drawn_for_the_runs_that_have_them():
     assert "held-out-curves" not in [chart.name for chart in charts(group_runs(runs[1:]))]
 
 
+@pytest.mark.parametrize(("first", "scale"), [(None, "linear"), (1.0, "symlog")])
+def test_geometric_evaluations_are_drawn_on_a_logarithmic_axis(first, scale):
+    (axes,) = drawn(error_charts.curves_chart, [record(method="flow", geometric_from=first)])
+    assert axes.get_xscale() == scale
+
+
 def test_what_only_steps_or_the_flow_have_is_not_in_a_title():
     panels = drawn(error_charts.curves_chart, [record(), record(method="flow", stop_early=False)])
     assert [axes.get_title() for axes in panels] == ["flow", "steps"]

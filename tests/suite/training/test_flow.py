@@ -268,6 +268,7 @@ def test_progress_ends_at_the_final_time_and_step():
         {"eps": -1},
         {"time": 0},
         {"time": math.inf},
+        {"time": math.ulp(0)},
         {"tol": math.nan},
         {"evaluations": 0},
         {"geometric_from": 0},
