@@ -1,4 +1,18 @@
-"""Gram matrices, computed as the blocks of their lower triangle."""
+"""Gram matrices, computed as the blocks of their lower triangle.
+
+The two-layer network's needs no Jacobian. With the gates A, and k counting each neuron's nonzero
+weights:
+
+    Q = A ∘ (s ∘ X sign(W)ᵀ - (ε/2) k)
+    H = [(y yᵀ) ∘ (X Xᵀ) ∘ (A Aᵀ) - ε (Q Aᵀ + A Qᵀ)] / m
+
+That is three products for a block, but two will do. With U = A + tQ and V = A - tQ:
+
+    U Uᵀ - V Vᵀ = 2t (Q Aᵀ + A Qᵀ)
+    U Uᵀ + V Vᵀ = 2 A Aᵀ + 2t² Q Qᵀ
+
+A Aᵀ holds whole numbers, so for a small enough t it is exactly half the second line, rounded.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, combinations_with_replacement
@@ -8,10 +22,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ibpbench.backends.layers import Array
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.seam import Examples, Runtime
 
 Neurons: TypeAlias = Sequence[tuple[Any, Array]]  # some tiles, each with its output signs
 Block: TypeAlias = tuple[slice, slice, NDArray[Any]]  # rows, columns, entries
+
+GROUPS_AT_A_TIME = 4  # whose factors are held together, and share one X Xᵀ
+# In any order, a float32 sum of k terms near 1 is off by at most about 2⁻²⁵ k². Here that is 1/8.
+_MOST_NEURONS_TO_ROUND = 2048
+_LEAST_LENGTH = 1e-12  # of a row of Q. Far below this, its squares underflow
 
 
 class GramKernels(Protocol):
@@ -33,28 +53,88 @@ def two_layer_gram(
     eps: float,
     spans: Sequence[slice],
 ) -> NDArray[Any]:
-    """H = [(y yᵀ) ∘ (X Xᵀ) ∘ (A Aᵀ) - ε (Q Aᵀ + A Qᵀ)] / m, which needs no Jacobian.
+    """H (n, n) as a sum over the `groups` of neurons, with `spans` cutting up the examples.
 
-    Q = A ∘ (s ∘ X sign(W)ᵀ - (ε/2) k), where k counts each neuron's nonzero weights. H is a sum
-    over the `groups` of neurons, and `spans` cuts up the examples. X Xᵀ is computed again for each
-    group, so that the result is the only n × n array.
+    X Xᵀ is computed again after every few groups, so that the result is the only n × n array.
     """
     parts = [examples.block(rows) for rows in spans]
     signed = [part.x * part.y[:, None] for part in parts]
 
-    def terms(neurons: Neurons) -> Iterator[Block]:
-        factors = [kernels.gram_factors(neurons, part, eps or None) for part in parts]
+    def terms(held: slice) -> Iterator[Block]:
+        first, *others = (_Factors(kernels, runtime, group, parts, eps) for group in groups[held])
         for j, i in combinations_with_replacement(range(len(spans)), 2):
-            term = kernels.product(signed[i], signed[j])
-            term *= kernels.product(factors[i][0], factors[j][0])
+            counts, correction = first.products(i, j)
+            for more_counts, more_correction in (other.products(i, j) for other in others):
+                counts += more_counts
+                correction += more_correction
+            counts *= kernels.product(signed[i], signed[j])
             if eps:
-                half = kernels.product(factors[i][1], factors[j][0])
-                other = half.T if i == j else kernels.product(factors[i][0], factors[j][1])
-                term -= eps * (half + other)
-            yield spans[i], spans[j], runtime.get(term / width)
+                counts -= correction
+            yield spans[i], spans[j], runtime.get(counts / width)
 
-    all_terms = chain.from_iterable(map(terms, groups))
+    all_terms = chain.from_iterable(map(terms, blocks(len(groups), GROUPS_AT_A_TIME)))
     return symmetric_from_blocks(len(examples.y), runtime.dtype, all_terms)
+
+
+class _Factors:
+    """A and Q of some neurons, or else U and V, for each of the `parts` of the examples."""
+
+    def __init__(
+        self,
+        kernels: GramKernels,
+        runtime: Runtime,
+        neurons: Neurons,
+        parts: Sequence[Examples],
+        eps: float,
+    ) -> None:
+        self._product, self._eps = kernels.product, eps
+        self._factors = [kernels.gram_factors(neurons, part, eps or None) for part in parts]
+        # A block on the diagonal takes two products as it is.
+        self._t = self._mixing(runtime, parts) if eps and len(parts) > 1 else 0.0
+        if self._t:
+            for index, (gates, q) in enumerate(self._factors):
+                self._factors[index] = _mixed(gates, q, self._t)
+
+    def products(self, i: int, j: int) -> tuple[Array, Array]:
+        """The block (i, j) of A Aᵀ and of ε (Q Aᵀ + A Qᵀ)."""
+        left, right, product = self._factors[i], self._factors[j], self._product
+        if self._t:
+            plus, minus = map(product, left, right)
+            counts = plus + minus
+            counts *= 0.5
+            plus -= minus
+            plus *= self._eps / (2 * self._t)
+            return counts.round(), plus
+        counts = product(left[0], right[0])
+        if not self._eps:
+            return counts, 0
+        half = product(left[1], right[0])
+        return counts, self._eps * (half + (half.T if i == j else product(left[0], right[1])))
+
+    def _mixing(self, runtime: Runtime, parts: Sequence[Examples]) -> float:
+        """The t that holds t² Q Qᵀ to 1/4, or 0 if U and V would lose accuracy.
+
+        Their difference has the rounding of A Aᵀ, which reaches H times ε / 2t. That must not
+        outweigh the rounding of X Xᵀ, even for the shortest example.
+        """
+
+        def lengths(matrices: Iterable[Array]) -> NDArray[Any]:
+            return np.sqrt(np.concatenate([runtime.get((m * m).sum(1)) for m in matrices]))
+
+        if self._factors[0][0].shape[1] > _MOST_NEURONS_TO_ROUND:
+            return 0.0
+        longest = float(lengths(q for _, q in self._factors).max(initial=_LEAST_LENGTH))
+        shortest = float(lengths(part.x for part in parts).min())
+        return 1 / (2 * longest) if self._eps * longest < shortest**2 else 0.0
+
+
+def _mixed(gates: Array, q: Array, t: float) -> tuple[Array, Array]:
+    """U and V, in the memory of A and Q where the framework allows."""
+    q *= t
+    gates += q
+    q *= -2
+    q += gates
+    return gates, q
 
 
 def symmetric_from_blocks(

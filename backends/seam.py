@@ -76,7 +76,7 @@ class Tiling:
     linear_examples: int = 256  # in one block of linear bounds, which have a row for each class
     neurons: int = 2048  # in one tile of the two-layer network
     gram_examples: int = 1024
-    gram_neurons: int = 4096  # in one product for a Gram matrix
+    gram_neurons: int = 2048  # in one product for a Gram matrix
     shares: int = 1  # parts of a batch whose convolutions the framework can overlap
 
 
@@ -87,7 +87,7 @@ def gpu_tiling(dim: int, total_bytes: int) -> Tiling:
     """For a card of `total_bytes`: as few and as large blocks as a small share of it holds."""
     workspace = total_bytes // 32
     neurons = max(1, workspace // (16 * max(dim, 512)))
-    return Tiling(workspace, 16384, 16384, neurons, 4096, gram_neurons=min(neurons, 8192))
+    return Tiling(workspace, 16384, 16384, neurons, 4096, gram_neurons=min(neurons, 2048))
 
 
 def device_dtype(array: NDArray[Any], floats: DTypeLike, indices: DTypeLike) -> np.dtype[Any]:
