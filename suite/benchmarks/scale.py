@@ -1,29 +1,56 @@
 """The largest jobs that two cores and a workstation's memory should manage."""
 
 import tempfile
-from typing import ClassVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
 
 from .common import CPU_PLACES, PLACES, Once, backend_at, require_full_size
 
 
+def _full_gram(place: str) -> Callable[[], Any]:
+    require_full_size()
+    import ibpbench as ib
+
+    backend, data = backend_at(place), ib.load_dataset("mnist-2v5")
+    net = ib.TwoLayerNet.random(8192, data.x.shape[1])
+    return partial(backend.gram, net, data.x, data.y, eps=0.01)
+
+
 class FullGram(Once):
-    """The Gram matrix of all 11,379 examples at width 8,192. The targets are 30 s and 2 GB."""
+    """The Gram matrix of all 11,379 examples at width 8,192."""
 
     params: ClassVar = [PLACES]
     param_names: ClassVar = ["backend"]
 
     def setup(self, place: str) -> None:
-        require_full_size()
-        import ibpbench as ib
-
-        self.backend, self.data = backend_at(place), ib.load_dataset("mnist-2v5")
-        self.net = ib.TwoLayerNet.random(8192, self.data.x.shape[1])
+        self.gram = _full_gram(place)
 
     def time_gram(self, place: str) -> None:
-        self.backend.gram(self.net, self.data.x, self.data.y, eps=0.01)
+        self.gram()
 
     def peakmem_gram(self, place: str) -> None:
         self.time_gram(place)
+
+
+class FullSpectrum(Once):
+    """The least and greatest eigenvalues of `FullGram`'s matrix. The peak includes making it."""
+
+    params: ClassVar = [CPU_PLACES]
+    param_names: ClassVar = ["backend"]
+
+    def setup(self, place: str) -> None:
+        self.gram = _full_gram(place)()
+
+    def time_eigenvalues(self, place: str) -> None:
+        from ibpbench.suite.diagnostics.spectrum import spectrum_figures
+
+        found = spectrum_figures(self.gram)
+        if not found["noise_floor"] < found["lambda_min"] <= self.gram.diagonal().min():
+            raise AssertionError(f"found {found}")
+
+    def peakmem_eigenvalues(self, place: str) -> None:
+        self.time_eigenvalues(place)
 
 
 class WideSweep(Once):

@@ -69,7 +69,7 @@ class Instruments:
         self._constants = {"diagnostic_examples": float(len(self._y))}
         self._initial = initial if "movement" in self._groups else None
         if self._groups & {"eigenvalues", "drift", "descent"}:
-            require_room_for_spectrum(backend, len(self._y))
+            require_room_for_spectrum(backend, len(self._y), drift="drift" in self._groups)
         if "drift" in self._groups:
             self._initial_gram = self._gram(initial)
             if isinstance(initial, TwoLayerNet):
@@ -106,10 +106,12 @@ class Instruments:
         return self._backend.gram(net, self._data.x, self._y, eps=self._eps, clip=self._clip)
 
 
-def require_room_for_spectrum(backend: Backend, count: int, remedy: str = _SUBSET) -> None:
-    """Refuse unless H(0) and H(t) fit, with two float64 matrices for their eigenvalues."""
+def require_room_for_spectrum(
+    backend: Backend, count: int, remedy: str = _SUBSET, *, drift: bool = True
+) -> None:
+    """Refuse unless H(t) fits with a float64 copy to work in, and as much again for its `drift`."""
     size = gram_bytes(count, backend.dtype)
-    footprint = Footprint(host=2 * size + 2 * gram_bytes(count, "float64"), device=size)
+    footprint = Footprint(host=(1 + drift) * (size + gram_bytes(count, "float64")), device=size)
     require_room(
         backend.runtime, footprint, f"analysing the Gram matrix of {count:,} examples", remedy
     )

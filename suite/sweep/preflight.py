@@ -96,9 +96,10 @@ def _rehearse(spec: RunSpec, station: Station) -> None:
             trainer.advance(epoch_steps(stepped, epoch, len(data)))
     if spec.diagnostics:
         probe_for(spec.diagnostics, net, data, spec.recipe, backend)
-        if set(spec.diagnostics.record or ["drift"]) - {"movement", "layers"}:
+        groups = set(spec.diagnostics.record or ["drift"])
+        if groups - {"movement", "layers"}:
             count = len(station.data.train.labels[: spec.diagnostics.examples])
-            require_room_for_spectrum(backend, count)
+            require_room_for_spectrum(backend, count, drift="drift" in groups)
 
 
 def _require_room(spec: RunSpec, largest_first: list[Footprint], station: Station) -> None:

@@ -1,21 +1,17 @@
 """H∞, the Gram matrix of standard training at infinite width, and its least eigenvalue λ0."""
 
-import math
-from typing import Any
-
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ibpbench.backends.footprint import gram_bytes
 from ibpbench.backends.memory import blocks, require_memory
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
+from ibpbench.suite.theory.eigenvalues import least_eigenvalue, noise_floor
 from ibpbench.suite.theory.inputs import Floats, flat_examples, progress_bar
 
 _BLOCK_VALUES = 2**21  # in each temporary
 _NEARLY_PARALLEL = 1 - 1e-4  # beyond this cosine, arccos loses more than two digits
-_DENSE_UP_TO = 256  # examples, for which all the eigenvalues are as quick to find as one
-_ROUNDINGS = 8  # allowed for in an entry of a Gram matrix
 
 
 def infinite_gram(x: ArrayLike, y: ArrayLike | None = None, *, progress: bool = False) -> Floats:
@@ -47,22 +43,8 @@ def lambda0(x: ArrayLike, *, progress: bool = False) -> float:
     """λ0 = λ_min(H∞) for the examples `x` (n, d), or 0 if rounding cannot tell it from 0."""
     gram = infinite_gram(x, progress=progress)
     floor = noise_floor(gram)
-    if len(gram) <= _DENSE_UP_TO:
-        least = float(np.linalg.eigvalsh(gram)[0])
-    else:
-        least = _least_by_inversion(gram, progress)
+    least = least_eigenvalue(gram, floor, progress=progress)
     return least if least > floor else 0.0
-
-
-def noise_floor(gram: NDArray[Any]) -> float:
-    """How far rounding can move an eigenvalue of `gram` (n, n), given its dtype.
-
-    An entry is off by a few roundings of √(H_ii H_jj), and a matrix of such errors has at most the
-    norm of as many roundings of the trace. The float64 eigenvalue solver adds √n more of its own.
-    """
-    entries = _ROUNDINGS * float(np.finfo(gram.dtype).eps)
-    solver = math.sqrt(len(gram)) * math.ulp(1)
-    return (entries + solver) * float(np.trace(gram, dtype=np.float64))
 
 
 def require_room_for_infinite_gram(x: Floats) -> None:
@@ -82,25 +64,3 @@ def _unit_kernel(left: Floats, right: Floats) -> Floats:
         chords = np.linalg.norm(u - v, axis=1), np.linalg.norm(u + v, axis=1)
         angles[rows[part], columns[part]] = 2 * np.arctan2(*chords)
     return cosines * (np.pi - angles) / (2 * np.pi)
-
-
-def _least_by_inversion(gram: Floats, progress: bool) -> float:
-    """λ_min by Lanczos iteration on the inverse, whose Cholesky factor overwrites `gram`."""
-    from scipy.linalg import cho_factor, cho_solve
-    from scipy.sparse.linalg import LinearOperator, eigsh
-
-    with progress_bar("λ0", None, " iterations", shown=progress) as bar:
-        try:
-            # The transpose is the same matrix in LAPACK's order, so nothing is copied.
-            factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
-        except np.linalg.LinAlgError:  # H∞ is never indefinite, so it is singular up to rounding
-            return 0.0
-
-        def solve(vector: Floats) -> Floats:
-            bar.update()
-            return cho_solve(factor, vector, check_finite=False)
-
-        inverse = LinearOperator(gram.shape, solve, dtype=np.float64)
-        start = np.random.default_rng(0).standard_normal(len(gram))
-        (greatest,) = eigsh(inverse, 1, v0=start, tol=1e-12, return_eigenvectors=False)
-    return float(1 / greatest)

@@ -171,10 +171,11 @@ def test_a_diverging_run_still_ends_with_its_status(dtype):
     assert train(NET, DATA, recipe, backend=backend, diagnostics=Diagnostics()).status == "diverged"
 
 
-def test_a_gram_matrix_that_cannot_fit_is_refused_with_its_size_and_the_remedy():
+@pytest.mark.parametrize(("record", "size"), [(None, "40,000"), (["eigenvalues"], "24,000")])
+def test_a_gram_matrix_that_cannot_fit_is_refused_with_its_size_and_the_remedy(record, size):
     data, net = synthetic(1_000_000, dim=2), TwoLayerNet.random(2, 2)
-    with pytest.raises(UnavailableError, match=r"needs 40,000.0 GB.*--diagnostic-examples N"):
-        train(net, data, RECIPE, backend=REFERENCE, diagnostics=Diagnostics(examples=None))
+    with pytest.raises(UnavailableError, match=rf"needs {size}.0 GB.*--diagnostic-examples N"):
+        train(net, data, RECIPE, backend=REFERENCE, diagnostics=Diagnostics(record, None))
 
 
 @pytest.mark.parametrize("diagnostics", [Diagnostics(), Diagnostics(["layers", "drift"], None)])
