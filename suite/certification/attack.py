@@ -9,6 +9,7 @@ import numpy as np
 from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
 from ibpbench.backends.interface import REFERENCE, Backend, check_backend
 from ibpbench.backends.layered import LayeredBounder
+from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
@@ -28,7 +29,9 @@ class Problem:
         check_backend(backend)
         self.x = check_examples(net, data.x, data.name)
         self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
-        self.claim = Claim.of_classifier(net.outputs)  # first: it refuses absurdly many outputs
+        task = f"comparing {net.outputs:,} classes for {len(data):,} examples"
+        require_memory(net.outputs * (256 + 20 * len(data)), task, "take fewer of either")
+        self.claim = Claim.of_classifier(net.outputs)
         self.classes = check_labels(net, labels_for(net, data), len(data))
 
     @cached_property
@@ -76,7 +79,7 @@ class Problem:
             return self.prover.refutes(points, classes[boxes])
 
         targets = Targets(inner_box(self.x[rows], eps, self.clip), classes, unproved[rows])
-        pgd = Pgd(self.model, self.net.outputs, self.claim, effort)
+        pgd = Pgd(self.model, self.claim, effort)
         found = pgd.search(targets, confirm, progress=progress)
         return {int(rows[box]): point for box, point in found.items()}
 

@@ -1,42 +1,141 @@
 """What is to be proved of a network's outputs, for a classifier or a VNN-LIB property."""
 
-from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any, Self, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
-from ibpbench.backends.memory import require_memory
+from ibpbench.suite.certification.rounding import Floats, floats_around
+from ibpbench.suite.formats.vnnlib.meaning import Comparison, Conjunction
 
 Indices: TypeAlias = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Claim:
-    """In case c, y[ahead[c, k]] - y[behind[c, k]] > gaps[k] for every comparison k.
+class Claim(ABC):
+    """In each case, a conjunction of clauses. A clause holds where one of its comparisons does.
 
-    y is the network's outputs followed by a constant 0. `ahead` and `behind` are
-    (cases, comparisons). Where `ties_hold[k]`, the > is ≥.
+    Comparison k says that w · y > gap, or ≥ where `ties_hold[k]`, of the network's outputs y.
+    Only w depends on the case.
+
+    Attributes:
+        outputs: the length of y.
+        members: (clauses, width), each clause's comparisons. A short clause repeats its last.
+        gap_below, gap_above: (comparisons,), the floats on either side of each gap.
+        ties_hold: (comparisons,).
+        is_difference: (comparisons,), whether w has at most two terms, each of them ±1.
     """
 
-    ahead: Indices
-    behind: Indices
-    gaps: tuple[Decimal, ...]
-    ties_hold: tuple[bool, ...]
+    outputs: int
+    members: Indices
+    gap_below: Floats
+    gap_above: Floats
+    ties_hold: NDArray[np.bool_]
+    is_difference: NDArray[np.bool_]
 
-    @classmethod
-    def of_classifier(cls, outputs: int) -> Self:
+    @staticmethod
+    def of_classifier(outputs: int) -> "Claim":
         """Case c: class c beats each other class. One output stands for the logits (f, 0)."""
-        classes = max(2, outputs)
-        require_memory(
-            32 * classes**2, f"comparing {classes:,} classes", "choose a smaller network"
-        )
-        own, places = np.indices((classes, classes - 1))
-        rivals = places + (places >= own)
-        return cls(own, rivals, (Decimal(0),) * (classes - 1), (False,) * (classes - 1))
+        return _ClassWins(outputs)
 
-    def differences(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
-        """(n, comparisons): the left sides, from `outputs` (n, outputs)."""
-        y, rows = np.hstack([outputs, np.zeros_like(outputs[:, :1])]), np.arange(len(cases))
-        return y[rows[:, None], self.ahead[cases]] - y[rows[:, None], self.behind[cases]]
+    @staticmethod
+    def denying(outputs: int, conjunctions: Sequence[Conjunction]) -> "Claim":
+        """The one case 0: none of a property's `conjunctions` is true. Each becomes a clause."""
+        return _Denial(outputs, conjunctions)
+
+    @property
+    def clauses(self) -> int:
+        """How many clauses each case has."""
+        return len(self.members)
+
+    @property
+    def width(self) -> int:
+        """How many comparisons the longest clause has."""
+        return self.members.shape[1]
+
+    def linear(self, case: int, clauses: Indices) -> tuple[Floats, Floats]:
+        """The weights (len(clauses), width, outputs) and the gaps (len(clauses), width).
+
+        A weight is the float nearest to the true one, and a gap is rounded up. A clause holds
+        where one of its comparisons has weights · y > gap, for the true weights.
+        """
+        members = self.members[clauses]
+        weights = self.weights(np.full(members.size, case), members.ravel()).toarray()
+        return weights.reshape(*members.shape, self.outputs), self.gap_above[members]
+
+    def best_of_clauses(self, values: NDArray[Any]) -> NDArray[Any]:
+        """(n, clauses): the greatest of each clause's `values` (n, comparisons)."""
+        return values[:, self.members].max(axis=2)
+
+    @abstractmethod
+    def weights(self, cases: Indices, comparisons: Indices) -> csr_array:
+        """(n, outputs): the floats nearest to w, for n pairs of a case and a comparison."""
+
+    @abstractmethod
+    def sides(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
+        """(n, comparisons): w · y for `outputs` (n, outputs), in plain floats, for a search."""
+
+    @abstractmethod
+    def opposite(self, case: int, comparison: int) -> Comparison:
+        """The exact condition under which one comparison fails."""
+
+
+class _ClassWins(Claim):
+    """Comparison k is with the k-th of the other classes. Nothing is stored for a case."""
+
+    def __init__(self, outputs: int) -> None:
+        rivals = max(1, outputs - 1)
+        self.outputs, self.members = outputs, np.arange(rivals)[:, None]
+        self.gap_below = self.gap_above = np.zeros(rivals)
+        self.ties_hold, self.is_difference = np.zeros(rivals, bool), np.ones(rivals, bool)
+
+    def weights(self, cases: Indices, comparisons: Indices) -> csr_array:
+        count, places = len(cases), np.column_stack([cases, _rivals(cases, comparisons)]).ravel()
+        entries = np.tile([1.0, -1.0], count), places, 2 * np.arange(count + 1)
+        return csr_array(entries, (count, self.clauses + 1))[:, : self.outputs]
+
+    def sides(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
+        y, own = np.hstack([outputs, np.zeros_like(outputs[:, :1])]), cases[:, None]
+        rivals = _rivals(own, self.members.T)
+        return np.take_along_axis(y, own, axis=1) - np.take_along_axis(y, rivals, axis=1)
+
+    def opposite(self, case: int, comparison: int) -> Comparison:
+        signs = sorted([(case, Fraction(1)), (_rivals(case, comparison), Fraction(-1))])
+        return Comparison(tuple(signs[: self.outputs]), Fraction(0), strict=False)
+
+
+def _rivals(cases: Any, comparisons: Any) -> Any:
+    return comparisons + (comparisons >= cases)
+
+
+class _Denial(Claim):
+    """A comparison that several clauses share is stored, and bounded, once."""
+
+    def __init__(self, outputs: int, conjunctions: Sequence[Conjunction]) -> None:
+        numbers: dict[Comparison, int] = {}
+        clauses = [[numbers.setdefault(c, len(numbers)) for c in each] for each in conjunctions]
+        width = max(map(len, clauses))
+        self.members = np.array([each + each[-1:] * (width - len(each)) for each in clauses])
+        self.outputs, self._opposites = outputs, list(numbers)
+        sums, gaps, strict = zip(*numbers, strict=True)
+        self.gap_below, self.gap_above = floats_around(gaps)
+        self.ties_hold = np.array(strict)
+        self.is_difference = np.array(
+            [len(terms) <= 2 and all(abs(weight) == 1 for _, weight in terms) for terms in sums]
+        )
+        places = np.array([place for terms in sums for place, _ in terms], np.int64)
+        weights = np.array([float(weight) for terms in sums for _, weight in terms])
+        starts = np.cumsum([0, *map(len, sums)])
+        self._weights = csr_array((weights, places, starts), (len(sums), outputs))
+
+    def weights(self, cases: Indices, comparisons: Indices) -> csr_array:
+        return self._weights[comparisons]
+
+    def sides(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
+        return (self._weights @ outputs.T).T
+
+    def opposite(self, case: int, comparison: int) -> Comparison:
+        return self._opposites[comparison]

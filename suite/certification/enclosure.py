@@ -10,13 +10,13 @@ from ibpbench.backends.layers import Dense
 from ibpbench.backends.memory import blocks, require_memory
 from ibpbench.backends.networks import Network
 from ibpbench.suite.certification.claims import Claim, Indices
-from ibpbench.suite.certification.outward import Rule, WeightedSums, bias_of, propagate, rules_of
+from ibpbench.suite.certification.outward import bias_of, folded, propagate, rules_of
 from ibpbench.suite.certification.places import largest_array
 from ibpbench.suite.certification.rounding import Box, Floats, require_ieee_arithmetic
 
 
 class Enclosure:
-    """Intervals that provably contain differences of the outputs of `net` over boxes."""
+    """Intervals that provably contain weighted sums of the outputs of `net` over boxes."""
 
     def __init__(self, net: Network) -> None:
         require_ieee_arithmetic()
@@ -32,26 +32,24 @@ class Enclosure:
         require_memory(needed, "certifying this network", "choose a smaller one")
         body, head = split_head(net.layers, net.outputs)
         self._rules = rules_of(body, net.input_shape)
-        # The last row is the constant 0 that follows the outputs in a `Claim`.
-        self._head_weight = np.pad(head.weight.astype(np.float64), [(0, 1), (0, 0)])
-        self._head_bias = np.pad(bias_of(head), (0, 1))
+        self._head = head.weight.astype(np.float64), bias_of(head)
 
     def differences(self, lower: Floats, upper: Floats, claim: Claim, cases: Indices) -> Box:
         """Two of (n, comparisons): bounds on the left sides of `claim` over the boxes (n, d).
 
-        Each difference is folded into the last layer. After an overflow they are (-∞, ∞).
+        Each comparison is folded into the last layer. After an overflow they are (-∞, ∞).
         """
         require_ieee_arithmetic()
-        bounds = np.empty((2, len(cases), len(claim.gaps)))
+        comparisons = np.arange(len(claim.gap_above))
+        needed = 48 * len(comparisons) * self._head[0].shape[1]
+        require_memory(needed, f"folding {len(comparisons):,} comparisons", "make fewer at once")
+        least, most = (np.empty((len(cases), len(comparisons))) for _ in range(2))
         with np.errstate(all="ignore"):
             for case in np.unique(cases):
-                rules = [*self._rules, self._folded_head(claim.ahead[case], claim.behind[case])]
+                sums = claim.weights(np.full_like(comparisons, case), comparisons)
+                rules = [*self._rules, folded(sums, claim.is_difference, *self._head)]
                 members = np.flatnonzero(cases == case)
                 for block in blocks(len(members), self._block_size):
                     rows = members[block]
-                    bounds[:, rows] = propagate(rules, lower[rows], upper[rows])
-        return bounds[0], bounds[1]
-
-    def _folded_head(self, ahead: Indices, behind: Indices) -> Rule:
-        weight, bias = self._head_weight, self._head_bias
-        return WeightedSums(weight[ahead] - weight[behind], bias[ahead] - bias[behind])
+                    least[rows], most[rows] = propagate(rules, lower[rows], upper[rows])
+        return least, most

@@ -1,4 +1,4 @@
-"""A small network's outputs in fractions, which settle a tie wherever they are rational."""
+"""A small network's outputs and IBP bounds in fractions, which settle ties."""
 
 import math
 from collections.abc import Sequence
@@ -27,9 +27,10 @@ from ibpbench.backends.layers import (
     Tanh,
 )
 from ibpbench.backends.networks import Network
-from ibpbench.backends.numpy.rules import apply
+from ibpbench.backends.numpy.rules import apply, propagate
 from ibpbench.checks import finite_array
 from ibpbench.suite.certification.places import largest_array
+from ibpbench.suite.formats.vnnlib.meaning import Terms
 
 Fractions: TypeAlias = NDArray[np.object_]
 
@@ -54,6 +55,37 @@ def exact_outputs(net: Network, points: NDArray[Any]) -> dict[int, Fractions]:
     return outputs
 
 
+def exact_least(
+    net: Network, lower: Fractions, upper: Fractions, sums: Sequence[Terms]
+) -> list[Fraction] | None:
+    """IBP's lower bound on each of `sums` of the outputs, over one box, if it can be worked out.
+
+    The box is two of (d,). The sums are folded into the last layer, if that is dense.
+    """
+    last = net.layers[-1]
+    row_length = last.weight.shape[1] if isinstance(last, Dense) else 1
+    if max(_operations(net), row_length * sum(map(len, sums))) > _MOST_OPERATIONS:
+        return None
+    *body, head = layers = map_leaves(_in_fractions, net.layers)
+    lower, upper = (end.reshape(1, *net.input_shape) for end in (lower, upper))
+    try:
+        (lower,), (upper,) = _bounds(body if isinstance(head, Dense) else layers, lower, upper)
+    except _DeclinedError:
+        return None
+    return [_least(terms, head, lower, upper) for terms in sums]
+
+
+def _least(terms: Terms, head: Layer, lower: Fractions, upper: Fractions) -> Fraction:
+    places, constant = [index for index, _ in terms], Fraction(0)
+    weights = np.array([weight for _, weight in terms], object)
+    if isinstance(head, Dense):
+        constant += 0 if head.bias is None else weights @ head.bias[places]
+        weights = weights @ head.weight[places]
+    else:
+        lower, upper = lower[places], upper[places]
+    return constant + weights @ np.where(weights > 0, lower, upper)
+
+
 def _operations(net: Network) -> int:
     total = 0
     for layer, given, produced in shaped_leaves(net.layers, net.shapes):
@@ -71,9 +103,30 @@ def _in_fractions(layer: Layer) -> Layer:
 
 def _forward(layers: Sequence[Layer], x: Fractions) -> Fractions:
     for layer in layers:
-        x = fractions(_apply(layer, x))  # a whole number would be divided in floats
-        if any(value.denominator.bit_length() > _MOST_BITS for value in x.flat):
-            raise _DeclinedError
+        x = _kept_short(_apply(layer, x))
+    return x
+
+
+def _bounds(
+    layers: Sequence[Layer], lower: Fractions, upper: Fractions
+) -> tuple[Fractions, Fractions]:
+    reference: Any = propagate
+    for layer in layers:
+        if isinstance(layer, Residual):
+            body, shortcut = (_bounds(part, lower, upper) for part in (layer.body, layer.shortcut))
+            ends = body[0] + shortcut[0], body[1] + shortcut[1]
+        elif isinstance(layer, Dense | Conv):
+            ends = reference([layer], (lower, upper))
+        else:  # each output is increasing in every input, or decreasing in its only one
+            ends = _apply(layer, lower), _apply(layer, upper)
+        lower, upper = _kept_short(np.minimum(*ends)), _kept_short(np.maximum(*ends))
+    return lower, upper
+
+
+def _kept_short(values: NDArray[Any]) -> Fractions:
+    x = fractions(values)  # a whole number would be divided in floats
+    if any(value.denominator.bit_length() > _MOST_BITS for value in x.flat):
+        raise _DeclinedError
     return x
 
 

@@ -1,20 +1,20 @@
 """Handing examples over to a complete verifier, in VNN-COMP's layout."""
 
 from collections.abc import Iterable
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
 
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.rounding import outer_box
 from ibpbench.suite.files import replacing
-from ibpbench.suite.formats.vnnlib import Comparison, Property, property_text
+from ibpbench.suite.formats.vnnlib.writer import robustness_text
 
 MODEL_FILE = "model.onnx"
 INSTANCES_FILE = "instances.csv"
 
 
-def robustness_property(problem: Problem, index: int, eps: float) -> Property:
+def robustness_property(problem: Problem, index: int, eps: float) -> str:
     """Some point near example `index` at which a rival class ties with its own, or beats it.
 
     The decimals are rounded outwards, so the box contains the exact one however they are read.
@@ -30,9 +30,9 @@ def robustness_property(problem: Problem, index: int, eps: float) -> Property:
     if not all(end.is_finite() for end in lower + upper):
         raise InputError(f"the box of example {index} overflows at eps={eps!r}: lower eps")
     own = int(problem.classes[index])
-    rivals = problem.claim.behind[own].tolist()
-    comparisons = tuple(Comparison(own, rival, Decimal(0), strict=False) for rival in rivals)
-    return Property(lower, upper, len(rivals) + 1, comparisons)
+    clipped = "" if problem.clip is None else f", clipped to {list(problem.clip)}"
+    comment = f"Example {index}, of class Y_{own}, at eps = {eps!r}{clipped}"
+    return robustness_text(lower, upper, own, max(2, problem.net.outputs), comment)
 
 
 def write_instances(
@@ -42,10 +42,7 @@ def write_instances(
     lines = []
     for index, eps in chosen:
         name = f"example_{index}_eps_{eps!r}.vnnlib"
-        clipped = "" if problem.clip is None else f", clipped to {list(problem.clip)}"
-        comment = f"Example {index}, of class Y_{problem.classes[index]}, at eps = {eps!r}{clipped}"
-        text = property_text(robustness_property(problem, index, eps), comment)
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_text(robustness_property(problem, index, eps), encoding="utf-8")
         lines.append(f"{MODEL_FILE},{name},{timeout:.15g}\n")
     with replacing(folder / INSTANCES_FILE) as temporary:  # last: what it lists is complete
         temporary.write_text("".join(lines), encoding="utf-8")

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from ibpbench.backends.layers import (
     Affine,
@@ -121,8 +122,7 @@ class WeightedSums:
     def __init__(self, weight: NDArray[Any], bias: Floats, places: Indices | None = None) -> None:
         self._weight, self._bias, self._places = weight.astype(np.float64, copy=False), bias, places
         self._slack = _slack(weight.shape[-1])
-        self._magnitude = np.abs(self._weight)
-        np.maximum(self._magnitude, FLOOR, out=self._magnitude, where=self._weight != 0)
+        self._magnitude = _raised_magnitude(self._weight)
         self._bias_error = self._slack * np.abs(bias) + FLOOR * (bias != 0)
 
     def __call__(self, lower: Floats, upper: Floats) -> Box:
@@ -141,9 +141,35 @@ class WeightedSums:
         return (weight @ gathered(x, self._places) + bias).reshape(len(x), -1)
 
 
+def folded(sums: csr_array, is_difference: NDArray[np.bool_], weight: Floats, bias: Floats) -> Rule:
+    """z → C (W z + b), with C W and C b multiplied out, which makes the bounds tighter.
+
+    `sums` holds the floats nearest to C, none of them between 0 and 2⁻⁴⁰⁰ in size. A row that
+    `is_difference` has at most two entries, both ±1, so its products are rounded only once.
+    """
+    rule = WeightedSums(sums @ weight, sums @ bias)
+    if is_difference.all():
+        return rule
+    slack = _slack(sums.shape[1]) * ~is_difference
+    weight_error, bias_error = (abs(sums) @ _raised_magnitude(part) for part in (weight, bias))
+    errors = WeightedSums(slack[:, None] * weight_error, slack * bias_error)
+
+    def widened(lower: Floats, upper: Floats) -> Box:
+        size = np.maximum(np.abs(lower), np.abs(upper))
+        (least, most), (_, error) = rule(lower, upper), errors(size, size)
+        return _sum(-error, least, -1), _sum(error, most, 1)
+
+    return widened
+
+
 def bias_of(layer: Dense | Conv) -> Floats:
     """(outputs,): the layer's bias in float64, or zeros."""
     return np.zeros(len(layer.weight)) if layer.bias is None else layer.bias.astype(np.float64)
+
+
+def _raised_magnitude(values: Floats) -> Floats:
+    magnitude = np.abs(values)
+    return np.maximum(magnitude, FLOOR, out=magnitude, where=values != 0)
 
 
 def _exact(increasing: Callable[[Floats], Floats]) -> Rule:

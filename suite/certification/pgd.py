@@ -4,6 +4,8 @@ A neuron that is off has no gradient, and may be on only in a far corner of the 
 begins in a wider box, where more neurons are on, and the box shrinks to the true one on the way.
 """
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -23,6 +25,7 @@ Singles: TypeAlias = NDArray[np.float32]
 Confirm: TypeAlias = Callable[[Indices, Floats], Mask]
 
 _BATCH = 512
+_MOST_MARGINS = 2**22  # in a batch
 _LAST_STEP = 0.01  # as a share of the box's width
 _MOMENTUM = 0.5
 _WIDEST = 16  # times the true box
@@ -47,7 +50,7 @@ class Effort:
 
 @dataclass(frozen=True)
 class Targets:
-    """n boxes (n, d), the case (n,) of each, and its comparisons (n, k) that are not proved."""
+    """n boxes (n, d), the case (n,) of each, and its clauses (n, k) that are not proved."""
 
     box: Box
     cases: Indices
@@ -55,29 +58,39 @@ class Targets:
 
 
 class Pgd:
-    """Searches boxes for points at which `claim` fails. Each descent aims at one comparison."""
+    """Searches boxes for points at which `claim` fails. Each descent aims at one clause."""
 
-    def __init__(self, model: LayeredBounder, outputs: int, claim: Claim, effort: Effort) -> None:
-        self._model, self._outputs, self._claim, self._effort = model, outputs, claim, effort
-        self._gaps = np.array(claim.gaps, np.float64)
+    def __init__(self, model: LayeredBounder, claim: Claim, effort: Effort) -> None:
+        self._model, self._claim, self._effort = model, claim, effort
+        fitting = max(1, _MOST_MARGINS // max(claim.members.size, claim.outputs))
+        self._batch = min(_BATCH, 1 << fitting.bit_length() - 1)
         self._rng = np.random.default_rng(effort.seed)
 
     def search(
-        self, targets: Targets, confirm: Confirm, *, progress: bool = False
+        self,
+        targets: Targets,
+        confirm: Confirm,
+        *,
+        progress: bool = False,
+        deadline: float | None = None,
     ) -> dict[int, Floats]:
-        """A confirmed counterexample (d,) for each box in which one was found, by its number."""
+        """A confirmed counterexample (d,) for each box in which one was found, by its number.
+
+        No step begins after the `deadline`, which is a value of `time.monotonic()`.
+        """
+        end = math.inf if deadline is None else deadline
         (lower, upper), cases, count = targets.box, targets.cases, len(targets.cases)
         aims = self._aims(targets)
         found: dict[int, Floats] = {}
         # Every box's first descent, then every box's second, and so on, until it is broken.
         queue = np.arange(aims.size)
         with tqdm(total=aims.size, desc="PGD", leave=False, disable=not progress or None) as bar:
-            while queue.size:
+            while queue.size and time.monotonic() < end:
                 # Powers of two spare JAX a compilation for each size. Repeats start elsewhere.
-                size = min(_BATCH, 1 << (len(queue) - 1).bit_length())
+                size = min(self._batch, 1 << (len(queue) - 1).bit_length())
                 restarts, rows = np.divmod(np.resize(queue, size), count)
                 box, first = (lower[rows], upper[rows]), restarts == 0
-                points, margins = self._descend(box, cases[rows], aims[rows, restarts], first)
+                points, margins = self._descend(box, cases[rows], aims[rows, restarts], first, end)
                 best = _lowest_of_each(rows, margins)
                 best = best[margins[best] <= 0]
                 if best.size:
@@ -88,31 +101,33 @@ class Pgd:
         return found
 
     def _aims(self, targets: Targets) -> Indices:
-        """(n, restarts): the unproved comparisons in turn, the closest at the centre first."""
+        """(n, restarts): the unproved clauses in turn, the closest at the centre first."""
         centres = targets.box[0] / 2 + targets.box[1] / 2
         with np.errstate(over="ignore", invalid="ignore"):
             margins = self._margins(self._model.outputs(centres), targets.cases)
-        ranked = np.lexsort((margins, ~targets.unproved))
+        ranked = np.lexsort((self._claim.best_of_clauses(margins), ~targets.unproved))
         turns = np.arange(self._effort.restarts) % targets.unproved.sum(axis=1, keepdims=True)
         return np.take_along_axis(ranked, turns, axis=1)
 
     def _descend(
-        self, box: Box, cases: Indices, aims: Indices, first: Mask
+        self, box: Box, cases: Indices, aims: Indices, first: Mask, end: float
     ) -> tuple[Floats, Floats]:
         """The point of each descent at which the least margin was lowest, and that margin."""
         (lower, upper), rows = box, np.arange(len(cases))
-        weights = np.zeros((len(rows), self._outputs + 1))
-        weights[rows, self._claim.ahead[cases, aims]] += 1
-        weights[rows, self._claim.behind[cases, aims]] -= 1
+        weights = self._claim.weights(cases, self._claim.members[aims, 0]).toarray()
         centre, half_width = lower / 2 + upper / 2, upper / 2 - lower / 2
         place, widening = self._starts(lower.shape, first)
         best, lowest, heading = place.copy(), np.full(len(rows), np.inf), np.zeros_like(place)
         for step, power in self._schedule():
+            if time.monotonic() >= end:
+                break
             scale = widening**power
             with np.errstate(over="ignore", invalid="ignore"):
                 x = centre + half_width * (scale[:, None] * place)
-            margins, gradient = self._evaluate(x, cases, weights[:, :-1])
-            least = margins.min(axis=1)
+                if self._claim.width > 1:
+                    weights = self._weights_of_greatest(x, cases, aims)
+                outputs, gradient = self._model.input_gradient(x, weights)
+                least = self._claim.best_of_clauses(self._margins(outputs, cases)).min(axis=1)
             better = (least < lowest) & (scale == 1)
             best[better], lowest[better] = place[better], least[better]
             heading *= _MOMENTUM
@@ -139,13 +154,15 @@ class Pgd:
         # The last entry only scores the last point.
         return [(1, power) for power in powers] + [(length, 0) for length in [*lengths, 0]]
 
-    def _evaluate(self, x: Floats, cases: Indices, weights: Floats) -> tuple[Floats, Floats]:
-        with np.errstate(over="ignore", invalid="ignore"):
-            outputs, gradient = self._model.input_gradient(x, weights)
-            return self._margins(outputs, cases), gradient
+    def _weights_of_greatest(self, x: Floats, cases: Indices, aims: Indices) -> Floats:
+        """(n, outputs): the comparison of each aim that is furthest from failing at `x`."""
+        members, margins = self._claim.members[aims], self._margins(self._model.outputs(x), cases)
+        greatest = np.take_along_axis(margins, members, axis=1).argmax(axis=1)
+        return self._claim.weights(cases, members[np.arange(len(x)), greatest]).toarray()
 
     def _margins(self, outputs: Floats, cases: Indices) -> Floats:
-        return self._claim.differences(outputs, cases) - self._gaps
+        """(n, comparisons)."""
+        return self._claim.sides(outputs, cases) - self._claim.gap_above
 
 
 def _lowest_of_each(rows: Indices, margins: Floats) -> Indices:

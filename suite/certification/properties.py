@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 
@@ -11,14 +12,13 @@ from ibpbench.backends.layers import Sigmoid
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.claims import Claim, Indices
-from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
-from ibpbench.suite.certification.prover import Mask, Prover
-from ibpbench.suite.certification.rounding import Floats, floats_around
+from ibpbench.suite.certification.goals import Goal, goals_of
+from ibpbench.suite.certification.pgd import Effort, Pgd
 from ibpbench.suite.formats.logits import Logits
-from ibpbench.suite.formats.vnnlib import Property, decimal_text
+from ibpbench.suite.formats.vnnlib import Comparison, Property
+from ibpbench.suite.formats.vnnlib.writer import number_text
 
-PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is only one box to spend it on
+PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is usually one box to spend it on
 
 
 @dataclass(frozen=True)
@@ -30,88 +30,81 @@ class Answer:
 
     result: str
     margin: float
-    inputs: tuple[Decimal, ...] = ()
+    inputs: tuple[Fraction, ...] = ()
     outputs: tuple[Decimal, ...] = ()
 
     def __str__(self) -> str:
         """The answer as VNN-COMP's result files have it."""
-        pairs = [
-            f"({letter}_{index} {decimal_text(value)})"
-            for letter, values in (("X", self.inputs), ("Y", self.outputs))
-            for index, value in enumerate(values)
-        ]
+        pairs = [f"(X_{index} {number_text(x)})" for index, x in enumerate(self.inputs)]
+        pairs += [f"(Y_{index} {number_text(y)})" for index, y in enumerate(self.outputs)]
         return self.result + ("\n(" + "\n ".join(pairs) + ")" if pairs else "")
 
 
 def check_property(net: Net, spec: Property, backend: Backend, effort: Effort | None) -> Answer:
-    """Whether some point of the property's box satisfies one of its comparisons.
+    """Whether some point of one of the property's boxes meets that box's output conditions.
 
     The outputs are those of the model's file, also where its final squashing was dropped.
     """
-    if isinstance(net, Logits) and not is_about_order(spec):
-        net = _with_squashing(net)
-    claim, case = _negation(spec, net), np.zeros(1, np.int64)
-    prover = Prover(net, claim)
-    lower, upper = floats_around(spec.lower)[0][None], floats_around(spec.upper)[1][None]
-    margins = prover.margins(lower, upper, case)
-    margin = float(margins.min())
-    if margin > 0:
-        return Answer("unsat", margin)
-
-    def confirm(boxes: Indices, points: Floats) -> Mask:
-        exact = np.array([_as_printed(point, spec) for point in points], object)
-        return prover.refutes(exact.reshape(points.shape), case[boxes])
-
-    centre = lower / 2 + upper / 2
-    found = {0: centre[0]} if confirm(case, centre)[0] else {}
-    if effort is not None and not found:
-        pgd = Pgd(backend.loader.layered(net), net.outputs, claim, effort)
-        found = pgd.search(Targets((lower, upper), case, margins <= 0), confirm)
-    if not found:
-        return Answer("unknown", margin)
-    inputs = _as_printed(found[0], spec)
-    reference = get_backend(REFERENCE).loader.layered(net)
-    outputs = reference.outputs(np.array([inputs], float))
-    values = net.squashed(outputs[0]) if isinstance(net, Logits) else outputs[0]
-    return Answer("sat", margin, inputs, tuple(Decimal(repr(y)) for y in values.tolist()))
+    network = _network_for(spec, net)
+    goals = goals_of(spec, network)
+    margin = min(goal.margin for goal in goals)
+    goals = [goal for goal in goals if goal.unproved.any()]
+    for goal in goals:
+        if goal.is_refuted_at(goal.centre):
+            return _sat(network, margin, goal.witness(goal.centre))
+    if goals and effort is not None and (witness := _attack(network, goals, backend, effort)):
+        return _sat(network, margin, witness)
+    return Answer("unknown" if goals else "unsat", margin)
 
 
 def is_about_order(spec: Property) -> bool:
     """Whether it only asks which of two outputs is greater, which no squashing changes."""
-    return all(None not in (c.left, c.right) and c.constant == 0 for c in spec.comparisons)
+    conjunctions = (each for region in spec.regions for each in region.conjunctions)
+    return all(_is_about_order(comparison) for each in conjunctions for comparison in each)
 
 
-def _with_squashing(net: Logits) -> Network:
-    if net.squashing != "Sigmoid":
-        raise InputError(
-            f"the property compares an output with a number, but the model ends in a "
-            f"{net.squashing}, after which only outputs can be compared with one another"
-        )
-    return Network(net.input_shape, [*net.layers, Sigmoid()])
+def _is_about_order(comparison: Comparison) -> bool:
+    match comparison.terms:
+        case [(_, first), (_, second)]:
+            return first == -second and comparison.constant == 0
+    return not comparison.terms
 
 
-def _as_printed(point: Floats, spec: Property) -> tuple[Decimal, ...]:
-    """`point` in short decimals that lie inside the box as the file spells it."""
-    sides = zip(point.tolist(), spec.lower, spec.upper, strict=True)
-    return tuple(min(max(Decimal(repr(x)), lower), upper) for x, lower, upper in sides)
+def _attack(
+    net: Network, goals: list[Goal], backend: Backend, effort: Effort
+) -> tuple[Fraction, ...] | None:
+    model = backend.loader.layered(net)
+    for goal in goals:
+        if found := Pgd(model, goal.prover.claim, effort).search(goal.targets, goal.confirm):
+            return goal.witness(found[0])
+    return None
 
 
-def _negation(spec: Property, net: Net) -> Claim:
-    """The claim that none of the property's comparisons is true."""
+def _sat(net: Network, margin: float, inputs: tuple[Fraction, ...]) -> Answer:
+    with np.errstate(over="ignore", invalid="ignore"):
+        (outputs,) = get_backend(REFERENCE).loader.layered(net).outputs(np.array([inputs], float))
+        values = net.squashed(outputs) if isinstance(net, Logits) else outputs
+    return Answer("sat", margin, inputs, tuple(Decimal(repr(y)) for y in values.tolist()))
+
+
+def _network_for(spec: Property, net: Net) -> Network:
+    """The network whose outputs the property's comparisons are to be made on."""
     if not isinstance(net, Network):
         raise InputError(
             "a property compares the outputs of an ONNX model: write the two-layer network as "
             "one with `ibpbench export`, and certify that"
         )
-    declared, actual = (len(spec.lower), spec.outputs), (math.prod(net.input_shape), net.outputs)
+    declared, actual = (spec.inputs, spec.outputs), (math.prod(net.input_shape), net.outputs)
     if declared != actual:
         raise InputError(
             f"the property declares {declared[0]} inputs and {declared[1]} outputs, but the model "
             f"has {actual[0]} and {actual[1]}: check that they belong together"
         )
-    lefts, rights, constants, strict = zip(*spec.comparisons, strict=True)
-    ahead, behind = (
-        np.array([[net.outputs if index is None else index for index in side]])
-        for side in (lefts, rights)
-    )
-    return Claim(ahead, behind, constants, strict)
+    if not isinstance(net, Logits) or is_about_order(spec):
+        return net
+    if net.squashing != "Sigmoid":
+        raise InputError(
+            f"the property compares an output with a number or a sum, but the model ends in a "
+            f"{net.squashing}, after which only outputs can be compared with one another"
+        )
+    return Network(net.input_shape, [*net.layers, Sigmoid()])

@@ -1,6 +1,8 @@
 """The only source of verdicts: proofs that a claim holds on a box, or that it fails at a point."""
 
-from typing import Any, TypeAlias
+import copy
+from fractions import Fraction
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +10,12 @@ from numpy.typing import NDArray
 from ibpbench.backends.networks import Net
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.enclosure import Enclosure
-from ibpbench.suite.certification.exact import Fractions, exact_outputs, fractions
-from ibpbench.suite.certification.rounding import Floats, floats_around
+from ibpbench.suite.certification.exact import Fractions, exact_least, exact_outputs
+from ibpbench.suite.certification.rounding import Box, Floats, floats_around
 
 Mask: TypeAlias = NDArray[np.bool_]
+
+_NEAR = 1e-9  # a margin this close to 0, as a share of its bounds' size, is worth exact arithmetic
 
 
 class Prover:
@@ -23,28 +27,67 @@ class Prover:
     def __init__(self, net: Net, claim: Claim) -> None:
         self.claim, self._net = claim, net.as_network()
         self._enclosure = Enclosure(self._net)
-        self._gap_below, self._gap_above = floats_around(claim.gaps)
+
+    def about(self, claim: Claim) -> Self:
+        """A prover of another claim, which shares this one's copy of the network."""
+        other = copy.copy(self)
+        other.claim = claim
+        return other
 
     def margins(self, lower: Floats, upper: Floats, cases: Indices) -> Floats:
-        """(n, comparisons): IBP margins less their rounding error. A positive one is a proof."""
+        """(n, clauses): each clause's best IBP margin, less its rounding error.
+
+        A positive one is a proof.
+        """
         least, _ = self._enclosure.differences(lower, upper, self.claim, cases)
         with np.errstate(over="ignore"):
-            return least - self._gap_above  # a difference of floats has the right sign
+            least -= self.claim.gap_above  # a difference of floats has the right sign
+        return self.claim.best_of_clauses(least)
+
+    def proves(self, lower: Fractions, upper: Fractions, case: int) -> Mask:
+        """(clauses,): those that IBP proves on one exact box, given as two of (d,).
+
+        Unlike `margins`, it decides ties: on a small network, by IBP in fractions.
+        """
+        claim, (below, above) = self.claim, _floats_outside(lower[None], upper[None])
+        (least,), (most,) = self._enclosure.differences(below, above, claim, np.array([case]))
+        holds = np.where(claim.ties_hold, least >= claim.gap_above, least > claim.gap_above)
+        with np.errstate(over="ignore", invalid="ignore"):
+            near = least + _NEAR * (1 + np.abs(least) + np.abs(most)) >= claim.gap_below
+        undecided = np.unique(claim.members[~holds[claim.members].any(axis=1)])
+        if chosen := undecided[near[undecided]].tolist():
+            opposites = [claim.opposite(case, comparison) for comparison in chosen]
+            sums = [opposite.terms for opposite in opposites]
+            if (exact := exact_least(self._net, lower, upper, sums)) is not None:
+                holds[chosen] = [not c.admits(y) for c, y in zip(opposites, exact, strict=True)]
+        return np.asarray(holds[claim.members].any(axis=1))
 
     def refutes(self, points: NDArray[Any], cases: Indices) -> Mask:
-        """(n,): whether the claim provably fails at `points` (n, d), of floats or of Decimals."""
-        lower = upper = points
-        if points.dtype == object:
-            lower, upper = (ends.reshape(points.shape) for ends in floats_around(points.flat))
-        least, most = self._enclosure.differences(lower, upper, self.claim, cases)
-        fails = np.where(self.claim.ties_hold, most < self._gap_below, most <= self._gap_below)
-        refuted = np.asarray(fails.any(axis=1))
-        too_close = np.flatnonzero(~refuted & (least <= self._gap_above).any(axis=1))
-        if too_close.size:
-            for row, outputs in exact_outputs(self._net, points[too_close]).items():
-                refuted[too_close[row]] = self._fails_exactly(outputs, cases[too_close[row], None])
-        return refuted
+        """(n,): whether every comparison of some clause provably fails at `points` (n, d).
 
-    def _fails_exactly(self, outputs: Fractions, case: Indices) -> bool:
-        margins = self.claim.differences(outputs, case) - fractions(np.array(self.claim.gaps))
-        return bool(np.where(self.claim.ties_hold, margins < 0, margins <= 0).any())
+        They are floats or Fractions.
+        """
+        claim = self.claim
+        lower, upper = (
+            _floats_outside(points, points) if points.dtype == object else (points, points)
+        )
+        least, most = self._enclosure.differences(lower, upper, claim, cases)
+        fails = np.where(claim.ties_hold, most < claim.gap_below, most <= claim.gap_below)
+        may_fail = least <= claim.gap_above
+        too_close = np.flatnonzero(self._breaks_a_clause(may_fail) & ~self._breaks_a_clause(fails))
+        if too_close.size:
+            for place, (outputs,) in exact_outputs(self._net, points[too_close]).items():
+                row = too_close[place]
+                for comparison in np.flatnonzero(may_fail[row]).tolist():
+                    opposite = claim.opposite(int(cases[row]), comparison)
+                    products = (weight * outputs[index] for index, weight in opposite.terms)
+                    fails[row, comparison] = opposite.admits(sum(products, Fraction(0)))
+        return self._breaks_a_clause(fails)
+
+    def _breaks_a_clause(self, fails: Mask) -> Mask:
+        return np.asarray(~self.claim.best_of_clauses(~fails).all(axis=1))
+
+
+def _floats_outside(lower: Fractions, upper: Fractions) -> Box:
+    below, above = floats_around(lower.ravel())[0], floats_around(upper.ravel())[1]
+    return below.reshape(lower.shape), above.reshape(upper.shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,14 +29,12 @@ def inner_box(x: Floats, eps: Any, clip: Clip) -> Box:
     return _clipped(_sum_rounded_up(x, -eps), -_sum_rounded_up(-x, -eps), clip)
 
 
-def floats_around(numbers: Iterable[Decimal]) -> Box:
+def floats_around(numbers: Iterable[Decimal | Fraction]) -> Box:
     """The nearest floats at or below, and at or above, each of `numbers`."""
-    exact = np.array(list(numbers), object)
-    nearest = exact.astype(np.float64)
-    held = np.array([Decimal.from_float(value) for value in nearest.tolist()], object)
+    nearest, excess = np.array(list(map(_nearest_float, numbers)), np.float64).reshape(-1, 2).T
     with np.errstate(over="ignore", under="ignore"):
-        below = np.where(held > exact, np.nextafter(nearest, -np.inf), nearest)
-        return below, np.where(held < exact, np.nextafter(nearest, np.inf), nearest)
+        below = np.where(excess > 0, np.nextafter(nearest, -np.inf), nearest)
+        return below, np.where(excess < 0, np.nextafter(nearest, np.inf), nearest)
 
 
 def require_ieee_arithmetic() -> None:
@@ -48,6 +47,15 @@ def require_ieee_arithmetic() -> None:
             "certificates need IEEE arithmetic, but this process flushes tiny numbers to zero or "
             "does not round to nearest: undo torch.set_flush_denormal, or whatever changed it"
         )
+
+
+def _nearest_float(number: Decimal | Fraction) -> tuple[float, int]:
+    """That float, and the sign of its excess over `number`."""
+    top, bottom = number.as_integer_ratio()
+    nearest = top / bottom
+    held_top, held_bottom = nearest.as_integer_ratio()
+    excess = held_top * bottom - top * held_bottom
+    return nearest, (excess > 0) - (excess < 0)
 
 
 def _sum_rounded_up(a: Floats, b: Any) -> Floats:

@@ -93,9 +93,9 @@ def test_the_saved_files(run):
 def test_export_hands_over_the_undecided(run):
     assert "1 property" in run(f"export {DATA} --eps 0.1 --out out --timeout 60")
     assert Path("out/instances.csv").read_text() == "model.onnx,example_1_eps_0.1.vnnlib,60\n"
-    spec = read_property("out/example_1_eps_0.1.vnnlib")
-    assert 0 <= Fraction(0.7) - Fraction(0.1) - Fraction(spec.lower[0]) < 2e-16
-    assert 0 <= Fraction(spec.upper[0]) - Fraction(0.7) - Fraction(0.1) < 2e-16
+    (side,) = read_property("out/example_1_eps_0.1.vnnlib").regions[0].box
+    assert 0 <= Fraction(0.7) - Fraction(0.1) - side.lower < 2e-16
+    assert 0 <= side.upper - Fraction(0.7) - Fraction(0.1) < 2e-16
 
 
 def test_exported_properties_get_the_examples_verdicts(run):

@@ -1,0 +1,80 @@
+"""A property's regions as things to prove, and the points in them as exact witnesses."""
+
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+
+from ibpbench.backends.networks import Network
+from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.pgd import Targets
+from ibpbench.suite.certification.prover import Mask, Prover
+from ibpbench.suite.certification.rounding import Floats, floats_around
+from ibpbench.suite.formats.vnnlib import Interval, Property
+from ibpbench.suite.formats.vnnlib.writer import is_decimal
+
+_INWARDS = Fraction(1, 10**12)  # of the way to the centre, from an end that is no use as a witness
+
+
+class Goal:
+    """To prove that case 0 of the claim of `prover` holds on one box of a property.
+
+    Attributes:
+        lower, upper: (d,), the least box of floats that contains the exact one.
+        margin: the least IBP margin of a clause, less its rounding error.
+        unproved: (clauses,), those that IBP leaves open.
+    """
+
+    def __init__(self, prover: Prover, box: tuple[Interval, ...]) -> None:
+        self.prover, self._box, self._cases = prover, box, np.zeros(1, np.int64)
+        lower, upper = np.array([(side.lower, side.upper) for side in box], object).T
+        self.lower, self.upper = floats_around(lower)[0], floats_around(upper)[1]
+        (margins,) = prover.margins(self.lower[None], self.upper[None], self._cases)
+        self.margin = float(margins.min())
+        self.unproved: Mask = ~(margins > 0)
+        if self.unproved.any():
+            self.unproved = ~prover.proves(lower, upper, 0)
+
+    @property
+    def centre(self) -> Floats:
+        """(d,): the middle of the box."""
+        return self.lower / 2 + self.upper / 2
+
+    @property
+    def targets(self) -> Targets:
+        """What is left for an attack."""
+        return Targets((self.lower[None], self.upper[None]), self._cases, self.unproved[None])
+
+    def witness(self, point: Floats) -> tuple[Fraction, ...]:
+        """`point` (d,) in short decimals, moved into the box as the file spells it."""
+        return tuple(map(_printable, point.tolist(), self._box))
+
+    def is_refuted_at(self, point: Floats) -> bool:
+        """Whether the `witness` for `point` (d,) is provably a counterexample."""
+        return bool(self.prover.refutes(np.array([self.witness(point)], object), self._cases)[0])
+
+    def confirm(self, boxes: Indices, points: Floats) -> Mask:
+        """(n,): `is_refuted_at` for each of `points` (n, d), in the form that an attack calls."""
+        return np.array([self.is_refuted_at(point) for point in points], bool)
+
+
+def goals_of(spec: Property, net: Network) -> list[Goal]:
+    """A goal for each region. The property is unsatisfiable if all of them are proved."""
+    claims = [Claim.denying(spec.outputs, region.conjunctions) for region in spec.regions]
+    prover, boxes = Prover(net, claims[0]), (region.box for region in spec.regions)
+    return [Goal(prover.about(claim), box) for claim, box in zip(claims, boxes, strict=True)]
+
+
+def _printable(x: float, side: Interval) -> Fraction:
+    """A value of `side` next to `x`. It is a decimal, unless `side` is too narrow for that."""
+    if side.holds(value := _short_decimal(x)):
+        return value
+    end = min(max(value, side.lower), side.upper)
+    if side.holds(end) and is_decimal(end):
+        return end
+    inner = end + _INWARDS * ((side.lower + side.upper) / 2 - end)
+    return value if side.holds(value := _short_decimal(float(inner))) else inner
+
+
+def _short_decimal(x: float) -> Fraction:
+    return Fraction(*Decimal(repr(x)).as_integer_ratio())
