@@ -1,12 +1,12 @@
 """The one interface to every backend: NumPy arrays in, checked, and NumPy arrays out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.bounds.propagation import BOUNDS, Bound
+from ibpbench.backends.bounds.propagation import AnyBound
 from ibpbench.backends.differentiable import Differentiable
 from ibpbench.backends.footprint import require_room_for_gram
 from ibpbench.backends.inputs import (
@@ -32,8 +32,8 @@ class Backend:
 
     Examples `x` are (n, d) or (n, *input_shape). Labels `y` are (n,): ±1 for a network with one
     output, and class indices otherwise. Each example stands for the box of radius `eps` around it,
-    cut to the range `clip` if that is given. `bound` is "ibp" or "crown-ibp". Batch norm has its
-    stored statistics, and results have the backend's dtype.
+    cut to the range `clip` if that is given. `bound` is "ibp", "crown-ibp" or "crown". Batch norm
+    has its stored statistics, and results have the backend's dtype.
 
     The public members are `name`, `device`, `dtype`, `bounds`, `margins`, `loss_and_grad`, `gram`
     and `differentiable`. The others serve the rest of the package, and may change.
@@ -51,10 +51,10 @@ class Backend:
         return f"get_backend({self.name!r}, device={self.device!r}, dtype={self.dtype!r})"
 
     def bounds(
-        self, net: Net, lower: ArrayLike, upper: ArrayLike, *, bound: Bound = "ibp"
+        self, net: Net, lower: ArrayLike, upper: ArrayLike, *, bound: AnyBound = "ibp"
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Bounds on the outputs over n boxes: each (n, outputs), or (n,) for one output."""
-        require_known("bound", bound, BOUNDS)
+        require_known("bound", bound, get_args(AnyBound))
         lower, upper = check_box(net, lower, upper)
         with self.runtime.scope():
             low, high = self.loader.for_bounds(net, bound=bound).bounds(lower, upper)
@@ -68,7 +68,7 @@ class Backend:
         *,
         eps: float,
         clip: Clip = None,
-        bound: Bound = "ibp",
+        bound: AnyBound = "ibp",
     ) -> NDArray[Any]:
         """(n,): a lower bound on y f, or the least on logit[y] - logit[k] over k ≠ y."""
         return self.rival_margins(net, x, y, radii=[eps], clip=clip, bound=bound)[0].min(axis=1)
@@ -108,10 +108,10 @@ class Backend:
         *,
         radii: Sequence[float],
         clip: Clip = None,
-        bound: Bound = "ibp",
+        bound: AnyBound = "ibp",
     ) -> NDArray[Any]:
         """(radii, n, rivals): the margin against each other class, in the order of the classes."""
-        require_known("bound", bound, BOUNDS)
+        require_known("bound", bound, get_args(AnyBound))
         radii = [non_negative("eps", eps) for eps in radii]
         inputs, labels, clip = check_examples_and_labels(net, x, y, clip)
         spans = blocks(len(labels), max(1, _VALUES_AT_A_TIME // inputs.stored.shape[1]))

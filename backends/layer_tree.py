@@ -46,6 +46,25 @@ def shaped_leaves(
             yield layer, given, produced
 
 
+def stack_before(layers: Sequence[Layer], leaf: int) -> tuple[Layers, list[int]]:
+    """The stack that gives the input of the `leaf`-th of the `leaves`, and its own leaves' numbers.
+
+    The number one past the last leaf gives the whole of `layers`.
+    """
+    start = 0
+    for index, layer in enumerate(layers):
+        size = len(list(leaves([layer])))
+        if leaf < start + size:
+            if not isinstance(layer, Residual):
+                return tuple(layers[:index]), list(range(start))
+            skip = start + len(list(leaves(layer.body)))
+            branch, first = (layer.body, start) if leaf < skip else (layer.shortcut, skip)
+            inner, numbers = stack_before(branch, leaf - first)
+            return (*layers[:index], *inner), [*range(start), *(first + n for n in numbers)]
+        start += size
+    return tuple(layers), list(range(start))
+
+
 def map_leaves(change: Callable[[Layer], Layer], layers: Iterable[Layer]) -> Layers:
     """The same tree, with `change(leaf)` in the place of each of its `leaves`."""
     return tuple(

@@ -168,7 +168,16 @@ class BatchNorm(_Layer):
 
 
 class Activation(_Layer):
-    """An increasing function, applied to each value. Its derivative at a kink is the lesser one."""
+    """An increasing function, applied to each value. Its derivative at a kink is the lesser one.
+
+    CROWN is tighter for one that names its `kinks`, and bounds |f''| between them by `curvature`.
+    """
+
+    curvature: ClassVar[float] = math.inf
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return ()
 
     def fitted(self, shape: Shape) -> tuple[Self, Shape]:
         return self, shape
@@ -193,10 +202,14 @@ class LeakyReLU(Activation):
 class Sigmoid(Activation):
     """x → 1 / (1 + exp(-x))."""
 
+    curvature = 0.0963
+
 
 @dataclass(frozen=True)
 class Tanh(Activation):
     """x → tanh(x)."""
+
+    curvature = 0.77
 
 
 @dataclass(frozen=True)
@@ -205,6 +218,11 @@ class Clamp(Activation):
 
     low: float | None = None
     high: float | None = None
+    curvature = 0.0
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return tuple(end for end in (self.low, self.high) if end is not None)
 
     def fitted(self, shape: Shape) -> tuple[Self, Shape]:
         low = None if self.low is None else finite_number("low", self.low)

@@ -7,10 +7,12 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.bounds.propagation import AnyBound, Bound
+from ibpbench.backends.crown_bounder import CrownBounder
 from ibpbench.backends.inputs import Clip, Inputs
 from ibpbench.backends.kernels import Kernels
 from ibpbench.backends.layered import LayeredBounder, LayeredModel, LayerKernels
+from ibpbench.backends.linear_bounder import LinearBounder
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.ops import Ops
 from ibpbench.backends.seam import Bounder, Model, Runtime
@@ -57,9 +59,11 @@ class Loader:
         return isinstance(net, TwoLayerNet) and (clip is None or self.framework.clips_two_layer)
 
     def for_bounds(
-        self, net: Net, clip: Clip = None, x: Inputs | None = None, bound: Bound = "ibp"
+        self, net: Net, clip: Clip = None, x: Inputs | None = None, bound: AnyBound = "ibp"
     ) -> Bounder:
         """`net`, ready for `bound`."""
+        if bound == "crown":
+            return CrownBounder(self.linear(net, "CROWN"), net.outputs, clip)
         if bound == "ibp" and self.has_closed_forms(net, clip):
             return self._two_layer(net, clip, x)
         return self.layered(net, clip, bound)
@@ -84,10 +88,18 @@ class Loader:
 
     def differentiable(self, net: Net, use: str, clip: Clip = None) -> LayeredModel:
         """The same with gradients for its weights, which are wanted for `use`."""
+        with self.runtime.scope():
+            return LayeredModel(Kernels(self._ops(use)), self.runtime, net.as_network(), clip)
+
+    def linear(self, net: Net, use: str) -> LinearBounder:
+        """Either family, ready for CROWN and its multipliers, which are wanted for `use`."""
+        shape = net.as_network().input_shape
+        return LinearBounder(self._ops(use), self.runtime, self.layered(net).layers, shape)
+
+    def _ops(self, use: str) -> Ops:
         if self.framework.ops is None:
             raise InputError(f"the {self.name} backend does not offer {use}: use torch or jax")
-        with self.runtime.scope():
-            return LayeredModel(Kernels(self.framework.ops), self.runtime, net.as_network(), clip)
+        return self.framework.ops
 
     def _two_layer(
         self, net: TwoLayerNet, clip: Clip, x: Inputs | None, *, gram: bool = False

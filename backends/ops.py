@@ -35,6 +35,9 @@ class Ops(Protocol):
     def logsumexp(self, x: Array, axis: int, /) -> Array:
         """log Σ exp(x) along `axis`, without overflow."""
 
+    def amax(self, x: Array, axis: int, /) -> Array:
+        """The greatest value along `axis`."""
+
     def concatenate(self, arrays: Sequence[Array], axis: int = 0, /) -> Array:
         """The arrays joined along an axis that they already have."""
 

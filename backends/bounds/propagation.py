@@ -2,8 +2,8 @@
 
 from typing import Literal, TypeAlias, get_args
 
+from ibpbench.backends.bounds.crown_ibp import linear_spread
 from ibpbench.backends.bounds.interval import Trace, propagate
-from ibpbench.backends.bounds.linear import linear_spread
 from ibpbench.backends.bounds.margins import centre_margins, difference_rows, interval_margins
 from ibpbench.backends.forward import apply, channels_last
 from ibpbench.backends.head import as_logits, head_of
@@ -12,6 +12,7 @@ from ibpbench.backends.ops import Box, Ops
 
 Bound: TypeAlias = Literal["ibp", "crown-ibp"]
 BOUNDS: tuple[Bound, ...] = get_args(Bound)
+AnyBound: TypeAlias = Literal[Bound, "crown"]  # with the one that does not start from IBP
 
 
 class Propagation:

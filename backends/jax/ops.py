@@ -28,6 +28,7 @@ log: Elementwise = jnp.log
 stop_gradient: Elementwise = lax.stop_gradient
 where: Callable[..., Any] = jnp.where
 logsumexp: Callable[..., Any] = jax.nn.logsumexp
+amax: Callable[..., Array] = jnp.max
 concatenate: Callable[..., Array] = jnp.concatenate
 permute: Callable[..., Array] = jnp.transpose
 abs: Elementwise = lambda x: x * jnp.sign(x)  # noqa: E731  jnp.abs has derivative 1 at 0

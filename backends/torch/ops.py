@@ -22,6 +22,7 @@ log: Elementwise = torch.log
 stop_gradient: Elementwise = Tensor.detach
 where: Callable[..., Tensor] = torch.where
 logsumexp: Callable[..., Tensor] = torch.logsumexp
+amax: Callable[..., Tensor] = torch.amax
 concatenate: Callable[..., Tensor] = torch.cat
 
 

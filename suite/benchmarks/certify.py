@@ -1,4 +1,4 @@
-"""Certifying 10,000 images on the small CNN. The target is 30 s on two cores, with the radii."""
+"""Certifying 10,000 images on the small CNN, and bounding a few by CROWN."""
 
 from typing import ClassVar
 
@@ -37,3 +37,30 @@ class CertifySmallCnn(Once):
 
     def time_verdicts_and_radii(self, place: str) -> None:
         _ = self.certify(attack=False).radii
+
+
+class Crown:
+    """CROWN on four images, for a dense network with three hidden layers and for the small CNN."""
+
+    version = "1"
+    timeout = 300
+    number = 1
+    repeat = 3
+    rounds = 1
+    params: ClassVar = [PLACES, ["mlp", "cnn"]]
+    param_names: ClassVar = ["backend", "model"]
+
+    def setup(self, place: str, model: str) -> None:
+        backend = backend_at(place)
+        from functools import partial
+
+        from ibpbench.datasets.load import load_dataset
+        from ibpbench.suite.architectures import Architecture
+
+        digits = load_dataset("mnist-2v5", limit=4)
+        net = Architecture(model, 256, 3 if model == "mlp" else None).build(digits.shape, 10, 0)
+        self.margins = partial(backend.margins, net, digits.x, range(4), eps=0.01, bound="crown")
+        self.margins()  # which JAX compiles
+
+    def time_margins(self, place: str, model: str) -> None:
+        self.margins()

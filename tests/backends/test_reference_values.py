@@ -61,6 +61,14 @@ def test_imported_network(backend, name):
     assert_allclose(linear, saved["crown_ibp"], rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("name", ["linear_plain", "linear_residual"])
+def test_crown(framework, name):
+    net, saved = ib.load_model(REFERENCE / f"{name}.onnx"), np.load(REFERENCE / f"{name}.npz")
+    box = {"eps": saved["eps"], "clip": (0, 1)}
+    margins = framework.margins(net, saved["x"], saved["y"], **box, bound="crown")
+    assert_allclose(margins, saved["crown"], rtol=0, atol=1e-9)
+
+
 def test_a_neuron_that_opposes_the_label_is_subtracted(backend):
     # At x = (1, 1) and ε = 0.5 the first neuron is at least 3 - 1.5, the second at most 1 + 0.5.
     net = ib.TwoLayerNet([[2.0, 1.0], [1.0, 0.0]], [1, -1])

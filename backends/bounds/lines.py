@@ -1,0 +1,101 @@
+"""Two lines that hold a nonlinear layer between them, for each of its units on a box [l, u].
+
+- A ReLU with l < 0 < u lies under its chord, and over α z for any α in [0, 1]. CROWN takes α = 1
+  if u > -l, and otherwise 0. A leaky ReLU is slope z + (1 - slope) relu(z).
+- Any other activation takes the two lines that are closest to it in the middle of the box.
+- A max pool follows the value z of each window whose box has the highest centre. It lies over z,
+  and under the chord of max(z, m), where m is the greatest upper end of the window's other values.
+"""
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+from ibpbench.backends.forward import apply
+from ibpbench.backends.layers import Activation, Array, Layer, LeakyReLU, MaxPool, ReLU
+from ibpbench.backends.ops import Box, Ops
+
+_PIECES = 16  # of the box, on each of which a curve is compared with its chord
+
+
+class Lines(NamedTuple):
+    """(least_slope + α span) z + bottom ≤ f(z) ≤ slope z + top, in arrays (n, *output shape)."""
+
+    slope: Array
+    top: Array
+    least_slope: Array
+    bottom: Array
+    span: Array
+    alpha: Array  # CROWN's choice
+    gap: Array  # about how far f can lie from a line, or 0 where f is straight
+    centre: Array = None  # of a max pool's box
+    followed: Array = None  # which value of each of its windows z is
+
+
+def lines_around(ops: Ops, layer: Layer, box: Box) -> Lines:
+    """The lines for an activation or a max pool whose input lies in `box`."""
+    if isinstance(layer, MaxPool):
+        return _around_maximum(ops, layer, box)
+    if isinstance(layer, ReLU | LeakyReLU):
+        return _around_relu(ops, getattr(layer, "slope", 0), box)
+    return _around_curve(ops, layer, box)
+
+
+def relu_chord(ops: Ops, box: Box) -> tuple[Array, Array, Array]:
+    """How far `box` reaches below 0 and above it, and the slope of a ReLU's chord over it."""
+    below, above = ops.relu(-box[0]), ops.relu(box[1])
+    width = above + below
+    return below, above, above / ops.where(width > 0, width, 1)
+
+
+def _around_relu(ops: Ops, leak: float, box: Box) -> Lines:
+    below, above, chord = relu_chord(ops, box)
+    bent = ops.cast((below > 0) & (above > 0), chord)
+    slope, top = leak + (1 - leak) * chord, (1 - leak) * chord * below
+    least_slope = ops.where(bent > 0, leak, slope)
+    alpha = ops.cast(above > below, chord)
+    return Lines(slope, top, least_slope, 0 * top, (1 - leak) * bent, alpha, top)
+
+
+def _around_curve(ops: Ops, layer: Layer, box: Box) -> Lines:
+    assert isinstance(layer, Activation)
+    lower, upper = box[0][..., None], box[1][..., None]
+    step = (upper - lower) / _PIECES
+    z = lower + step * ops.cast(ops.arange(_PIECES + 1, lower), lower)
+    y, half = apply(ops, layer, z), _PIECES // 2
+    # A line that touches the curve's hull in the middle joins a point of each half.
+    run = z[..., None, half + 1 :] - z[..., :half, None]
+    joins = (y[..., None, half + 1 :] - y[..., :half, None]) / ops.where(run > 0, run, 1)
+    least_slope, slope = ops.amax(-ops.amax(-joins, -1), -1), -ops.amax(-ops.amax(joins, -1), -1)
+    if math.isinf(layer.curvature):
+        bulge = ops.amax(y[..., 1:] - y[..., :-1], -1)
+    else:
+        bulge = layer.curvature / 8 * step[..., 0] ** 2
+    z = ops.concatenate([z, *((0 * lower + kink).clip(lower, upper) for kink in layer.kinks)], -1)
+    y, middle = apply(ops, layer, z), (box[0] + box[1]) / 2
+    top = ops.amax(y - slope[..., None] * z, -1) + bulge
+    bottom = -ops.amax(least_slope[..., None] * z - y, -1) - bulge
+    gap = ((slope - least_slope) * middle + top - bottom) / 2
+    return Lines(slope, top, least_slope, bottom, 0 * top, 0 * top, gap)
+
+
+def _around_maximum(ops: Ops, pool: MaxPool, box: Box) -> Lines:
+    centre = (box[0] + box[1]) / 2
+    followed = _windows(ops, pool, centre).argmax(-1)
+    lowers, uppers = _windows(ops, pool, box[0]), _windows(ops, pool, box[1])
+    places = ops.arange(lowers.shape[-1], centre).reshape(*[1] * centre.ndim, -1)
+    is_followed = places == followed[..., None]
+    lower, upper = (ops.where(is_followed, ends, 0).sum(-1) for ends in (lowers, uppers))
+    rival = ops.amax(ops.where(is_followed, lowers, uppers), -1)
+    below, _, chord = relu_chord(ops, (lower - rival, upper - rival))
+    top = rival - chord * lower
+    return Lines(chord, top, 1 + 0 * top, 0 * top, 0 * top, 0 * top, below / 2, centre, followed)
+
+
+def _windows(ops: Ops, pool: MaxPool, x: Array) -> Array:
+    """(n, *output shape, values in a window), with -∞ for padding."""
+    window = pool.window(x.shape[1:-1])
+    padded = ops.pad(x, ((0, 0), *window.padding, (0, 0)), -math.inf)
+    axes = zip(window.kernel, window.stride, window.positions(x.shape[1:-1]), strict=True)
+    reads = [[slice(k, k + step * n, step) for k in range(size)] for size, step, n in axes]
+    return ops.concatenate([padded[:, *read][..., None] for read in product(*reads)], -1)

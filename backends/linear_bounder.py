@@ -1,0 +1,207 @@
+"""CROWN on a device, for callers with NumPy arrays that are flat and in the network's own order."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.batch_norm import folded
+from ibpbench.backends.bounds.crown import Cuts, Question, Tuning, ascent_step, crown
+from ibpbench.backends.bounds.interval import Trace, propagate
+from ibpbench.backends.bounds.linear import Nonlinear
+from ibpbench.backends.bounds.lines import lines_around
+from ibpbench.backends.forward import channels_last
+from ibpbench.backends.layer_tree import leaves, stack_before
+from ibpbench.backends.layers import Activation, Array, Layers, Shape
+from ibpbench.backends.memory import blocks
+from ibpbench.backends.ops import Ops
+from ibpbench.backends.optimizers import State
+from ibpbench.backends.seam import Runtime
+
+Values: TypeAlias = NDArray[Any]
+Boxes: TypeAlias = Sequence[tuple[Values, Values]]
+
+_VALUES_PER_UNIT = 24  # that a row takes in an ascent: its coefficients, α, β, Adam's and gradients
+
+
+@dataclass(frozen=True)
+class Ascent:
+    """Adam's `rates`, one for each step, and where it starts. With none, the bound is CROWN's.
+
+    The tables go by a site's place in the order of the sites. `alphas` and `betas` are
+    (n, k, units), and `cuts` holds a `Cuts` of (n, units). What they leave out starts as in CROWN.
+    """
+
+    rates: Sequence[float] = ()
+    alphas: dict[int, Values] = field(default_factory=dict)
+    betas: dict[int, Values] = field(default_factory=dict)
+    mix: Values | None = None
+    cuts: dict[int, Cuts] = field(default_factory=dict)
+
+
+class Proposal(NamedTuple):
+    """Lower bounds (n, k) in the backend's own precision, and the choices that gave them.
+
+    The tables go by site, as in an `Ascent`, and their arrays are (n, k, units of the output).
+    """
+
+    bounds: Values
+    mix: Values
+    multipliers: dict[int, Values]
+    followed: dict[int, Values]  # (n, windows): which of its values each max pool follows
+    coefficients: dict[int, Values]
+    gaps: dict[int, Values]  # (n, units), as in `Lines`
+    on_input: Values
+    alphas: dict[int, Values]
+    betas: dict[int, Values]
+
+
+class LinearBounder:
+    """Linear bounds on the input of each *site*, or nonlinear layer, and then on the outputs.
+
+    `boxes` are those of the network's input and of the first sites' inputs, each two of (n, units).
+    What is bounded is always the next: the input of one more site, or at last the outputs.
+    """
+
+    def __init__(self, ops: Ops, runtime: Runtime, layers: Layers, input_shape: Shape) -> None:
+        self._ops, self._runtime, trace = ops, runtime, Trace()
+        with runtime.scope():
+            self._layers = folded(ops, layers)
+            origin = channels_last(ops, runtime.put(np.zeros((1, *input_shape))))
+            outputs, _ = propagate(ops, self._layers, (origin, origin), trace)
+        self._anchors = [entering for _, (entering, _) in trace] + [outputs]
+        self._leaves = list(leaves(self._layers))
+        self._sites = [n for n, layer in enumerate(self._leaves) if isinstance(layer, Nonlinear)]
+        self._targets = [*self._sites, len(self._leaves)]
+        units = sum(math.prod(anchor.shape) for anchor in self._anchors)
+        tiling = runtime.tiling(math.prod(input_shape))
+        fitting = max(1, tiling.workspace // (runtime.dtype.itemsize * _VALUES_PER_UNIT * units))
+        self._compiles = ops.compile(crown, 2, False) is not crown
+        self.rows_at_a_time = 1 << fitting.bit_length() - 1 if self._compiles else fitting
+        self.boxes_at_a_time = min(self.rows_at_a_time, 4 * tiling.linear_examples)
+
+    def propose(self, boxes: Boxes, rows: Values, gaps: Values, ascent: Ascent) -> Proposal:
+        """Bound `rows` (n, k, rows in a mix, units) · z - `gaps` from below, in one block."""
+        ops, leaf, (n, k) = self._ops, self._targets[len(boxes) - 1], rows.shape[:2]
+
+        def by_box(arrays: Mapping[int, Array]) -> dict[int, Values]:
+            return {self._sites.index(s): self._flat(x, 1)[:n] for s, x in arrays.items()}
+
+        def by_row(arrays: Mapping[int, Array]) -> dict[int, Values]:
+            return {self._sites.index(s): self._flat(x, 2)[:n, :k] for s, x in arrays.items()}
+
+        with self._runtime.scope():
+            question = self._question(boxes, rows, gaps, ascent.cuts)
+            tuning = self._ascend(leaf, question, ascent)
+            found = ops.compile(crown, 2, False)(ops, leaf, question, tuning)
+            lines = question.lines.items()
+            return Proposal(
+                np.array(self._runtime.get(found.bounds)[:n, :k]),
+                np.array(self._runtime.get(tuning.mix)[:n, :k]),
+                by_row(found.multipliers),
+                by_box({site: two.followed for site, two in lines if two.followed is not None}),
+                by_row(found.coefficients),
+                by_box({site: two.gap for site, two in lines}),
+                self._flat(found.on_input, 2)[:n, :k],
+                by_row(tuning.alphas),
+                by_row(tuning.betas),
+            )
+
+    def crown_bounds(self, lower: Values, upper: Values, rows: Values) -> Values:
+        """(n, k): CROWN's lower bounds on `rows` (n, k, outputs) times the outputs."""
+        boxes = [(lower, upper)]
+        for site in self._sites:
+            size = math.prod(self._anchors[site].shape)
+            ends = np.empty((2, len(lower), size))
+            for units, sign in product(blocks(size, self.rows_at_a_time), (1, -1)):
+                picks = sign * np.eye(units.stop - units.start, size, units.start)
+                picks = np.broadcast_to(picks, (len(lower), *picks.shape))
+                ends[int(sign < 0), :, units] = sign * self._least(boxes, picks)
+            boxes.append((ends[0], ends[1]))
+        return self._least(boxes, rows)
+
+    def _least(self, boxes: Boxes, rows: Values) -> Values:
+        least, leaf = np.empty(rows.shape[:2], self._runtime.dtype), self._targets[len(boxes) - 1]
+        for members, some in self._blocks(*least.shape):
+            part = [(lower[members], upper[members]) for lower, upper in boxes]
+            block = rows[members, some, None]
+            with self._runtime.scope():
+                question = self._question(part, block, np.zeros(block.shape[:3]), {})
+                tuning = Tuning({}, {}, question.gaps)
+                found = self._ops.compile(crown, 2, False)(self._ops, leaf, question, tuning)
+                least[members, some] = self._runtime.get(found.bounds)[
+                    : len(block), : block.shape[1]
+                ]
+        return least
+
+    def _blocks(self, boxes: int, rows: int) -> Iterator[tuple[slice, slice]]:
+        size = min(rows, self.rows_at_a_time)
+        return product(blocks(boxes, self.rows_at_a_time // size), blocks(rows, size))
+
+    def _question(
+        self, boxes: Boxes, rows: Values, gaps: Values, cuts: dict[int, Cuts]
+    ) -> Question:
+        ops, put, leaf = self._ops, self._put, self._targets[len(boxes) - 1]
+        around, upstream = ops.compile(lines_around, 2, False), stack_before(self._layers, leaf)[1]
+        lines = {
+            site: around(ops, self._leaves[site], (put(lower, site), put(upper, site)))
+            for site, (lower, upper) in zip(self._sites, boxes[1:], strict=False)
+            if site in upstream
+        }
+        cuts = {self._sites[place]: cut for place, cut in cuts.items()}
+        return Question(
+            self._layers,
+            self._anchors,
+            (put(boxes[0][0], 0), put(boxes[0][1], 0)),
+            lines,
+            {site: Cuts(put(pull, site), put(end, site)) for site, (pull, end) in cuts.items()},
+            put(rows, leaf, 2),
+            self._runtime.put(self._padded(gaps, 2)),
+        )
+
+    def _ascend(self, leaf: int, question: Question, ascent: Ascent) -> Tuning:
+        ops, zero = self._ops, 0 * question.gaps[:, :, 0]
+        mix = (
+            1 + 0 * question.gaps
+            if ascent.mix is None
+            else self._runtime.put(self._padded(ascent.mix, 2))
+        )
+        tuning = Tuning({}, {}, mix)
+        for site, lines in question.lines.items():
+            place = self._sites.index(site)
+            if place in ascent.alphas:
+                tuning.alphas[site] = self._put(ascent.alphas[place], site, 2)
+            elif ascent.rates and isinstance(self._leaves[site], Activation):
+                by_row = zero.reshape(*zero.shape, *[1] * (lines.alpha.ndim - 1))
+                tuning.alphas[site] = lines.alpha[:, None] + by_row
+            if site in question.cuts:
+                tuning.betas[site] = self._put(ascent.betas[place], site, 2)
+        if not ascent.rates or (not tuning.alphas and mix.shape[2] == 1):
+            return tuning
+        moments = [[0 * array for array in tuning.arrays()] for _ in range(2)]
+        state = State(tuning.arrays(), moments, ops.full((), 0.0, zero), [])
+        for rate in ascent.rates:
+            state = ops.compile(ascent_step, 2, False)(ops, leaf, state, question, tuning, rate)
+        return tuning.with_arrays(state.params)
+
+    def _put(self, values: Values, leaf: int, leading: int = 1) -> Array:
+        """Flat `values` (..., units) on the device, shaped like the input of a leaf."""
+        values, (*sides, channels) = self._padded(values, leading), self._anchors[leaf].shape[1:]
+        shaped = values.reshape(*values.shape[:-1], channels, *sides)
+        return self._runtime.put(np.moveaxis(shaped, values.ndim - 1, -1))
+
+    def _padded(self, values: Values, leading: int) -> Values:
+        """`values`, repeated to a power of two on its `leading` axes if each size is compiled."""
+        if not self._compiles:
+            return values
+        counts = values.shape[:leading]
+        return values[np.ix_(*(np.arange(1 << (n - 1).bit_length()) % n for n in counts))]
+
+    def _flat(self, array: Array, leading: int) -> Values:
+        """The inverse of `_put`, padding aside, for an array that nothing else will change."""
+        values = np.moveaxis(self._runtime.get(array), -1, leading)
+        return values.reshape(*values.shape[:leading], -1)
