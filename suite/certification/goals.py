@@ -22,7 +22,7 @@ class Goal:
     Attributes:
         lower, upper: (d,), the least box of floats that contains the exact one.
         margin: the least IBP margin of a clause, less its rounding error.
-        unproved: (clauses,), those that IBP leaves open.
+        clauses: the numbers of those that IBP leaves open.
     """
 
     def __init__(self, prover: Prover, box: tuple[Interval, ...]) -> None:
@@ -31,19 +31,18 @@ class Goal:
         self.lower, self.upper = floats_around(lower)[0], floats_around(upper)[1]
         (margins,) = prover.margins(self.lower[None], self.upper[None], self._cases)
         self.margin = float(margins.min())
-        self.unproved: Mask = ~(margins > 0)
-        if self.unproved.any():
-            self.unproved = ~prover.proves(lower, upper, 0)
+        proved = margins > 0
+        self.clauses = np.flatnonzero(~(proved if proved.all() else prover.proves(lower, upper, 0)))
 
     @property
     def centre(self) -> Floats:
         """(d,): the middle of the box."""
         return self.lower / 2 + self.upper / 2
 
-    @property
-    def targets(self) -> Targets:
-        """What is left for an attack."""
-        return Targets((self.lower[None], self.upper[None]), self._cases, self.unproved[None])
+    def targets(self, clauses: Indices) -> Targets:
+        """The box, for an attack on some `clauses`."""
+        unproved = np.isin(np.arange(self.prover.claim.clauses), clauses)
+        return Targets((self.lower[None], self.upper[None]), self._cases, unproved[None])
 
     def witness(self, point: Floats) -> tuple[Fraction, ...]:
         """`point` (d,) in short decimals, moved into the box as the file spells it."""
@@ -52,6 +51,10 @@ class Goal:
     def is_refuted_at(self, point: Floats) -> bool:
         """Whether the `witness` for `point` (d,) is provably a counterexample."""
         return bool(self.prover.refutes(np.array([self.witness(point)], object), self._cases)[0])
+
+    def first_refuted(self, points: Floats) -> Floats | None:
+        """The first of `points` (n, d) that it `is_refuted_at`."""
+        return next(filter(self.is_refuted_at, points), None)
 
     def confirm(self, boxes: Indices, points: Floats) -> Mask:
         """(n,): `is_refuted_at` for each of `points` (n, d), in the form that an attack calls."""

@@ -41,6 +41,7 @@ from ibpbench.suite.certification.places import (
     gathered,
     own_places,
     padded_places,
+    pooled_places,
     window_places,
 )
 from ibpbench.suite.certification.rounding import FLOOR, Box, Floats
@@ -81,9 +82,7 @@ def _rules(layer: Layer, shape: Shape) -> list[Rule]:
             sums = WeightedSums(np.ones((1, math.prod(kernel))), np.zeros(1), places)
             return [sums, _increasing(partial(_quotient, averaged_counts(layer, shape).ravel()))]
         case MaxPool():
-            places = window_places(shape, layer.window(shape[1:]))
-            # In the place of padding, a window reads one of its values again.
-            places = np.where(places < math.prod(shape), places, places.min(axis=1, keepdims=True))
+            places = pooled_places(layer, shape)
             return [_exact(lambda x: x.take(places, axis=1).max(axis=2).reshape(len(x), -1))]
         case Affine(weight, bias):
             return _scaling(weight, bias, shape)
@@ -121,7 +120,7 @@ class WeightedSums:
 
     def __init__(self, weight: NDArray[Any], bias: Floats, places: Indices | None = None) -> None:
         self._weight, self._bias, self._places = weight.astype(np.float64, copy=False), bias, places
-        self._slack = _slack(weight.shape[-1])
+        self._slack = slack(weight.shape[-1])
         self._magnitude = _raised_magnitude(self._weight)
         self._bias_error = self._slack * np.abs(bias) + FLOOR * (bias != 0)
 
@@ -150,9 +149,9 @@ def folded(sums: csr_array, is_difference: NDArray[np.bool_], weight: Floats, bi
     rule = WeightedSums(sums @ weight, sums @ bias)
     if is_difference.all():
         return rule
-    slack = _slack(sums.shape[1]) * ~is_difference
+    share = slack(sums.shape[1]) * ~is_difference
     weight_error, bias_error = (abs(sums) @ _raised_magnitude(part) for part in (weight, bias))
-    errors = WeightedSums(slack[:, None] * weight_error, slack * bias_error)
+    errors = WeightedSums(share[:, None] * weight_error, share * bias_error)
 
     def widened(lower: Floats, upper: Floats) -> Box:
         size = np.maximum(np.abs(lower), np.abs(upper))
@@ -165,6 +164,11 @@ def folded(sums: csr_array, is_difference: NDArray[np.bool_], weight: Floats, bi
 def bias_of(layer: Dense | Conv) -> Floats:
     """(outputs,): the layer's bias in float64, or zeros."""
     return np.zeros(len(layer.weight)) if layer.bias is None else layer.bias.astype(np.float64)
+
+
+def sum_of_boxes(first: Box, second: Box) -> Box:
+    """The box of a sum of two values."""
+    return _sum(first[0], second[0], -1), _sum(first[1], second[1], 1)
 
 
 def _raised_magnitude(values: Floats) -> Floats:
@@ -200,8 +204,7 @@ def _signed_product(weight: Floats, lower: Floats, upper: Floats) -> Box:
 
 
 def _sum_of_branches(body: list[Rule], shortcut: list[Rule], lower: Floats, upper: Floats) -> Box:
-    first, second = propagate(body, lower, upper), propagate(shortcut, lower, upper)
-    return _sum(first[0], second[0], -1), _sum(first[1], second[1], 1)
+    return sum_of_boxes(propagate(body, lower, upper), propagate(shortcut, lower, upper))
 
 
 def _sum(term: Floats, x: Floats, outwards: int) -> Floats:
@@ -217,10 +220,10 @@ def _quotient(divisor: NDArray[Any], x: Floats, outwards: int) -> Floats:
 
 
 def _moved(value: Floats, outwards: int, may_underflow: NDArray[np.bool_] | bool) -> Floats:
-    return value + outwards * (_slack(0) * np.abs(value) + FLOOR * may_underflow)
+    return value + outwards * (slack(0) * np.abs(value) + FLOOR * may_underflow)
 
 
-def _slack(terms: int) -> float:
+def slack(terms: int) -> float:
     """2 (n + 8) u, which outweighs every rounding in a layer whose sums have n terms."""
     return (terms + 8) * 2.0**-52
 

@@ -39,6 +39,12 @@ def window_places(shape: Shape, window: Window) -> Indices:
     return np.ascontiguousarray(by_position.transpose(0, 2, 1))
 
 
+def pooled_places(layer: MaxPool, shape: Shape) -> Indices:
+    """Its `window_places`, in which a window reads one of its values again in place of padding."""
+    places = window_places(shape, layer.window(shape[1:]))
+    return np.where(places < math.prod(shape), places, places.min(axis=1, keepdims=True))
+
+
 def averaged_counts(layer: AvgPool, shape: Shape) -> NDArray[np.int64]:
     """(channels, positions): how many values each of the layer's means is taken over."""
     window = layer.window(shape[1:])

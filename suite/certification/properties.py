@@ -1,35 +1,50 @@
-"""Answering a VNN-LIB property with IBP and PGD."""
+"""Answering a VNN-LIB property, by stages from cheap to dear."""
 
 import math
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
 from ibpbench.backends.interface import REFERENCE, Backend
+from ibpbench.backends.layered import LayeredBounder
 from ibpbench.backends.layers import Sigmoid
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.errors import InputError
+from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.goals import Goal, goals_of
 from ibpbench.suite.certification.pgd import Effort, Pgd
+from ibpbench.suite.certification.rounding import Floats
+from ibpbench.suite.certification.verifier import STAGES, Method, Verifier, share_of
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.vnnlib import Comparison, Property
 from ibpbench.suite.formats.vnnlib.writer import number_text
 
 PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is usually one box to spend it on
+SEARCH_SECONDS = 60.0  # for the stages past the attack, where the user has set no limit
+
+_RESTARTS_AT_A_TIME = 32
+_ATTACK_SHARE = 1 / 6  # of the time that is left, at most, for each of the attack's two turns
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`result` is "unsat" (safe), "sat" or "unknown". `margin` is IBP's, less its rounding error.
+    """`result` is "unsat" (safe), "sat", "unknown" or "timeout".
 
+    `margin` is IBP's, less its rounding error, and `stage` is the last that was needed or tried.
     With "sat" come the witness's exact `inputs`, and its `outputs` as float64 computes them.
     """
 
     result: str
     margin: float
+    stage: str
     inputs: tuple[Fraction, ...] = ()
     outputs: tuple[Decimal, ...] = ()
 
@@ -40,21 +55,51 @@ class Answer:
         return self.result + ("\n(" + "\n ".join(pairs) + ")" if pairs else "")
 
 
-def check_property(net: Net, spec: Property, backend: Backend, effort: Effort | None) -> Answer:
+def check_property(
+    net: Net,
+    spec: Property,
+    backend: Backend,
+    effort: Effort | None,
+    *,
+    bound: Method = "complete",
+    timeout: float | None = None,
+) -> Answer:
     """Whether some point of one of the property's boxes meets that box's output conditions.
 
-    The outputs are those of the model's file, also where its final squashing was dropped.
+    The outputs are those of the model's file, also where its final squashing was dropped. With no
+    `timeout` the attack is made in full, the later stages get `SEARCH_SECONDS`, and the result is
+    never "timeout". The NumPy backend stops after the attack.
     """
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
     network = _network_for(spec, net)
     goals = goals_of(spec, network)
     margin = min(goal.margin for goal in goals)
-    goals = [goal for goal in goals if goal.unproved.any()]
+    goals = [goal for goal in goals if goal.clauses.size]
+    if not goals:
+        return Answer("unsat", margin, "ibp")
+    attack = _Attack(backend.loader.layered(network), effort, in_parts=timeout is not None)
+    goes_on = bound != "ibp" and backend.loader.framework.ops is not None
     for goal in goals:
-        if goal.is_refuted_at(goal.centre):
-            return _sat(network, margin, goal.witness(goal.centre))
-    if goals and effort is not None and (witness := _attack(network, goals, backend, effort)):
-        return _sat(network, margin, witness)
-    return Answer("unknown" if goals else "unsat", margin)
+        if (point := attack.first(goal, deadline, briefly=goes_on)) is not None:
+            return _sat(network, margin, "attack", goal.witness(point))
+    if not goes_on:
+        result = "timeout" if time.monotonic() > deadline else "unknown"
+        return Answer(result, margin, "ibp" if effort is None else "attack")
+    deadline = time.monotonic() + SEARCH_SECONDS if timeout is None else deadline
+    result, stage = "unsat", "crown"
+    for goal in goals:
+        verifier, box = Verifier(network, goal.prover.claim, backend), (goal.lower, goal.upper)
+        again = partial(attack.again, goal, deadline)
+        outcome = verifier.decide(
+            box, 0, goal.clauses, goal.first_refuted, bound=bound, deadline=deadline, attack=again
+        )
+        if outcome.point is not None:
+            return _sat(network, margin, outcome.stage, goal.witness(outcome.point))
+        stage = max(stage, outcome.stage, key=STAGES.index)
+        if outcome.result == "timeout":
+            return Answer("unknown" if timeout is None else "timeout", margin, stage)
+        result = result if outcome.result == "proved" else "unknown"
+    return Answer(result, margin, stage)
 
 
 def is_about_order(spec: Property) -> bool:
@@ -70,21 +115,46 @@ def _is_about_order(comparison: Comparison) -> bool:
     return not comparison.terms
 
 
-def _attack(
-    net: Network, goals: list[Goal], backend: Backend, effort: Effort
-) -> tuple[Fraction, ...] | None:
-    model = backend.loader.layered(net)
-    for goal in goals:
-        if found := Pgd(model, goal.prover.claim, effort).search(goal.targets, goal.confirm):
-            return goal.witness(found[0])
-    return None
+class _Attack:
+    """PGD on a goal. `in_parts` takes a few restarts at a time, which a deadline can cut short."""
+
+    def __init__(self, model: LayeredBounder, effort: Effort | None, *, in_parts: bool) -> None:
+        self._model, self._efforts = model, [] if effort is None else [effort]
+        if effort is not None and in_parts:
+            parts = enumerate(blocks(effort.restarts, _RESTARTS_AT_A_TIME))
+            self._efforts = [
+                Effort(part.stop - part.start, effort.steps, effort.seed + n) for n, part in parts
+            ]
+
+    def first(self, goal: Goal, deadline: float, *, briefly: bool) -> Floats | None:
+        """A counterexample at the centre, or by all the parts, or `briefly` by the first."""
+        if goal.is_refuted_at(goal.centre):
+            return goal.centre
+        if briefly:
+            return self._run(
+                goal, self._efforts[:1], share_of(deadline, _ATTACK_SHARE), goal.clauses
+            )
+        return self._run(goal, self._efforts, deadline, goal.clauses)
+
+    def again(self, goal: Goal, deadline: float, clauses: Indices) -> Floats | None:
+        """A counterexample to some `clauses`, by the parts that a brief attack left."""
+        return self._run(goal, self._efforts[1:], share_of(deadline, _ATTACK_SHARE), clauses)
+
+    def _run(
+        self, goal: Goal, efforts: Sequence[Effort], deadline: float, clauses: Indices
+    ) -> Floats | None:
+        for effort in takewhile(lambda _: time.monotonic() < deadline, efforts):
+            pgd = Pgd(self._model, goal.prover.claim, effort)
+            if found := pgd.search(goal.targets(clauses), goal.confirm, deadline=deadline):
+                return found[0]
+        return None
 
 
-def _sat(net: Network, margin: float, inputs: tuple[Fraction, ...]) -> Answer:
+def _sat(net: Network, margin: float, stage: str, inputs: tuple[Fraction, ...]) -> Answer:
     with np.errstate(over="ignore", invalid="ignore"):
         (outputs,) = get_backend(REFERENCE).loader.layered(net).outputs(np.array([inputs], float))
         values = net.squashed(outputs) if isinstance(net, Logits) else outputs
-    return Answer("sat", margin, inputs, tuple(Decimal(repr(y)) for y in values.tolist()))
+    return Answer("sat", margin, stage, inputs, tuple(Decimal(repr(y)) for y in values.tolist()))
 
 
 def _network_for(spec: Property, net: Net) -> Network:

@@ -1,0 +1,134 @@
+"""Branch and bound, depth first and a batch of leaves at a time. It only proposes: see `Cover`.
+
+With few inputs it halves the input's box, and finds every later box afresh. Otherwise it cuts an
+activation's box, a ReLU's at 0, and holds each half to its side by a multiplier β. Once no loose
+activation is left, it turns to the inputs there too.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.bounds.crown import Cuts
+from ibpbench.backends.linear_bounder import Ascent, Proposal
+from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.cover import Batch, Cover, Cut
+from ibpbench.suite.certification.cutting import cut_at, input_losses, narrow_and_blame, unit_losses
+from ibpbench.suite.certification.loose_units import LooseUnits
+from ibpbench.suite.certification.region import Region
+from ibpbench.suite.certification.relaxation import Relaxation, require_time
+from ibpbench.suite.certification.rounding import Floats
+
+FEW_INPUTS = 10
+MOST_BYTES = 2**30  # in open leaves
+
+_RATES = np.geomspace(0.25, 0.05, 10).tolist()
+_INPUT_RATES = np.geomspace(0.3, 0.1, 4).tolist()
+_ALPHA, _BETA, _PULL = range(3)
+
+# points (n, d) → one that is proved to be a counterexample, if any is
+Confirm: TypeAlias = Callable[[Floats], Floats | None]
+
+
+class _Start(NamedTuple):
+    """Where a leaf's ascent starts: where its parent's ended."""
+
+    leaf: int
+    table: NDArray[np.float32]  # (3, loose units): α, β, and the `Cuts.pull` of each
+    mix: NDArray[Any]
+
+
+class Branching:
+    """The search for a proof of some `clauses`, or a counterexample, on the one set of `root`."""
+
+    def __init__(
+        self, relaxation: Relaxation, root: Region, claim: Claim, case: int, clauses: Indices
+    ) -> None:
+        self._relaxation, self._loose = relaxation, LooseUnits(relaxation, root)
+        columns = self._loose.by_value
+        self.cover = Cover(relaxation.circuit, root, columns, claim, case, clauses)
+        self._inputs = columns[0]
+        self._by_input = len(self._inputs) <= FEW_INPUTS
+        self._most_leaves = MOST_BYTES // (28 * sum(map(len, columns.values())) + 1000)
+        passes = {s: np.add(*root.box(v))[None] > 0 for s, v in enumerate(relaxation.values)}
+        table = np.pad(self._loose.gathered(passes, 1), [(0, 2), (0, 0)])
+        self._stack = [_Start(n, table, np.ones((1, claim.width))) for n in range(len(clauses))]
+
+    def search(self, confirm: Confirm, deadline: float) -> Floats | None:
+        """A counterexample, or None once no leaf is left, one cannot be cut, or too many wait."""
+        relaxation, size = self._relaxation, self._relaxation.linear.boxes_at_a_time
+        while 0 < len(self._stack) <= self._most_leaves:
+            require_time(deadline)
+            self._stack, starts = self._stack[:-size], self._stack[-size:]
+            leaves, tables, mixes = zip(*starts, strict=True)
+            batch, table, shares = self.cover.batch(leaves), np.stack(tables, axis=1), {}
+            if self._by_input:
+                shares = narrow_and_blame(relaxation, batch.region, self._inputs, deadline)
+            ascent = self._ascent(batch.region, table, np.stack(mixes))
+            proved, proposal = relaxation.close(self.cover, batch, ascent)
+            if proved.all():
+                continue
+            suspect = relaxation.suspect(batch, proposal)
+            if suspect is not None and (point := confirm(suspect)) is not None:
+                return point
+            # The worst goes on top, since a counterexample is likeliest there.
+            rows = [row for row in np.argsort(-proposal.bounds[:, 0]).tolist() if not proved[row]]
+            cuts, columns = self._cuts(batch.region, proposal, rows, shares)
+            if len(cuts) < len(rows):
+                break
+            self._push_halves(batch, proposal, table, cuts, columns)
+        return None
+
+    def _ascent(self, region: Region, table: NDArray[np.float32], mix: NDArray[Any]) -> Ascent:
+        alphas = self._loose.scattered(table[_ALPHA])
+        if self._by_input:
+            return Ascent(_INPUT_RATES, alphas, mix=mix)
+        cuts = {}
+        for site, pulls in self._loose.scattered(table[_PULL]).items():
+            box = region.box(self._relaxation.values[site])
+            cuts[site] = Cuts(pulls[:, 0], np.where(pulls[:, 0] > 0, *box))
+        return Ascent(_RATES, alphas, self._loose.scattered(table[_BETA]), mix, cuts)
+
+    def _cuts(
+        self, region: Region, proposal: Proposal, rows: list[int], shares: Mapping[int, Floats]
+    ) -> tuple[list[Cut], dict[int, int]]:
+        """A cut for each of `rows` that has one, and by row the column of one in an activation."""
+        relaxation, loose, cuts, columns = self._relaxation, self._loose, [], {}
+        by_input = input_losses(region, self._inputs, proposal, shares)
+        by_unit = loose.gathered({} if self._by_input else unit_losses(proposal), len(by_input))
+        for row in rows:
+            cut = None
+            if (by_unit[row] > 0).any():
+                column = int(np.nanargmax(by_unit[row]))
+                site, unit = loose.sites[column], loose.units[column]
+                if cut := cut_at(
+                    region, row, relaxation.values[site], unit, relaxation.kinks(site)
+                ):
+                    columns[row] = column
+            if not cut and self._inputs.size:
+                cut = cut_at(region, row, 0, self._inputs[by_input[row].argmax()])
+            cuts += [cut] if cut else []
+        return cuts, columns
+
+    def _push_halves(
+        self,
+        batch: Batch,
+        proposal: Proposal,
+        table: NDArray[np.float32],
+        cuts: list[Cut],
+        columns: Mapping[int, int],
+    ) -> None:
+        count = len(batch.leaves)
+        table[_ALPHA] = self._loose.gathered(proposal.alphas, count)
+        table[_BETA] = self._loose.gathered(proposal.betas, count)
+        # β is counted in units of the coefficient that it works against, so one rate suits all.
+        units_of_beta = np.abs(self._loose.gathered(proposal.coefficients, count))
+        for (row, *_), halves in zip(cuts, self.cover.split(batch, cuts), strict=True):
+            for leaf, side in zip(halves, (-1, 1), strict=True):
+                start = _Start(leaf, table[:, row].copy(), proposal.mix[row].copy())
+                if (column := columns.get(row)) is not None:
+                    start.table[_BETA, column] = 0
+                    start.table[_PULL, column] = side * units_of_beta[row, column]
+                self._stack.append(start)

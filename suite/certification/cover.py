@@ -1,0 +1,116 @@
+"""The record of a branching proof, whose open leaves always cover what is still to be proved."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, count
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.suite.certification.circuit import Circuit
+from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.dual_steps import Advice
+from ibpbench.suite.certification.region import Region
+from ibpbench.suite.certification.rounding import Floats
+
+
+class Batch(NamedTuple):
+    """Some open leaves, their sets of inputs, and their clauses as `Claim.linear` gives them."""
+
+    leaves: Sequence[int]
+    region: Region
+    weights: Floats
+    gaps: Floats
+
+
+class Cut(NamedTuple):
+    """Where to split the leaf in a `row` of a batch: at a `point` of one unit of a value."""
+
+    row: int
+    value: int
+    unit: int
+    point: float
+
+
+class _Leaf(NamedTuple):
+    clause: int
+    ends: Floats  # (2, columns)
+
+
+class Cover:
+    """A proof that some `clauses` of a claim's `case` hold on the one set of `root`.
+
+    It starts with a leaf for each clause, numbered from 0. A leaf goes only when a dual bound
+    closes it or when its two halves take its place, so a search can lose one but never hide it.
+
+    A leaf keeps its own boxes for the `columns`: some units of each value, in this order. For any
+    other unit it has the root's.
+    """
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        root: Region,
+        columns: Mapping[int, Indices],
+        claim: Claim,
+        case: int,
+        clauses: Indices,
+    ) -> None:
+        self._circuit, self._columns, self._claim, self._case = circuit, columns, claim, case
+        self._root = {value: root.box(value) for value in {0, *columns}}
+        ends, self._numbers = self._table(root)[0], count()
+        self._starts = dict(
+            zip(columns, accumulate(map(len, columns.values()), initial=0), strict=False)
+        )
+        self._open = {next(self._numbers): _Leaf(clause, ends) for clause in clauses.tolist()}
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether no leaf is open."""
+        return not self._open
+
+    @property
+    def open_clauses(self) -> Indices:
+        """The clauses that still have an open leaf, in order."""
+        return np.array(sorted({leaf.clause for leaf in self._open.values()}), np.int64)
+
+    def batch(self, leaves: Sequence[int]) -> Batch:
+        """The open `leaves`, to be narrowed and then closed or split."""
+        clauses, ends = zip(*(self._open[leaf] for leaf in leaves), strict=True)
+        table = np.stack(ends, axis=1)
+        boxes = {v: np.repeat(np.stack(box), len(leaves), axis=1) for v, box in self._root.items()}
+        for value, units in self._columns.items():
+            boxes[value][:, :, units], table = np.split(table, [len(units)], axis=2)
+        known = {value: (lower, upper) for value, (lower, upper) in boxes.items()}
+        weights, gaps = self._claim.linear(self._case, np.array(clauses))
+        return Batch(tuple(leaves), Region(self._circuit, known), weights, gaps)
+
+    def close(
+        self, batch: Batch, mix: NDArray[Any], advice: Mapping[int, Advice]
+    ) -> NDArray[np.bool_]:
+        """(n,): the leaves that are proved by the dual bound for this `advice`, and so closed."""
+        margins = batch.region.margins(batch.weights, batch.gaps, mix, advice)
+        proved = np.asarray((margins > 0).any(axis=1))
+        for row in np.flatnonzero(proved).tolist():
+            del self._open[batch.leaves[row]]
+        return proved
+
+    def split(self, batch: Batch, cuts: Sequence[Cut]) -> list[tuple[int, int]]:
+        """For each of the `cuts`, the two leaves that replace its own: below it and above it."""
+        table, halves = self._table(batch.region), []
+        for row, value, unit, point in cuts:
+            clause = self._open[batch.leaves[row]].clause
+            column = self._starts[value] + np.searchsorted(self._columns[value], unit)
+            below, above = table[row].copy(), table[row].copy()
+            below[1, column] = above[0, column] = point if np.isfinite(point) else 0
+            halves.append((next(self._numbers), next(self._numbers)))
+            self._open.update(
+                zip(halves[-1], (_Leaf(clause, below), _Leaf(clause, above)), strict=True)
+            )
+            del self._open[batch.leaves[row]]
+        return halves
+
+    def _table(self, region: Region) -> Floats:
+        """(n, 2, columns): the boxes of `region`, side by side."""
+        boxes = (np.stack(region.box(v), 1)[:, :, units] for v, units in self._columns.items())
+        return np.concatenate([*boxes], axis=2)

@@ -1,0 +1,119 @@
+"""Boxes that provably hold every value of a network, and the dual bound that narrows them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.suite.certification.circuit import Circuit
+from ibpbench.suite.certification.claims import Indices
+from ibpbench.suite.certification.dual_steps import Advice, Sums, dot, magnitude
+from ibpbench.suite.certification.outward import propagate, slack, sum_of_boxes
+from ibpbench.suite.certification.rounding import FLOOR, Box, Floats, require_ieee_arithmetic
+
+
+class Region:
+    """n sets of inputs. Each is where the values of `known` (by number) lie in their boxes.
+
+    A box only ever narrows to what has been proved of its whole set. If its ends cross, the set is
+    `empty` (n,).
+    """
+
+    def __init__(self, circuit: Circuit, known: Mapping[int, Box]) -> None:
+        require_ieee_arithmetic()
+        self._circuit, self._known = circuit, dict(known)
+        self._boxes: list[Box] = []
+        self.empty = np.zeros(len(known[0][0]), bool)
+
+    def box(self, value: int) -> Box:
+        """Two of (n, units): what is known of `value`, cut to IBP's box from the values before."""
+        while (next_value := len(self._boxes)) <= value:
+            with np.errstate(all="ignore"):
+                lower, upper = self._from_sources(next_value) if next_value else self._known[0]
+            if next_value in self._known:
+                lower = np.fmax(lower, self._known[next_value][0])
+                upper = np.fmin(upper, self._known[next_value][1])
+                self.empty |= (lower > upper).any(axis=1)
+            self._boxes.append((lower, np.maximum(lower, upper)))
+        return self._boxes[value]
+
+    def narrow(self, value: int, units: Indices, advice: Mapping[int, Advice]) -> None:
+        """Cut the box of `value` to the dual bounds of `unit_rows(units)`."""
+        lower, upper = (ends.copy() for ends in self.box(value))
+        least = self._dual_bound(value, unit_rows(units, lower.shape[1]), 0, 0, advice)
+        members, (below, above) = np.arange(len(units))[:, None], np.split(least, 2, axis=1)
+        np.maximum.at(lower, (members, units), below)
+        np.minimum.at(upper, (members, units), -above)
+        self._known[value] = lower, upper
+        del self._boxes[value:]
+
+    def margins(
+        self, weights: Floats, gaps: Floats, mix: NDArray[Any], advice: Mapping[int, Advice]
+    ) -> Floats:
+        """(n, k): lower bounds on Σ_c share_c (weights_c · outputs - gaps_c), over each set.
+
+        `weights` (n, width, outputs) may have been rounded once, and `gaps` is (n, width). The
+        shares are `mix` (n, k, width), made non-negative. So where a bound is positive, every point
+        of the set meets one of the comparisons.
+        """
+        output = self._circuit.output
+        with np.errstate(all="ignore"):
+            shares = np.fmax(mix.astype(np.float64), 0)
+            shares /= shares.sum(axis=2, keepdims=True)
+            reach = dot(np.abs(weights) + FLOOR, magnitude(self.box(output))) + np.abs(gaps)
+            terms = shares @ weights, -dot(shares, gaps), dot(shares, reach)
+        least = self._dual_bound(output, *terms, advice, gaps.shape[1])
+        return np.where(self.empty[:, None], np.inf, least)
+
+    def _from_sources(self, value: int) -> Box:
+        step, sources, _ = self._circuit.nodes[value - 1]
+        boxes = [self._boxes[source] for source in sources]
+        rules = [partial(_plus, boxes[1])] if step is None else step.rules
+        return propagate(rules, *boxes[0])
+
+    def _dual_bound(
+        self,
+        value: int,
+        rows: Floats,
+        total: Any,
+        size: Any,
+        advice: Mapping[int, Advice],
+        width: int = 1,
+    ) -> Floats:
+        """(n, k): lower bounds on `rows` · value + `total`, or -∞ after an overflow or a NaN."""
+        pending, reach = {value: rows}, 1 + magnitude(self.box(value)).sum(axis=1)
+        with np.errstate(all="ignore"):
+            while latest := max(pending):
+                step, sources, site = self._circuit.nodes[latest - 1]
+                rows = pending.pop(latest)
+                if step is not None:
+                    hints: Any = () if site is None or isinstance(step, Sums) else (advice[site],)
+                    rows, constant, added = step.backward(rows, self.box(sources[0]), *hints)
+                    total, size = total + constant, size + added
+                for source in sources:
+                    largest = magnitude(self.box(source))
+                    reach = reach + largest.sum(axis=1)
+                    if source in pending:
+                        pending[source] = pending[source] + rows
+                        size = size + dot(np.abs(pending[source]), largest)
+                    else:
+                        pending[source] = rows
+            rows, (lower, upper) = pending[0], self.box(0)
+            total = total + dot(np.maximum(rows, 0), lower) + dot(np.minimum(rows, 0), upper)
+            size = size + dot(np.abs(rows), magnitude((lower, upper)))
+            roundings = 2 * sum(self._circuit.sizes) + 4 * len(self._circuit.nodes) + width
+            least = total - (slack(roundings) * size + FLOOR * reach[:, None])
+        return np.where(np.isfinite(least), least, -np.inf)
+
+
+def unit_rows(units: Indices, size: int) -> Floats:
+    """(n, 2 m, size): rows that pick the `units` (n, m) of a value, and then their negatives."""
+    rows = np.zeros((len(units), 2, units.shape[1], size))
+    np.put_along_axis(rows, units[:, None, :, None], np.reshape([1.0, -1.0], (2, 1, 1)), axis=3)
+    return rows.reshape(len(units), -1, size)
+
+
+def _plus(box: Box, lower: Floats, upper: Floats) -> Box:
+    return sum_of_boxes(box, (lower, upper))
