@@ -9,15 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ibpbench.backends.forward import apply, on_images
+from ibpbench.backends.forward import apply, on_images, spread
 from ibpbench.backends.layers import (
     Activation,
     Affine,
     Array,
     Conv,
     Dense,
+    Flatten,
     Layer,
     MaxPool,
+    Normalize,
+    Reshape,
     Residual,
     Shape,
 )
@@ -56,7 +59,11 @@ def transposed(ops: Ops, layer: Layer, shape: Shape, rows: Array) -> Array:
             merged = on_images(lambda z, c: ops.convolve_transposed(z, c, sides), merged, layer)
         case Affine():
             merged = apply(ops, replace(layer, bias=None), merged)
-        case _:
+        case Flatten() | Reshape():
+            merged = apply(ops, Reshape((shape[-1], *shape[:-1])), merged)
+        case Normalize(std=std):
+            merged = merged / spread(ops, std, merged)
+        case _:  # on torch, the first such call takes a second or two to import what it needs
             x = ops.full((len(merged), *shape), 0.0, merged)
             merged = ops.transpose(lambda x: apply(ops, layer, x), x, merged)
     return merged.reshape(*rows.shape[:2], *shape)
