@@ -30,7 +30,7 @@ class Problem:
         self.x = check_examples(net, data.x, data.name)
         self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
         task = f"comparing {net.outputs:,} classes for {len(data):,} examples"
-        require_memory(net.outputs * (256 + 20 * len(data)), task, "take fewer of either")
+        require_memory(net.outputs * (256 + 12 * len(data)), task, "take fewer of either")
         self.claim = Claim.of_classifier(net.outputs)
         self.classes = check_labels(net, labels_for(net, data), len(data))
 

@@ -14,6 +14,8 @@ from ibpbench.suite.formats.vnnlib.meaning import Comparison, Conjunction
 
 Indices: TypeAlias = NDArray[np.int64]
 
+MOST_MARGINS = 2**21  # in a block of rows
+
 
 class Claim(ABC):
     """In each case, a conjunction of clauses. A clause holds where one of its comparisons does.
@@ -55,6 +57,11 @@ class Claim(ABC):
     def width(self) -> int:
         """How many comparisons the longest clause has."""
         return self.members.shape[1]
+
+    @property
+    def block_size(self) -> int:
+        """How many rows to take at once, so that their margins need little memory."""
+        return max(1, MOST_MARGINS // max(self.members.size, self.outputs))
 
     def linear(self, case: int, clauses: Indices) -> tuple[Floats, Floats]:
         """The weights (len(clauses), width, outputs) and the gaps (len(clauses), width).

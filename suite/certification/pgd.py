@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ibpbench.backends.layered import LayeredBounder
+from ibpbench.backends.memory import blocks
 from ibpbench.checks import whole_number
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.prover import Mask
@@ -25,7 +26,6 @@ Singles: TypeAlias = NDArray[np.float32]
 Confirm: TypeAlias = Callable[[Indices, Floats], Mask]
 
 _BATCH = 512
-_MOST_MARGINS = 2**22  # in a batch
 _LAST_STEP = 0.01  # as a share of the box's width
 _MOMENTUM = 0.5
 _WIDEST = 16  # times the true box
@@ -62,8 +62,7 @@ class Pgd:
 
     def __init__(self, model: LayeredBounder, claim: Claim, effort: Effort) -> None:
         self._model, self._claim, self._effort = model, claim, effort
-        fitting = max(1, _MOST_MARGINS // max(claim.members.size, claim.outputs))
-        self._batch = min(_BATCH, 1 << fitting.bit_length() - 1)
+        self._batch = min(_BATCH, 1 << (claim.block_size.bit_length() - 1))
         self._rng = np.random.default_rng(effort.seed)
 
     def search(
@@ -80,7 +79,9 @@ class Pgd:
         """
         end = math.inf if deadline is None else deadline
         (lower, upper), cases, count = targets.box, targets.cases, len(targets.cases)
-        aims = self._aims(targets)
+        aims = np.empty((count, self._effort.restarts), np.int64)
+        for block in blocks(count, self._claim.block_size):
+            aims[block] = self._aims(targets, block)
         found: dict[int, Floats] = {}
         # Every box's first descent, then every box's second, and so on, until it is broken.
         queue = np.arange(aims.size)
@@ -100,13 +101,16 @@ class Pgd:
                 bar.update(aims.size - len(queue) - bar.n)
         return found
 
-    def _aims(self, targets: Targets) -> Indices:
+    def _aims(self, targets: Targets, rows: slice) -> Indices:
         """(n, restarts): the unproved clauses in turn, the closest at the centre first."""
-        centres = targets.box[0] / 2 + targets.box[1] / 2
+        centres, unproved = (
+            targets.box[0][rows] / 2 + targets.box[1][rows] / 2,
+            targets.unproved[rows],
+        )
         with np.errstate(over="ignore", invalid="ignore"):
-            margins = self._margins(self._model.outputs(centres), targets.cases)
-        ranked = np.lexsort((self._claim.best_of_clauses(margins), ~targets.unproved))
-        turns = np.arange(self._effort.restarts) % targets.unproved.sum(axis=1, keepdims=True)
+            margins = self._margins(self._model.outputs(centres), targets.cases[rows])
+        ranked = np.lexsort((self._claim.best_of_clauses(margins), ~unproved))
+        turns = np.arange(self._effort.restarts) % unproved.sum(axis=1, keepdims=True)
         return np.take_along_axis(ranked, turns, axis=1)
 
     def _descend(

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.enclosure import Enclosure
@@ -39,10 +40,12 @@ class Prover:
 
         A positive one is a proof.
         """
-        least, _ = self._enclosure.differences(lower, upper, self.claim, cases)
-        with np.errstate(over="ignore"):
-            least -= self.claim.gap_above  # a difference of floats has the right sign
-        return self.claim.best_of_clauses(least)
+        claim, margins = self.claim, np.empty((len(cases), self.claim.clauses))
+        for rows in blocks(len(cases), claim.block_size):
+            least, _ = self._enclosure.differences(lower[rows], upper[rows], claim, cases[rows])
+            with np.errstate(over="ignore"):  # a difference of floats has the right sign
+                margins[rows] = claim.best_of_clauses(least - claim.gap_above)
+        return margins
 
     def proves(self, lower: Fractions, upper: Fractions, case: int) -> Mask:
         """(clauses,): those that IBP proves on one exact box, given as two of (d,).
@@ -67,6 +70,12 @@ class Prover:
 
         They are floats or Fractions.
         """
+        refuted = np.empty(len(cases), bool)
+        for rows in blocks(len(cases), self.claim.block_size):
+            refuted[rows] = self._refutes_block(points[rows], cases[rows])
+        return refuted
+
+    def _refutes_block(self, points: NDArray[Any], cases: Indices) -> Mask:
         claim = self.claim
         lower, upper = (
             _floats_outside(points, points) if points.dtype == object else (points, points)

@@ -12,7 +12,7 @@ from ibpbench.backends.layers import KINDS, Activation
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.enclosure import Enclosure
-from ibpbench.suite.certification.exact import exact_outputs
+from ibpbench.suite.certification.exact import exact_least, exact_outputs
 from ibpbench.suite.certification.outward import propagate, rules_of
 from ibpbench.suite.certification.rounding import outer_box
 from tests.backends.random_networks import random_network
@@ -172,6 +172,11 @@ def test_the_exact_pass_is_exact_for_every_rational_layer():
         net = ib.Network(net.input_shape, map_leaves(rational, net.layers))
         for outputs in exact_outputs(net, x[:1].reshape(1, -1)).values():
             assert outputs[0].tolist() == exact_bounds(net.layers, x[0], x[0])[0].tolist()
+            lower, upper = exact_box(x[0], 0.01)
+            least, most = exact_bounds(net.layers, lower, upper)
+            sums = [((0, Fraction(1)),), ((net.outputs - 1, Fraction(-1, 3)),), ()]
+            found = exact_least(net, lower.ravel(), upper.ravel(), sums)
+            assert found == [least[0], -most[-1] / 3, 0]
             settled += 1
     assert settled >= 18
 
