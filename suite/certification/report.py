@@ -8,19 +8,43 @@ import numpy as np
 
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.verdicts import VERDICTS, Certification
 from ibpbench.suite.files import replacing
+from ibpbench.suite.reports.settings import bound_title
 from ibpbench.suite.reports.table import Table, percent
 
 VERSION = 1  # of the JSON and of counterexamples.npz
 
-_CERTIFICATE = "IBP in float64, less a bound on its rounding error"
+STAGE_TITLES = {
+    "ibp": "IBP",
+    "attack": "PGD",
+    "crown": "CROWN",
+    "alpha-crown": "α-CROWN",
+    "branching": "branching",
+}
 
 
-def verdict_table(results: Sequence[Certification], effort: Effort | None, title: str) -> Table:
+def verdict_text(
+    results: Sequence[Certification], effort: Effort | None, title: str, form: str
+) -> str:
+    """The table of verdicts and, past IBP, that of the stages. In CSV they are side by side."""
+    verdicts = _verdict_table(results, effort, title)
+    if results[0].bound == "ibp":
+        return verdicts.render(form)
+    stages = _stage_table(results, effort)
+    if form != "csv":
+        return f"{verdicts.render(form)}\n\n{stages.render(form)}"
+    rows = [[*left, *right[1:]] for left, right in zip(verdicts.rows, stages.rows, strict=True)]
+    spans = [""] * len(verdicts.headers) + list(stages.spans[1:])
+    return Table([*verdicts.headers, *stages.headers[1:]], rows, spans=spans).render(form)
+
+
+def _verdict_table(results: Sequence[Certification], effort: Effort | None, title: str) -> Table:
     """The verdicts at each radius, and the bracket round the true robust error."""
-    lower = "no attack" if effort is None else "PGD"
-    headers = ["ε", *VERDICTS, f"robust error\nat least ({lower})", "robust error\nat most (IBP)"]
+    first = results[0]
+    headers = ["ε", *VERDICTS, f"robust error\nat least ({_refuter(first, effort)})"]
+    headers.append(f"robust error\nat most ({bound_title(first.bound)})")
     rows = [
         [
             f"{result.eps:.15g}",
@@ -30,11 +54,14 @@ def verdict_table(results: Sequence[Certification], effort: Effort | None, title
         ]
         for result in results
     ]
-    quartiles = np.quantile(results[0].radii, [0.25, 0.5, 0.75], method="lower")
+    quartiles = np.quantile(first.radii, [0.25, 0.5, 0.75], method="lower")
+    finders = [str(effort)] * (effort is not None) + ["the search"] * (first.bound != "ibp")
     notes = [
-        f"Certified: by {_CERTIFICATE}.",
-        f"Attacked: by {effort}, confirmed in float64." if effort else "No attack was run.",
-        f"Clean error: {percent(results[0].clean_error)}.",
+        f"Certified: by {_certificate(first)}.",
+        f"Attacked: by {', or by '.join(finders)}, confirmed in float64."
+        if finders
+        else "No attack was run.",
+        f"Clean error: {percent(first.clean_error)}.",
         "Largest certified radius (IBP): median {1:g}, quartiles {0:g} and {2:g}.".format(
             *quartiles
         ),
@@ -42,12 +69,59 @@ def verdict_table(results: Sequence[Certification], effort: Effort | None, title
     return Table(headers, rows, title, notes)
 
 
+def _stage_table(results: Sequence[Certification], effort: Effort | None) -> Table:
+    """Which stage decided how many examples at each radius."""
+    later = Reach(results[0].bound).later_stages
+    columns = [("certified", stage) for stage in ("ibp", *later)]
+    columns += [("attacked", stage) for stage in (*["attack"] * (effort is not None), *later)]
+    rows = []
+    for result in results:
+        counts = result.stage_counts
+        decided = [counts[verdict][stage] for verdict, stage in columns]
+        rows.append([f"{result.eps:.15g}", *decided, int(result.timed_out.sum())])
+    headers = ["ε", *(STAGE_TITLES[stage] for _, stage in columns), "out of time"]
+    spans = ["", *(f"{verdict} by" for verdict, _ in columns), "undecided"]
+    return Table(headers, rows, spans=spans)
+
+
+def next_step(results: Sequence[Certification]) -> str | None:
+    """The flags that might decide the examples that are left, if any would."""
+    if not any(result.counts["undecided"] for result in results):
+        return None
+    bound, timeout = results[0].bound, results[0].timeout
+    steps = {
+        "ibp": ["--bound crown, alpha-crown or complete"],
+        "crown": ["--bound alpha-crown or complete"],
+        "alpha-crown": ["--bound complete"],
+        "complete": [],
+    }[bound]
+    if any(result.timed_out.any() for result in results):
+        steps.append(f"a --timeout above {timeout:g}")
+    return f"To go further with the undecided, give {', or '.join(steps)}." if steps else None
+
+
+def _certificate(result: Certification) -> str:
+    if result.bound == "ibp":
+        return "IBP in float64, less a bound on its rounding error"
+    later = ", then ".join(STAGE_TITLES[stage] for stage in Reach(result.bound).later_stages)
+    limit = "" if result.timeout is None else f" for up to {result.timeout:g} s an example"
+    return f"IBP, or a search by {later}{limit}; each proved in float64, rounding included"
+
+
+def _refuter(result: Certification, effort: Effort | None) -> str:
+    if result.bound == "ibp":
+        return "no attack" if effort is None else "PGD"
+    return "search" if effort is None else "PGD and search"
+
+
 def as_json(results: Sequence[Certification], effort: Effort | None, title: str) -> dict[str, Any]:
     """Everything in the table, with each example's verdicts and radius."""
     return {
         "version": VERSION,
         "description": title,
-        "certificate": _CERTIFICATE,
+        "certificate": _certificate(results[0]),
+        "bound": results[0].bound,
+        "timeout": results[0].timeout,
         "attack": None if effort is None else str(effort),
         "results": [
             {
@@ -57,15 +131,19 @@ def as_json(results: Sequence[Certification], effort: Effort | None, title: str)
                 "attack_error": result.attack_error,
                 "certified_error": result.certified_error,
                 "verdicts": result.verdicts.tolist(),
+                "stages": result.stages.tolist(),
+                "stage_counts": result.stage_counts,
+                "timed_out": np.flatnonzero(result.timed_out).tolist(),
             }
             for result in results
         ],
         "radii": results[0].radii.tolist(),
+        "radii_bound": "ibp",
     }
 
 
 def write_examples(results: Sequence[Certification], data: Dataset, path: Path) -> None:
-    """A CSV file with a row for each example."""
+    """A CSV file with a row for each example. Its radius and margins are IBP's."""
     columns: dict[str, Any] = {
         "example": range(len(data)),
         "class": [data.classes[label] for label in data.labels],
@@ -75,6 +153,9 @@ def write_examples(results: Sequence[Certification], data: Dataset, path: Path) 
         columns[f"verdict_{result.eps:.15g}"] = result.verdicts
         margins = [margin if margin > -np.inf else None for margin in result.margins.tolist()]
         columns[f"margin_{result.eps:.15g}"] = margins
+    for result in results:
+        columns[f"stage_{result.eps:.15g}"] = result.stages
+        columns[f"timed_out_{result.eps:.15g}"] = result.timed_out
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
     with replacing(path) as temporary:
         temporary.write_text(table.render("csv") + "\n", encoding="utf-8")
@@ -111,16 +192,17 @@ def draw_accuracy(
     curve: dict[str, Any] = series_style(1, markers=False) | {"linestyle": "-"}
     axes.step(steps, shares, where="pre", label="certified (IBP): a lower bound", **curve)
     axes.axhline(1 - results[0].clean_error, label="clean", **series_style(0, markers=False))
-    if effort is not None:
+    points: dict[str, Any] = {"linestyle": "", "markersize": 7, "clip_on": False}
+    if searched := results[0].bound != "ibp":
+        floors = [1 - result.certified_error for result in results]
+        label = f"certified ({bound_title(results[0].bound)}): a lower bound"
+        axes.plot(asked, floors, label=label, **series_style(2) | points)
+    if effort is not None or searched:
         ceilings = [1 - result.attack_error for result in results]
-        points: dict[str, Any] = series_style(3) | {
-            "linestyle": "",
-            "markersize": 7,
-            "clip_on": False,
-        }
-        axes.plot(asked, ceilings, label="under attack (PGD): an upper bound", **points)
+        label = f"under attack ({_refuter(results[0], effort)}): an upper bound"
+        axes.plot(asked, ceilings, label=label, **series_style(3) | points)
     axes.set(xlim=(0, end), ylim=(0, 1.02), xlabel="ε, in the data's units", ylabel="accuracy")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title(literal(title), fontsize=8)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=2 if searched else 3, frameon=False, fontsize=9)
     return save_figure(figure, folder, "certified_accuracy")

@@ -1,8 +1,10 @@
 """One verdict for each example, and the bracket that they put round the true robust error."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +15,22 @@ from ibpbench.backends.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
 from ibpbench.suite.certification.attack import Problem
+from ibpbench.suite.certification.journal import Journal, open_journal
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.radii import largest_radii
+from ibpbench.suite.certification.prover import Mask
+from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.rounding import Floats, outer_box
+from ibpbench.suite.certification.searches import Searches
+from ibpbench.suite.certification.verifier import STAGES, Method, Outcome
 from ibpbench.suite.evaluation import is_certified
+from ibpbench.suite.formats.native import network_digest
 
 VERDICTS = ("certified", "undecided", "attacked", "misclassified")
+
+_VERDICT_OF = {"proved": "certified", "refuted": "attacked"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,18 +42,50 @@ class Certification:
         verdicts: (n,), each "certified", "undecided", "attacked" or "misclassified".
         margins: (n,), the least IBP margin less its rounding error; -∞ after an overflow.
         counterexamples: a point (d,) for each attacked example, by the example's index.
+        bound: the last bound that was tried.
+        timeout: the seconds that an example had after IBP and the attack, or None for no limit.
     """
 
     eps: float
     verdicts: NDArray[np.str_]
     margins: Floats
     counterexamples: dict[int, Floats]
+    bound: Method = "ibp"
+    timeout: float | None = None
     _problem: Problem = field(kw_only=True)
+    _outcomes: tuple[tuple[int, Outcome], ...] = field(default=(), kw_only=True)  # past IBP
 
     @property
     def counts(self) -> dict[str, int]:
         """How many examples have each verdict."""
         return {verdict: int((self.verdicts == verdict).sum()) for verdict in VERDICTS}
+
+    @property
+    def stages(self) -> NDArray[np.str_]:
+        """(n,): the stage that decided each example, or else the last bound that was tried.
+
+        It is "ibp", "attack", "crown", "alpha-crown" or "branching", and "" if misclassified.
+        """
+        known = {"misclassified": "", "attacked": "attack"}
+        stages = [known.get(verdict, "ibp") for verdict in self.verdicts.tolist()]
+        for index, outcome in self._outcomes:
+            stages[index] = outcome.stage
+        return np.array(stages)
+
+    @property
+    def stage_counts(self) -> dict[str, dict[str, int]]:
+        """For "certified" and for "attacked", how many examples each stage decided."""
+        stages = self.stages
+        return {
+            verdict: {stage: int((stages[self.verdicts == verdict] == stage).sum()) for stage in STAGES}
+            for verdict in ("certified", "attacked")
+        }
+
+    @property
+    def timed_out(self) -> Mask:
+        """(n,): the undecided examples whose time ran out."""
+        late = [index for index, outcome in self._outcomes if outcome.result == "timeout"]
+        return np.isin(np.arange(len(self.verdicts)), late)
 
     @property
     def clean_error(self) -> float:
@@ -61,12 +104,13 @@ class Certification:
 
     @cached_property
     def radii(self) -> Floats:
-        """(n,): the largest certified radii, rounded down to four digits. Found on first use."""
+        """(n,): the largest radii that IBP certifies, to four digits. Found on first use."""
         return largest_radii(self._problem)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items())
-        return f"<Certification at eps={self.eps!r}: {counts}>"
+        method = "" if self.bound == "ibp" else f", bound={self.bound!r}"
+        return f"<Certification at eps={self.eps!r}{method}: {counts}>"
 
     def _share(self, *verdicts: str) -> float:
         return float(np.isin(self.verdicts, verdicts).mean())
@@ -83,38 +127,97 @@ def certify(
     restarts: int = Effort.restarts,
     steps: int = Effort.steps,
     seed: int = Effort.seed,
+    bound: Method = "ibp",
+    timeout: float | None = None,
 ) -> Certification:
     """Prove or refute that `net` gives each example's class on the whole of its ε-box.
 
     "certified", "misclassified" and "attacked" are proved of the real-valued function that the
-    weights define, whatever the `backend` (by default NumPy), which only searches. The attack is
-    PGD with `restarts` descents of `steps` steps; without it, no example is "attacked".
+    weights define, whatever the `backend`, which only searches. The attack is PGD with `restarts`
+    descents of `steps` steps.
+
+    A `bound` of "crown", "alpha-crown" or "complete" goes on, in that order, with the examples that
+    IBP and the attack leave, for up to `timeout` seconds each: by default 30 for "complete", and
+    without limit for the others. If such a call is interrupted or killed, the same call resumes it.
+    The default backend is NumPy for IBP, and torch past it.
     """
     effort = Effort(restarts, steps, seed)
-    problem = Problem(net, data, clip, get_backend(REFERENCE) if backend is None else backend)
-    (result,) = certify_at(problem, [eps], effort if attack else None)
+    reach = reach_for_examples(bound, timeout)
+    is_slow = reach.bound != "ibp"
+    if backend is None:
+        backend = get_backend() if is_slow else get_backend(REFERENCE)
+    problem, chosen = Problem(net, data, clip, backend), effort if attack else None
+    radii = [non_negative("eps", eps)]
+    kept = journal_of(problem, data, radii, chosen, reach) if is_slow else nullcontext()
+    with kept as journal:
+        (result,) = certify_at(problem, radii, chosen, reach, journal, progress=is_slow)
     problem.detach()  # `radii` is found later, when the caller may have changed the weights
     return result
 
 
+def reach_for_examples(bound: Method, timeout: float | None) -> Reach:
+    """A user's `bound` and `timeout`. IBP and the attack take all examples at once, untimed."""
+    reach = Reach.asked(bound, timeout)
+    if bound == "ibp" and timeout is not None:
+        raise InputError("a timeout is for the search past IBP: choose a bound, such as complete")
+    return reach
+
+
+def journal_of(
+    problem: Problem,
+    data: Dataset,
+    radii: Iterable[float],
+    effort: Effort | None,
+    reach: Reach,
+    folder: Path | None = None,
+) -> AbstractContextManager[Journal]:
+    """The journal for `certify_at` with these arguments, in `folder` or else in the cache."""
+    contents = [network_digest(problem.net), data.digest, problem.classes.tolist()]
+    settings = [problem.clip, _ascending(radii), effort, reach, problem.backend]
+    return open_journal([*contents, *map(repr, settings)], folder)
+
+
 def certify_at(
-    problem: Problem, radii: Iterable[float], effort: Effort | None, *, progress: bool = False
+    problem: Problem,
+    radii: Iterable[float],
+    effort: Effort | None,
+    reach: Reach | None = None,
+    journal: Journal | None = None,
+    *,
+    progress: bool = False,
 ) -> Iterator[Certification]:
     """The verdicts at each of `radii`, smallest first. A counterexample serves larger boxes too."""
+    reach = reach or Reach()
+    searches = Searches(problem, reach, journal or Journal(), progress=progress)
     wrong = None
-    found: dict[int, Floats] = {}
-    for eps in sorted({non_negative("eps", eps) + 0.0 for eps in radii}):  # -0.0 is 0.0
+    outcomes: dict[int, Outcome] = {}
+    for eps in _ascending(radii):
         box = outer_box(problem.x, eps, problem.clip)
         margins = problem.prover.margins(*box, problem.classes)
         certified = is_certified(margins)
         wrong = problem.misclassified(~certified) if wrong is None else wrong
+        outcomes = {index: o for index, o in outcomes.items() if o.result == "refuted"}
+        unproved = ~(np.isfinite(margins) & (margins > 0)) & ~wrong[:, None]
+        unproved[list(outcomes)] = False
         if effort is not None:
-            unproved = (margins <= 0) & ~wrong[:, None]
-            unproved[list(found)] = False
-            found |= problem.counterexamples(eps, unproved, effort, progress=progress)
-        attacked = np.isin(np.arange(len(margins)), list(found))
-        verdicts = np.select(
-            [wrong, attacked, certified], ["misclassified", "attacked", "certified"], "undecided"
+            outcomes |= searches.attack(eps, unproved, effort)
+            unproved[list(outcomes)] = False
+        outcomes |= searches.verify(eps, unproved)
+        verdicts = np.select([wrong, certified], ["misclassified", "certified"], "undecided")
+        for index, outcome in outcomes.items():
+            verdicts[index] = _VERDICT_OF.get(outcome.result, "undecided")
+        ordered = tuple(sorted(outcomes.items()))
+        yield Certification(
+            eps,
+            verdicts,
+            margins.min(axis=1),
+            {index: outcome.point for index, outcome in ordered if outcome.point is not None},
+            reach.bound,
+            reach.timeout,
+            _problem=problem,
+            _outcomes=ordered,
         )
-        points = dict(sorted(found.items()))
-        yield Certification(eps, verdicts, margins.min(axis=1), points, _problem=problem)
+
+
+def _ascending(radii: Iterable[float]) -> list[float]:
+    return sorted({non_negative("eps", eps) + 0.0 for eps in radii})  # -0.0 is 0.0

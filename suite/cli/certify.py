@@ -1,15 +1,19 @@
-"""`ibpbench certify`: a verdict for each example of a data set, or the answer to a property."""
+"""`ibpbench certify`: a verdict for each example of a data set, or the answers to properties."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
 
+from ibpbench.backends.interface import REFERENCE
 from ibpbench.errors import InputError
-from ibpbench.suite.certification import report
+from ibpbench.suite.certification import competition_report, report
+from ibpbench.suite.certification.competition import Result, Solver, run_instances
 from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import PROPERTY_EFFORT, check_property, is_about_order
-from ibpbench.suite.certification.verdicts import certify_at
+from ibpbench.suite.certification.properties import PROPERTY_EFFORT, is_about_order
+from ibpbench.suite.certification.reach import DEFAULT_TIMEOUT
+from ibpbench.suite.certification.verdicts import certify_at, journal_of, reach_for_examples
+from ibpbench.suite.certification.verifier import BOUNDS
 from ibpbench.suite.cli.backend_options import backend_from_options
 from ibpbench.suite.cli.example_options import (
     EXAMPLE_FLAGS,
@@ -18,28 +22,48 @@ from ibpbench.suite.cli.example_options import (
     problem_from_options,
 )
 from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
+from ibpbench.suite.formats.instance_list import read_instances
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.models import load_model, read_model
-from ibpbench.suite.formats.vnnlib import read_property
+from ibpbench.suite.formats.packed import read_unpacked
 from ibpbench.suite.reports.table import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags."""
     add = parser.add_argument
-    add_model_and_example_options(parser)
+    add_model_and_example_options(parser, ", or an instances.csv that lists models and properties")
     add("--property", type=Path, metavar="FILE", help="answer this .vnnlib property instead")
+    add(
+        "--bound",
+        choices=BOUNDS,
+        help="how far to go with what IBP and the attack leave (default: ibp for data, and "
+        "complete for properties)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"for each example or property, or inf (default: an instance's own, or else "
+        f"{DEFAULT_TIMEOUT:g} for the complete search)",
+    )
     add(
         "--out",
         type=Path,
         metavar="DIR",
-        help="save each example's verdicts and radius, the counterexamples and the plot here",
+        help="save each example's verdicts and radius, the counterexamples and the plot here; or "
+        "the results of NAME.csv (default: NAME-results)",
     )
     add("--format", choices=(*FORMATS, "json"), help="(default: table)")
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the verdicts. The status is 0 whatever they are."""
+    """Print the verdicts. The status is 0 whatever they are, and 1 if a listed instance failed."""
+    if args.backend == REFERENCE and args.bound not in (None, "ibp"):
+        raise InputError(f"--bound {args.bound} needs --backend torch or jax")
+    if args.model.suffix.lower() == ".csv":
+        refuse_flags(args, (*EXAMPLE_FLAGS, "property"), "does not go with a list of instances")
+        return _run_instances(args)
     if args.property is not None:
         refuse_flags(args, (*EXAMPLE_FLAGS, "out", "format"), "does not go with --property")
         _answer_property(args)
@@ -52,16 +76,21 @@ def run(args: argparse.Namespace) -> int:
 
 def _certify_examples(args: argparse.Namespace) -> None:
     effort = effort_from_options(args, Effort())
+    reach = reach_for_examples(args.bound or "ibp", args.timeout)
     with plain_warnings("certify", UserWarning):
-        net = load_model(args.model)
+        net = read_unpacked(args.model, load_model)
     problem, data, title = problem_from_options(args, net)
     if args.out is not None:
         args.out.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
-    results = list(certify_at(problem, args.eps, effort, progress=True))
-    if args.format == "json":
-        print(json.dumps(report.as_json(results, effort, title)))
-    else:
-        print(report.verdict_table(results, effort, title).render(args.format or "table"))
+    # The journal outlives the radii's search too, which the report begins.
+    with journal_of(problem, data, args.eps, effort, reach, args.out) as journal:
+        results = list(certify_at(problem, args.eps, effort, reach, journal, progress=True))
+        if args.format == "json":
+            print(json.dumps(report.as_json(results, effort, title)))
+        else:
+            print(report.verdict_text(results, effort, title, args.format or "table"))
+    if step := report.next_step(results):
+        print(step, file=sys.stderr)
     if args.out is None:
         message = "--out DIR saves each example's verdict and radius, counterexamples and a plot."
     else:
@@ -73,12 +102,59 @@ def _certify_examples(args: argparse.Namespace) -> None:
 
 
 def _answer_property(args: argparse.Namespace) -> None:
-    effort = effort_from_options(args, PROPERTY_EFFORT)
     with plain_warnings("certify", UserWarning):
-        net, spec = read_model(args.model), read_property(args.property)
-    answer = check_property(net, spec, backend_from_options(args), effort)
+        net, solver = read_unpacked(args.model, read_model), _solver(args)
+        spec, answer = solver.answer(net, args.property)
     print(answer)
+    notes = []
     if isinstance(net, Logits) and is_about_order(spec):
-        note = f"The final {net.squashing} keeps the outputs' order: the margin is of the logits."
-        print(note, file=sys.stderr)
-    print(f"IBP margin, less its rounding error: {answer.margin!r}", file=sys.stderr)
+        notes += [f"The final {net.squashing} keeps the outputs' order: the margin is of the logits."]
+    notes += [f"IBP margin, less its rounding error: {answer.margin!r}"]
+    stage = report.STAGE_TITLES[answer.stage]
+    if answer.result in ("unsat", "sat"):
+        notes += [f"Decided by {stage}."]
+    else:
+        notes += [f"Not decided, as far as {stage}. {_further(solver)}".strip()]
+    print(*notes, sep="\n", file=sys.stderr)
+
+
+def _further(solver: Solver) -> str:
+    """What would go further with a property that is not decided."""
+    if solver.backend.name == REFERENCE:
+        return "To go further, give --backend torch or jax."
+    steps = ["--bound complete"] * (solver.bound != "complete")
+    if limit := solver.reach().timeout:
+        steps.append(f"a --timeout above the limit of {limit:g} s")
+    return f"To go further, give {', or '.join(steps)}." if steps else ""
+
+
+def _run_instances(args: argparse.Namespace) -> int:
+    instances, solver = read_instances(args.model), _solver(args)
+    out = args.out or Path(f"{args.model.stem}-results")
+    table = out / competition_report.RESULTS_FILE
+    if table.exists() and table.samefile(args.model):
+        raise InputError(f"{table} is the list itself: choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    competition_report.clear_results(out)
+    results: list[Result] = []
+    try:
+        for result in run_instances(instances, args.model.parent, solver, out):
+            results.append(result)
+    finally:  # after Ctrl-C, the table has the instances that ended
+        competition_report.write_results(results, solver, out)
+    title = f"{args.model.name}, with {solver.backend.name} as far as the bound {solver.bound!r}."
+    if args.format == "json":
+        print(json.dumps(competition_report.results_json(results, solver, title)))
+    elif args.format == "csv":
+        print(competition_report.result_table(results, solver).render("csv"))
+    else:
+        print(competition_report.summary_table(results, solver, title).render(args.format or "table"))
+    print(f"Wrote {table}, which names the file of each witness.", file=sys.stderr)
+    return int(any(result.result == "error" for result in results))
+
+
+def _solver(args: argparse.Namespace) -> Solver:
+    """The NumPy reference cannot search past IBP."""
+    bound = args.bound or ("ibp" if args.backend == REFERENCE else "complete")
+    effort = effort_from_options(args, PROPERTY_EFFORT)
+    return Solver(backend_from_options(args), effort, bound, args.timeout)

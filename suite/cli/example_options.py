@@ -20,10 +20,13 @@ EXAMPLE_FLAGS = ("eps", "clip", "split", "data", "classes", "label_column", "lim
 EFFORT_FLAGS = ("restarts", "steps", "seed")
 
 
-def add_model_and_example_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for the model, the boxes, the attack and the backend."""
+def add_model_and_example_options(parser: argparse.ArgumentParser, besides: str = "") -> None:
+    """Add the flags for the model, the boxes, the attack and the backend.
+
+    `besides` says what else may stand in the model's place.
+    """
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .safetensors or .onnx file")
+    add("model", type=Path, metavar="MODEL", help=f"a .safetensors or .onnx file{besides}")
     add("--eps", type=radius, nargs="+", metavar="E", help="the radii, in the data's units")
     add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="cut each box to this range")
     add("--split", choices=("train", "test"), help="(default: test, if the data has one)")

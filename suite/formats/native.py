@@ -4,6 +4,7 @@ A network's tensors are named "network.*" and its one metadata key is "ibpbench.
 can carry other things beside it.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -47,6 +48,15 @@ def pack(net: Net) -> tuple[Tensors, dict[str, str]]:
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     header = {"version": VERSION, **description, "crc32": _checksum(description, arrays)}
     return {_PREFIX + name: array for name, array in arrays.items()}, {_KEY: json.dumps(header)}
+
+
+def network_digest(net: Net) -> str:
+    """The SHA-256 of the layers and weights, in hexadecimal, whatever file they came from."""
+    tensors, metadata = pack(net)
+    digest = hashlib.sha256(json.dumps(metadata).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].data)
+    return digest.hexdigest()
 
 
 def unpack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> Net:

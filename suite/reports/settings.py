@@ -131,7 +131,8 @@ def training_label(settings: Settings) -> str:
 
 def bound_title(bound: str) -> str:
     """Such as "CROWN-IBP" for "crown-ibp"."""
-    return bound.replace("ibp", "IBP").replace("crown", "CROWN")
+    title = bound.replace("ibp", "IBP").replace("crown", "CROWN")
+    return title.replace("alpha", "α")
 
 
 def with_batch_norm(settings: Settings) -> Settings:

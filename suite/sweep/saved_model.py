@@ -1,7 +1,5 @@
 """A network with weights, from a file or from Python, as the start of a sweep's runs."""
 
-import hashlib
-import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +8,7 @@ from ibpbench.backends.layers import Shape
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.formats.models import load_model
-from ibpbench.suite.formats.native import pack
+from ibpbench.suite.formats.native import network_digest
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,7 @@ class SavedModel:
     @classmethod
     def of(cls, net: Net, file: str | None = None) -> Self:
         """The digest is of what was read, since an ONNX file may keep its weights in another."""
-        tensors, metadata = pack(net)
-        digest = hashlib.sha256(json.dumps(metadata).encode())
-        for name in sorted(tensors):
-            digest.update(tensors[name].data)
-        return cls(digest.hexdigest()[:12], net, file)
+        return cls(network_digest(net)[:12], net, file)
 
     @property
     def is_two_layer(self) -> bool:

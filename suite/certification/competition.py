@@ -1,0 +1,127 @@
+"""Answering properties by VNN-COMP's rules: one alone, or every instance of a list."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ibpbench.backends.interface import Backend
+from ibpbench.backends.networks import Net
+from ibpbench.errors import InputError
+from ibpbench.suite.certification.journal import open_journal
+from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.progress import Tally, say
+from ibpbench.suite.certification.properties import Answer, check_property
+from ibpbench.suite.certification.reach import Reach
+from ibpbench.suite.certification.verifier import Method
+from ibpbench.suite.formats.instance_list import Instance
+from ibpbench.suite.formats.logits import Logits
+from ibpbench.suite.formats.models import read_model
+from ibpbench.suite.formats.native import network_digest
+from ibpbench.suite.formats.packed import read_unpacked, stored_file
+from ibpbench.suite.formats.vnnlib import Property, read_property
+
+RESULTS = ("unsat", "sat", "unknown", "timeout", "error")
+
+
+@dataclass(frozen=True)
+class Solver:
+    """The settings for every property. A `timeout` here overrides an instance's own."""
+
+    backend: Backend
+    effort: Effort | None
+    bound: Method
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        self.reach()  # refuses a wrong bound or limit
+
+    def reach(self, own: float | None = None) -> Reach:
+        """How far to go on a property whose `own` limit is that, or None if it has none."""
+        return Reach.asked(self.bound, own if self.timeout is None else self.timeout)
+
+    def answer(self, net: Net, path: Path, own: float | None = None) -> tuple[Property, Answer]:
+        """The property in a file, and its answer. Reading it counts towards the limit.
+
+        Running out of time is "timeout" only where somebody set the limit, and else "unknown".
+        """
+        deadline = self.reach(own).deadline()
+        spec = read_unpacked(path, read_property)
+        left = max(0.0, deadline - time.monotonic())
+        answer = check_property(
+            net, spec, self.backend, self.effort, bound=self.bound, timeout=left
+        )
+        if answer.result == "timeout" and self.timeout is None and own is None:
+            answer = replace(answer, result="unknown")
+        return spec, answer
+
+
+class Result(NamedTuple):
+    """How an instance ended: one of `RESULTS`, and the `stage` that decided or was tried last.
+
+    With "sat" comes the `witness`, as VNN-COMP's result file, and with "error" only a `reason`.
+    """
+
+    instance: Instance
+    result: str
+    stage: str | None = None
+    seconds: float | None = None
+    witness: str | None = None
+    reason: str | None = None
+
+
+def run_instances(
+    instances: Sequence[Instance], folder: Path, solver: Solver, out: Path
+) -> Iterator[Result]:
+    """The result of each of `instances`, whose files are in `folder`.
+
+    Those that the journal in `out` has are not run again. An error is never written there.
+    """
+    model_at = lru_cache(maxsize=1)(_model)
+
+    def result_of(instance: Instance) -> Result:
+        net, net_name = model_at(folder / instance.model)
+        path = folder / instance.property
+        limit = instance.timeout if solver.timeout is None else solver.timeout
+        name = f"{net_name} {_file_digest(path)} {limit}"
+        if name not in journal.entries:
+            start = time.monotonic()
+            _, answer = solver.answer(net, path, instance.timeout)
+            witness = str(answer) if answer.result == "sat" else None
+            journal.add(name, [answer.result, answer.stage, time.monotonic() - start, witness])
+        return Result(instance, *journal.entries[name])
+
+    with (
+        open_journal([repr(solver.backend), repr(solver.effort), solver.bound], out) as journal,
+        closing(Tally("Instances", len(instances), shown=True)) as tally,
+    ):
+        for instance in instances:
+            try:
+                result = result_of(instance)
+            except Exception as error:  # whatever it is, the other instances must go on
+                result = Result(instance, "error", reason=_reason(error))
+                say(f"line {instance.line}: error: {result.reason}")
+            tally.add(result.result)
+            yield result
+
+
+def _model(path: Path) -> tuple[Net, str]:
+    """The network, and a name for its function, whichever files hold its weights."""
+    net = read_unpacked(path, read_model)
+    return net, network_digest(net) + (net.squashing if isinstance(net, Logits) else "")
+
+
+def _file_digest(path: Path) -> str:
+    if not stored_file(path).is_file():
+        raise InputError(f"{path} does not exist")
+    with stored_file(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _reason(error: Exception) -> str:
+    message = str(error).partition("\n")[0]
+    return message if isinstance(error, InputError) else f"{type(error).__name__}: {message}"

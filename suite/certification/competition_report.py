@@ -1,0 +1,99 @@
+"""Showing the results of a list of instances: the tables, the JSON and the witnesses."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ibpbench.suite.certification.competition import RESULTS, Result, Solver
+from ibpbench.suite.certification.reach import DEFAULT_TIMEOUT
+from ibpbench.suite.certification.report import STAGE_TITLES, VERSION
+from ibpbench.suite.files import replacing
+from ibpbench.suite.reports.table import Table
+
+RESULTS_FILE = "results.csv"
+WITNESSES = "witnesses"
+
+_COLUMNS = ("line", "model", "property", "result", "stage", "seconds", "limit", "witness", "reason")
+
+
+def result_table(results: Sequence[Result], solver: Solver) -> Table:
+    """A row for each instance."""
+    return Table(_COLUMNS, [_row(result, solver) for result in results])
+
+
+def summary_table(results: Sequence[Result], solver: Solver, title: str) -> Table:
+    """How many instances have each result, and at which stage they ended."""
+    stages = ["ibp", *["attack"] * (solver.effort is not None), *solver.reach().later_stages]
+    stages = [s for s in STAGE_TITLES if s in {*stages, *(result.stage for result in results)}]
+    rows = []
+    for name in RESULTS:
+        alike = [result for result in results if result.result == name]
+        counts = Counter(result.stage for result in alike)
+        figures = [*(counts[s] for s in stages), f"{sum(r.seconds or 0 for r in alike):,.1f}"]
+        rows.append([name, len(alike), *([None] * len(figures) if name == "error" else figures)])
+    headers = ["result", "instances", *map(STAGE_TITLES.__getitem__, stages), "seconds"]
+    spans = ["", "", *["ended at"] * len(stages), ""]
+    return Table(headers, rows, title, _notes(results, solver), spans)
+
+
+def results_json(results: Sequence[Result], solver: Solver, title: str) -> dict[str, Any]:
+    """The counts, and the rows of `result_table`."""
+    return {
+        "version": VERSION,
+        "description": title,
+        "bound": solver.bound,
+        "attack": None if solver.effort is None else str(solver.effort),
+        **{name: sum(result.result == name for result in results) for name in RESULTS},
+        "instances": [dict(zip(_COLUMNS, _row(r, solver), strict=True)) for r in results],
+    }
+
+
+def clear_results(folder: Path) -> None:
+    """Remove an earlier table and its witnesses, which may be those of another list."""
+    (folder / RESULTS_FILE).unlink(missing_ok=True)
+    for path in (folder / WITNESSES).glob("line_*.txt"):
+        path.unlink()
+
+
+def write_results(results: Sequence[Result], solver: Solver, folder: Path) -> None:
+    """Write the witnesses, and then the table that names them."""
+    for result in results:
+        if result.witness:
+            (folder / WITNESSES).mkdir(exist_ok=True)
+            (folder / _witness_file(result)).write_text(result.witness + "\n", encoding="utf-8")
+    with replacing(folder / RESULTS_FILE) as temporary:
+        temporary.write_text(result_table(results, solver).render("csv") + "\n", encoding="utf-8")
+
+
+def _row(result: Result, solver: Solver) -> list[object]:
+    instance = result.instance
+    return [
+        *(instance.line, instance.model, instance.property, result.result, result.stage),
+        None if result.seconds is None else round(result.seconds, 3),
+        solver.reach(instance.timeout).timeout,
+        result.witness and _witness_file(result),
+        result.reason,
+    ]
+
+
+def _witness_file(result: Result) -> str:
+    return f"{WITNESSES}/line_{result.instance.line}.txt"
+
+
+def _notes(results: Sequence[Result], solver: Solver) -> list[str]:
+    solved = [result for result in results if result.result in ("unsat", "sat")]
+    limits = (solver.reach(result.instance.timeout).timeout for result in solved)
+    late = sum(bool(t and (r.seconds or 0) > t) for r, t in zip(solved, limits, strict=True))
+    tally = f"Solved: {len(solved):,} of {len(results):,}"
+    if solver.timeout is not None:
+        limit = f"{solver.timeout:g} s for each instance"
+    elif solver.bound == "complete" and any(r.instance.timeout is None for r in results):
+        limit = f"each line's own, or {DEFAULT_TIMEOUT:g} s where it has none"
+    else:
+        limit = "each line's own"
+    return [
+        tally + (f", of which {late:,} came after the time limit." if late else "."),
+        f"Time limit: {limit}. Seconds include reading the property, and not the model.",
+        "Every unsat and every witness is proved in float64, with rounding accounted for.",
+    ]

@@ -1,0 +1,88 @@
+"""Finished results, written down one by one so that Ctrl-C or a kill loses none of them.
+
+A journal is a file of JSON lines that only grows. Each line has its format and a checksum, so one
+that a kill cut short is passed over, and its result is computed again.
+"""
+
+import hashlib
+import json
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ibpbench import __version__
+from ibpbench.datasets.download import cache_folder
+from ibpbench.suite.certification.progress import say
+
+FORMAT = 1
+JOURNAL_FILE = "journal.jsonl"
+
+
+class Journal:
+    """The `entries` of one `task`, by name. Without a `path` they are only kept in memory."""
+
+    def __init__(self, path: Path | None = None, task: str = "") -> None:
+        self._path, self._task = path, task
+        self.entries: dict[str, Any] = {}
+        self._is_torn = False
+        if path is not None and path.is_file():
+            with path.open("rb") as file:
+                for line in file:
+                    self._read(line)
+                    self._is_torn = not line.endswith(b"\n")
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether there are entries, and the file has them all."""
+        return bool(self._path and self.entries)
+
+    def add(self, name: str, value: Any) -> None:
+        """Write `value`, which JSON can hold. If the disk refuses, the work goes on without it."""
+        self.entries[name] = value
+        if self._path is None:
+            return
+        entry = {"task": self._task, "name": name, "value": value}
+        line = json.dumps({"format": FORMAT, "crc32": _checksum(entry), "entry": entry})
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as file:
+                file.write(b"\n" * self._is_torn + line.encode() + b"\n")
+        except OSError as error:
+            warnings.warn(f"an interruption will lose the work from here: {error}", stacklevel=1)
+            self._path = None
+        self._is_torn = False
+
+    def _read(self, line: bytes) -> None:
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            saved = json.loads(line)
+            entry = saved["entry"]
+            expected = FORMAT, _checksum(entry), self._task
+            if (saved["format"], saved["crc32"], entry["task"]) == expected:
+                self.entries[entry["name"]] = entry["value"]
+
+
+@contextmanager
+def open_journal(subject: object, folder: Path | None = None) -> Iterator[Journal]:
+    """The journal of `subject`: everything that the results depend on, as JSON can hold it.
+
+    In a `folder` it stays. Otherwise it is in the cache, until the block ends well.
+    """
+    task = hashlib.sha256(json.dumps([__version__, subject]).encode()).hexdigest()[:32]
+    path = cache_folder("journals") / f"{task}.jsonl" if folder is None else folder / JOURNAL_FILE
+    journal = Journal(path, task)
+    try:
+        yield journal
+    except KeyboardInterrupt:
+        if journal.is_saved:
+            say(f"What was finished is saved in {path}. Run the same again to resume.")
+        raise
+    if folder is None:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _checksum(entry: object) -> int:
+    return zlib.crc32(json.dumps(entry).encode())
