@@ -1,6 +1,7 @@
 """Attacking a classifier's examples, which bounds its robust error from below."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -67,16 +68,28 @@ class Problem:
         return wrong
 
     def counterexamples(
-        self, eps: float, unproved: Mask, effort: Effort, *, progress: bool = False
+        self,
+        eps: float,
+        unproved: Mask,
+        effort: Effort,
+        *,
+        progress: bool = False,
+        on_found: Callable[[int, Floats], None] = lambda *_: None,
     ) -> dict[int, Floats]:
-        """Confirmed points of the ε-boxes, by example, aiming at `unproved` (n, rivals)."""
+        """Confirmed points of the ε-boxes, by example, aiming at `unproved` (n, rivals).
+
+        `on_found` is told each example and its point at once.
+        """
         rows = np.flatnonzero(unproved.any(axis=1))
         if eps == 0 or not rows.size:
             return {}
         classes = self.classes[rows]
 
         def confirm(boxes: Indices, points: Floats) -> Mask:
-            return self.prover.refutes(points, classes[boxes])
+            refuted = self.prover.refutes(points, classes[boxes])
+            for row, point in zip(rows[boxes[refuted]].tolist(), points[refuted], strict=True):
+                on_found(row, point)
+            return refuted
 
         targets = Targets(inner_box(self.x[rows], eps, self.clip), classes, unproved[rows])
         pgd = Pgd(self.model, self.claim, effort)

@@ -14,7 +14,6 @@ from ibpbench.backends.networks import Net
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.journal import open_journal
 from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.progress import Tally, say
 from ibpbench.suite.certification.properties import Answer, check_property
 from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.verifier import Method
@@ -24,6 +23,7 @@ from ibpbench.suite.formats.models import read_model
 from ibpbench.suite.formats.native import network_digest
 from ibpbench.suite.formats.packed import read_unpacked, stored_file
 from ibpbench.suite.formats.vnnlib import Property, read_property
+from ibpbench.suite.progress import Tally, say
 
 RESULTS = ("unsat", "sat", "unknown", "timeout", "error")
 

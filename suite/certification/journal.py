@@ -15,7 +15,7 @@ from typing import Any
 
 from ibpbench import __version__
 from ibpbench.datasets.download import cache_folder
-from ibpbench.suite.certification.progress import say
+from ibpbench.suite.progress import say
 
 FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"

@@ -9,11 +9,11 @@ from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.journal import Journal
 from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.progress import Tally
 from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.rounding import Floats, inner_box, outer_box
 from ibpbench.suite.certification.verifier import Outcome, Verifier
+from ibpbench.suite.progress import Tally
 
 
 class Searches:
@@ -33,7 +33,7 @@ class Searches:
     def attack(self, eps: float, unproved: Mask, effort: Effort) -> dict[int, Outcome]:
         """The examples that PGD refutes."""
         saved = self._saved(eps, unproved)
-        found = {index: outcome for index, outcome in saved.items() if outcome.stage == "attack"}
+        found = {i: o for i, o in saved.items() if (o.result, o.stage) == ("refuted", "attack")}
 
         def keep(index: int, point: Floats) -> None:
             found[index] = self._save(eps, index, Outcome("refuted", "attack", point))

@@ -19,8 +19,8 @@ from ibpbench.errors import InputError
 from ibpbench.suite.certification.attack import Problem
 from ibpbench.suite.certification.journal import Journal, open_journal
 from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.radii import largest_radii
 from ibpbench.suite.certification.prover import Mask
+from ibpbench.suite.certification.radii import largest_radii
 from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.rounding import Floats, outer_box
 from ibpbench.suite.certification.searches import Searches
@@ -77,7 +77,9 @@ class Certification:
         """For "certified" and for "attacked", how many examples each stage decided."""
         stages = self.stages
         return {
-            verdict: {stage: int((stages[self.verdicts == verdict] == stage).sum()) for stage in STAGES}
+            verdict: {
+                stage: int((stages[self.verdicts == verdict] == stage).sum()) for stage in STAGES
+            }
             for verdict in ("certified", "attacked")
         }
 

@@ -108,7 +108,9 @@ def _answer_property(args: argparse.Namespace) -> None:
     print(answer)
     notes = []
     if isinstance(net, Logits) and is_about_order(spec):
-        notes += [f"The final {net.squashing} keeps the outputs' order: the margin is of the logits."]
+        notes += [
+            f"The final {net.squashing} keeps the outputs' order: the margin is of the logits."
+        ]
     notes += [f"IBP margin, less its rounding error: {answer.margin!r}"]
     stage = report.STAGE_TITLES[answer.stage]
     if answer.result in ("unsat", "sat"):
@@ -148,7 +150,9 @@ def _run_instances(args: argparse.Namespace) -> int:
     elif args.format == "csv":
         print(competition_report.result_table(results, solver).render("csv"))
     else:
-        print(competition_report.summary_table(results, solver, title).render(args.format or "table"))
+        print(
+            competition_report.summary_table(results, solver, title).render(args.format or "table")
+        )
     print(f"Wrote {table}, which names the file of each witness.", file=sys.stderr)
     return int(any(result.result == "error" for result in results))
 

@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ibpbench.backends.bounds.propagation import BOUNDS
 from ibpbench.errors import InputError
+from ibpbench.suite.certification.reach import DEFAULT_TIMEOUT
 from ibpbench.suite.cli.data_options import add_data_options
 from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.cli.objective_flag import number, objective_tables
+from ibpbench.suite.progress import say
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
@@ -18,8 +19,7 @@ from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.launch import Launch, launched
 from ibpbench.suite.sweep.plan import Survey
 from ibpbench.suite.sweep.preflight import require_feasible
-from ibpbench.suite.sweep.progress import say
-from ibpbench.suite.sweep.settings import AXES, OPTIONS, Axis
+from ibpbench.suite.sweep.settings import AXES, OPTIONS, RIGOROUS_BOUNDS, Axis
 
 # What a flag's value is called in --help, where that is not the setting's own name.
 _METAVARS: dict[str, str] = {
@@ -106,7 +106,14 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
     add(
         "--bound",
         metavar="NAME",
-        help=f"what certifies the held-out examples, beside IBP: {', '.join(BOUNDS)}",
+        help="what certifies the held-out examples, beside IBP: crown-ibp, or rigorously "
+        f"{', '.join(RIGOROUS_BOUNDS)}",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help=f"a rigorous bound's time for each example (default: {DEFAULT_TIMEOUT:g} for complete)",
     )
     add(
         "--validation",

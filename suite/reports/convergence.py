@@ -8,9 +8,9 @@ from ibpbench.suite.reports import measures, yardsticks
 from ibpbench.suite.reports.columns import ABSENT, Column, cell, error_cell, number, number_cell
 from ibpbench.suite.reports.groups import Group, Spread, only_ibp, runs_of, spread
 from ibpbench.suite.reports.measures import SPLITS, Measure, error, is_flow, is_sound
-from ibpbench.suite.reports.settings import bound_title, is_standard, radius_label
+from ibpbench.suite.reports.settings import bound_title, certified_title, is_standard, radius_label
 from ibpbench.suite.reports.table import percent
-from ibpbench.suite.runs.record import UNKNOWN
+from ibpbench.suite.runs.record import UNKNOWN, Score
 
 STATUSES = {
     "converged": "every training example certified",
@@ -64,7 +64,7 @@ def convergence_columns(groups: Sequence[Group]) -> list[Column]:
 def error_columns(groups: Sequence[Group]) -> list[ErrorColumn]:
     """The errors that some group has: on each split at its own ε, then at the common radii."""
     split = held_out(groups)
-    robust = [(f"{bound_title(b)}-certified", "certified", b) for b in bounds(groups)]
+    robust = [(certified_title(b), "certified", b) for b in bounds(groups)]
     robust.append(("PGD attack", "attack", ""))
     columns = [ErrorColumn("clean error", part, error("clean", part)) for part in SPLITS]
     columns += [
@@ -82,8 +82,8 @@ def error_columns(groups: Sequence[Group]) -> list[ErrorColumn]:
 
 
 def bounds(groups: Sequence[Group]) -> list[str]:
-    """IBP, by which every history is certified, and then any other bound that scored a run."""
-    others = {score.bound for run in runs_of(groups) for score in run.scores} - {"ibp"}
+    """IBP, by which every history is certified, and then any other certifier that scored a run."""
+    others = {score.certifier for run in runs_of(groups) for score in run.scores} - {"ibp"}
     return ["ibp", *sorted(others)]
 
 
@@ -171,12 +171,25 @@ def legend(groups: Sequence[Group], columns: Sequence[Column]) -> list[str]:
 
 
 def _method_legend(groups: Sequence[Group]) -> Iterator[str]:
-    for title in map(bound_title, bounds(groups)[1:]):
-        yield f"{title}-certified error: the same for the {title} bound, whatever was trained."
+    scores = {s.certifier: s for run in runs_of(groups) for s in run.scores}
+    for certifier in bounds(groups)[1:]:
+        yield f"{certified_title(certifier)} error: {_meaning(scores[certifier])}"
+    if any(score.rigorous for score in scores.values()):
+        yield "The other certified errors count margin > 0 in the run's own precision."
     if not yardsticks.only_by_ibp(groups):
         yield yardsticks.LEGEND
     if not only_ibp(group for group in groups if is_standard(group.settings)):
         yield "standard (NAME): at radius 0 every built-in objective is the clean loss."
+
+
+def _meaning(score: Score) -> str:
+    if not score.rigorous:
+        return f"the same for the {bound_title(score.bound)} bound, whatever was trained."
+    limit = f" within {score.timeout:g} s each" if score.timeout else ""
+    return (
+        f"the share of examples that `certify --bound {score.bound}` does not prove correct"
+        f"{limit}, with rounding accounted for."
+    )
 
 
 def _judged_columns(groups: Sequence[Group]) -> list[Column]:

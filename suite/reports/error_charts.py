@@ -27,7 +27,7 @@ from ibpbench.suite.reports.panels import (
     facets,
     progress_axis,
 )
-from ibpbench.suite.reports.settings import TRAINING, bound_title, phrase, shown, training_label
+from ibpbench.suite.reports.settings import TRAINING, certified_title, phrase, shown, training_label
 from ibpbench.suite.reports.sizes import SizeAxis, main_axis
 from ibpbench.suite.reports.style import COLOUR_MAP, COLOURS, literal, series_style
 from ibpbench.suite.reports.table import percent
@@ -188,7 +188,8 @@ def _draw_against_radius(
     ticks = ["0", *(shown("eps", eps) for eps in radii)]
     axes.set_xticks(range(len(ticks)), ticks, fontsize=10 if len(ticks) < 7 else 7)
     axes.set_xlabel("radius of evaluation")
-    error_axis(axes, f"{bound_title(bound)}-certified {split.replace('train', 'training')} error")
+    name = f"{certified_title(bound)} {split.replace('train', 'training')} error"
+    error_axis(axes, name.replace(") ", ")\n"))
 
 
 def _commonest_bound(groups: Sequence[Group], split: str, radii: Sequence[float]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +12,7 @@ from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.reports.objectives import yardstick
 from ibpbench.suite.reports.settings import bound_title, decimal
 from ibpbench.suite.reports.table import Table
-from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.runs.record import RunRecord, certifier_name
 
 _FIRST = ("backend", "width", "eps", "ramp", "seed")
 _OUTCOMES = ("certified_error", "clean_error", "loss")
@@ -85,7 +86,8 @@ def _flat(run: dict[str, Any]) -> dict[str, Any]:
     }
     for score in scores:
         split, radius, bound = score.pop("split"), score.pop("eps"), score.pop("bound")
-        figures = {_score_name(split, bound, n): v for n, v in score.items() if v is not None}
+        by = certifier_name(bound, score.pop("timeout"), rigorous=score.pop("rigorous"))
+        figures = {_score_name(split, by, n): v for n, v in score.items() if v is not None}
         if radius == run["eps"]:
             row |= figures
         if radius in (run.get("eval_eps") or ()):
@@ -94,7 +96,7 @@ def _flat(run: dict[str, Any]) -> dict[str, Any]:
     return row | {f"measured_{n}" if n in row else n: value for n, value in measured.items()}
 
 
-def _score_name(split: str, bound: str, figure: str) -> str:
+def _score_name(split: str, certifier: str, figure: str) -> str:
     """Such as test_certified_error for IBP, and test_crown_ibp_certified_error for CROWN-IBP."""
-    named = bound != "ibp" and figure in ("certified_error", "loss")
-    return f"{split}_{bound.replace('-', '_')}_{figure}" if named else f"{split}_{figure}"
+    named = certifier != "ibp" and figure in ("certified_error", "loss", "undecided")
+    return f"{split}_{re.sub('[- ]', '_', certifier)}_{figure}" if named else f"{split}_{figure}"

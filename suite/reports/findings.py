@@ -14,7 +14,7 @@ from ibpbench.suite.reports.groups import Group, differing, only_ibp, partition,
 from ibpbench.suite.reports.measures import error, first_zero, is_flow, is_sound, own_error
 from ibpbench.suite.reports.settings import (
     TRAINING,
-    bound_title,
+    certified_title,
     is_standard,
     method_name,
     phrase,
@@ -177,9 +177,9 @@ def _held_out(groups: Sequence[Group]) -> Iterator[str]:
         methods = list(partition(scored, lambda group: method_name(group.settings)).values())
         if not methods:
             continue
-        figure = f"certified {split} error at {radius_label(eps)}"
-        if split == "test" or len(bounds) > 1 or not only_ibp(groups):
-            figure = f"{bound_title(bound)}-{figure}"
+        is_named = split == "test" or len(bounds) > 1 or not only_ibp(groups)
+        title = certified_title(bound) if is_named else "certified"
+        figure = f"{title} {split} error at {radius_label(eps)}"
         if split == "test":
             yield f"{figure}: {_ranges(methods, errors)}"
         else:

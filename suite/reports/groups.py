@@ -159,7 +159,7 @@ def _merged(copies: list[RunRecord]) -> RunRecord:
         "eval_eps": sorted({eps for run in same for eps in run.settings["eval_eps"]}),
         "attack": any(run.settings["attack"] for run in same),
     }
-    best = [found[0] for found in partition(scores, lambda s: (s.split, s.eps, s.bound)).values()]
+    best = [same[0] for same in partition(scores, lambda s: (s.split, s.eps, s.certifier)).values()]
     return replace(first, settings=first.settings | asked, scores=best)
 
 

@@ -57,7 +57,7 @@ def latest(column: str) -> Measure:
 def error(kind: str, split: str, eps: float | None = None, bound: str = "ibp") -> Measure:
     """The "clean", "certified" or "attack" error on `split` at `eps`, by default the run's own.
 
-    A certified error is that of `bound`, and never another's in its place.
+    A certified error is that of the `Score.certifier` named `bound`, and never another's.
     """
     column = f"{kind}_error"
 
@@ -71,7 +71,7 @@ def error(kind: str, split: str, eps: float | None = None, bound: str = "ibp") -
         if split == "train" and radius == own and is_wanted("ibp") and run.history.get(column):
             return run.history[column][-1]
         scores = (s for s in run.scores if (s.split, s.eps) == (split, radius))
-        found = (getattr(score, column) for score in scores if is_wanted(score.bound))
+        found = (getattr(score, column) for score in scores if is_wanted(score.certifier))
         return next((value for value in found if value is not None), None)
 
     return measure

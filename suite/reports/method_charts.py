@@ -19,7 +19,7 @@ from ibpbench.suite.reports.panels import (
     facets,
     progress_axis,
 )
-from ibpbench.suite.reports.settings import TRAINING, bound_title, radius_label, training_label
+from ibpbench.suite.reports.settings import TRAINING, certified_title, radius_label, training_label
 from ibpbench.suite.reports.style import literal, series_style
 
 _ROWS = 6  # of panels, where each setting takes a row of them
@@ -32,7 +32,7 @@ def methods_chart(groups: Sequence[Group]) -> Chart | None:
     split, bounds = convergence.held_out(groups), convergence.bounds(groups)
     eps = max(convergence.common_radii(groups), default=None)
     measures = {"clean": error("clean", split), "PGD attack": error("attack", split, eps)}
-    measures |= {f"{bound_title(b)}-certified": error("certified", split, eps, b) for b in bounds}
+    measures |= {certified_title(b): error("certified", split, eps, b) for b in bounds}
     measures = {name: m for name, m in measures.items() if any(g.by_seed(m) for g in groups)}
     if not measures or (only_ibp(groups) and len(bounds) == 1):
         return None

@@ -135,6 +135,12 @@ def bound_title(bound: str) -> str:
     return title.replace("alpha", "α")
 
 
+def certified_title(certifier: str) -> str:
+    """Such as "IBP-certified", or "complete-certified (rigorous, 30s)", for a score's certifier."""
+    bound, *details = certifier.split()
+    return f"{bound_title(bound)}-certified" + (f" ({', '.join(details)})" if details else "")
+
+
 def with_batch_norm(settings: Settings) -> Settings:
     """`settings`, where a `batch_norm` of None is replaced by what the named model usually has."""
     model = frozen(settings.get("model"))

@@ -41,6 +41,19 @@ class Score:
     loss: float
     attack_error: float | None = None
     bound: str = "ibp"  # what certified the examples, and gave the loss
+    rigorous: bool = False  # proved by `certify`, rounding included; the loss is then NaN
+    timeout: float | None = None  # the seconds that a rigorous search had for each example
+    undecided: float | None = None  # the part of a rigorous error that has no counterexample
+
+    @property
+    def certifier(self) -> str:
+        """Such as "ibp" or "complete rigorous 30s". Certified errors compare only within one."""
+        return certifier_name(self.bound, self.timeout, rigorous=self.rigorous)
+
+
+def certifier_name(bound: str, timeout: float | None, *, rigorous: bool) -> str:
+    """The `certifier` of a score with these fields."""
+    return " ".join(filter(None, [bound, "rigorous" * rigorous, timeout and f"{timeout:.15g}s"]))
 
 
 @dataclass(frozen=True)

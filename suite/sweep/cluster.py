@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 from ibpbench import __version__
 from ibpbench.errors import InputError, UnavailableError
+from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.runs.weights import WeightFiles
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.job import Job, Pause, explain, failure, perform
 from ibpbench.suite.sweep.pool import Answer, OnProgress
-from ibpbench.suite.sweep.progress import say
 from ibpbench.suite.sweep.station import Station
 
 _QUEUED = 8  # jobs beyond one for each worker: a queue is what makes an adaptive cluster grow

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from filelock import BaseFileLock
 
+from ibpbench.suite.progress import say
 from ibpbench.suite.runs.encoding import DamagedError, decode, encode
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
@@ -16,7 +17,7 @@ from ibpbench.suite.sweep.job import Job, explain, failure
 from ibpbench.suite.sweep.plan import Survey
 from ibpbench.suite.sweep.pool import Pool
 from ibpbench.suite.sweep.preflight import require_feasible
-from ibpbench.suite.sweep.progress import Progress, say
+from ibpbench.suite.sweep.progress import Progress
 
 _RETRY_SECONDS = 0.2  # between tries at runs that another sweep holds
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
+from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.sweep.advice import advice
 from ibpbench.suite.sweep.cluster import ClusterPool
@@ -17,7 +18,6 @@ from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.plan import load_data, plan_jobs
 from ibpbench.suite.sweep.pool import Pool, SerialPool
 from ibpbench.suite.sweep.processes import ProcessPool
-from ibpbench.suite.sweep.progress import say
 
 
 class Launch(NamedTuple):

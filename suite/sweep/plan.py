@@ -39,10 +39,11 @@ def plan_jobs(
         specs = pool.ask(settle_devices, specs)
     options = experiment.options
     own_radii = tuple(sorted({spec.recipe.eps for spec in specs} - {0}))
-    scoring = Scoring(
+    scoring = Scoring.asked(
         options.get("eval_eps", own_radii),
-        options.get("attack", False),
-        options.get("bound", "ibp"),
+        attack=options.get("attack", False),
+        bound=options.get("bound", "ibp"),
+        timeout=options.get("timeout"),
     )
     saving = {n: options[n] for n in ("keep_weights", "checkpoint_seconds") if n in options}
     by_key = {spec.key(data.summary.digest): spec for spec in specs}

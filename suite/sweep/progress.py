@@ -1,19 +1,14 @@
 """Progress on standard error: a bar on a terminal, and otherwise a line for each run."""
 
-import sys
 from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from ibpbench.suite.progress import say
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.sweep.job import Job
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, about {remaining} left"
-
-
-def say(message: str) -> None:
-    """Write a line above the bar."""
-    tqdm.write(message, file=sys.stderr)
 
 
 class Progress:

@@ -3,14 +3,22 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
+from ibpbench.backends.registry import get_backend
+from ibpbench.errors import InputError
+from ibpbench.suite.certification.attack import Problem, attack_error
+from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.reach import Reach
+from ibpbench.suite.certification.verdicts import certify_at, journal_of
 from ibpbench.suite.evaluation import error_rate, inputs_of, labels_for, mean_loss
-from ibpbench.suite.runs.record import RunRecord, Score
+from ibpbench.suite.runs.record import RunRecord, Score, certifier_name
 from ibpbench.suite.sweep.data import SweepData
+from ibpbench.suite.sweep.settings import RIGOROUS_BOUNDS
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.sweep.station import Station
 
@@ -26,10 +34,23 @@ class Scoring:
     radii: tuple[float, ...]
     attack: bool
     bound: Bound = "ibp"  # scores the judged split, beside IBP
+    search: Reach | None = None  # so does this, rigorously
+
+    @classmethod
+    def asked(
+        cls, radii: tuple[float, ...], *, attack: bool, bound: Any, timeout: float | None
+    ) -> Self:
+        """From a sweep's settings."""
+        if bound in RIGOROUS_BOUNDS:
+            return cls(radii, attack, search=Reach.asked(bound, timeout))
+        if timeout is not None:
+            raise InputError(f"timeout is for a bound among {', '.join(RIGOROUS_BOUNDS)}: set one")
+        return cls(radii, attack, bound)
 
     def is_met_by(self, record: RunRecord, data: SweepData) -> bool:
         """Whether `record` has every score that is asked for."""
         unscored = any(self._unscored(record, *part) for part in self._parts(data))
+        unscored = unscored or bool(self._unsearched(record, data))
         return not unscored and not any(self._unattacked(record, s, data) for s in record.scores)
 
     def complete(self, record: RunRecord, net: Net, spec: RunSpec, station: Station) -> RunRecord:
@@ -41,6 +62,8 @@ class Scoring:
         for index, score in enumerate(scores):
             if self._unattacked(record, score, station.data):
                 scores[index] = _attack(net, score, spec, station)
+        if self.search and (radii := self._unsearched(record, station.data)):
+            scores += _search(net, self.search, radii, spec, station)
         order = list(station.data.splits)
         scores.sort(key=lambda score: (order.index(score.split), score.eps, score.bound != "ibp"))
         asked = {
@@ -54,10 +77,14 @@ class Scoring:
         scores = [
             score if self.attack else replace(score, attack_error=None)
             for score in record.scores
-            if score.eps in self._radii_of(record) and score.bound in ("ibp", self.bound)
+            if score.eps in self._radii_of(record) and score.certifier in self._certifiers
         ]
         asked = {"eval_eps": list(self.radii), "attack": self.attack}
         return replace(record, settings=record.settings | asked, scores=scores)
+
+    @property
+    def _certifiers(self) -> set[str]:
+        return {"ibp", self.bound, *([_certifier(self.search)] if self.search else [])}
 
     def _radii_of(self, record: RunRecord) -> set[float]:
         return {record.settings["eps"], *self.radii}
@@ -65,9 +92,14 @@ class Scoring:
     def _parts(self, data: SweepData) -> set[_Part]:
         return {(data.judged_split, self.bound), *((split, "ibp") for split in data.splits)}
 
-    def _unscored(self, record: RunRecord, split: str, bound: Bound) -> list[float]:
-        scored = {s.eps for s in record.scores if (s.split, s.bound) == (split, bound)}
+    def _unscored(self, record: RunRecord, split: str, certifier: str) -> list[float]:
+        scored = {s.eps for s in record.scores if (s.split, s.certifier) == (split, certifier)}
         return sorted(self._radii_of(record) - scored)
+
+    def _unsearched(self, record: RunRecord, data: SweepData) -> list[float]:
+        if self.search is None or record.status == "diverged":
+            return []
+        return self._unscored(record, data.judged_split, _certifier(self.search))
 
     def _unattacked(self, record: RunRecord, score: Score, data: SweepData) -> bool:
         """The attack's error does not depend on the bound, so IBP's score holds it."""
@@ -96,11 +128,43 @@ def _bound(
     ]
 
 
+def _certifier(search: Reach) -> str:
+    return certifier_name(search.bound, search.timeout, rigorous=True)
+
+
+def _search(
+    net: Net, search: Reach, radii: list[float], spec: RunSpec, station: Station
+) -> list[Score]:
+    """The judged split's rigorous scores. The reference cannot search, so torch does it there."""
+    split, backend, effort = (
+        station.data.judged_split,
+        station.backend(spec),
+        Effort(seed=spec.seed),
+    )
+    data = station.data.splits[split]
+    (clean,) = backend.rival_margins(net, inputs_of(data), labels_for(net, data), radii=[0.0])
+    problem = Problem(net, data, spec.clip, get_backend() if backend.name == REFERENCE else backend)
+    is_alone = station.workers == 1  # several bars would overwrite each other
+    with journal_of(problem, data, radii, effort, search) as journal:
+        return [
+            Score(
+                split,
+                result.eps,
+                error_rate(clean),  # as in the split's other scores
+                result.certified_error,
+                math.nan,
+                bound=search.bound,
+                rigorous=True,
+                timeout=search.timeout,
+                undecided=result.counts["undecided"] / len(data),
+            )
+            for result in certify_at(problem, radii, effort, search, journal, progress=is_alone)
+        ]
+
+
 def _attack(net: Net, score: Score, spec: RunSpec, station: Station) -> Score:
     if score.eps == 0:  # the box is one point
         return replace(score, attack_error=score.clean_error)
-    from ibpbench.suite.certification.attack import attack_error
-
     data, backend = station.data.splits[score.split], station.backend(spec)
     attack = partial(
         attack_error, net, eps=score.eps, clip=spec.clip, backend=backend, seed=spec.seed

@@ -1,17 +1,18 @@
 """The one list of a sweep's settings, from which its flags and its files' keys both derive."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
-from ibpbench.backends.bounds.propagation import BOUNDS
 from ibpbench.backends.registry import BACKENDS
 from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
+from ibpbench.suite.certification import verifier
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
 from ibpbench.suite.radius import radius
@@ -21,6 +22,7 @@ from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.recipe import Recipe
 
 MAX_RUNS = 100_000
+RIGOROUS_BOUNDS = verifier.BOUNDS[1:]  # those that score a run through `certify`
 METHODS: dict[str, type[Recipe] | type[FlowRecipe]] = {"steps": Recipe, "flow": FlowRecipe}
 
 # For each setting that is given, the values that it takes in turn.
@@ -163,7 +165,7 @@ def _radii(name: str, given: Any) -> tuple[float, ...]:
 
 
 def _bound(name: str, given: Any) -> Any:
-    require_known(name, given, BOUNDS)
+    require_known(name, given, ("ibp", "crown-ibp", *RIGOROUS_BOUNDS))
     return given
 
 
@@ -178,6 +180,7 @@ OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "eval_eps": _radii,
     "attack": _typed(bool, "true or false"),
     "bound": _bound,
+    "timeout": lambda name, value: value if value == math.inf else positive(name, value),
     "keep_weights": _typed(bool, "true or false"),
     "checkpoint_seconds": non_negative,
 }
