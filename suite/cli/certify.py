@@ -13,7 +13,7 @@ from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.properties import PROPERTY_EFFORT, is_about_order
 from ibpbench.suite.certification.reach import DEFAULT_TIMEOUT
 from ibpbench.suite.certification.verdicts import certify_at, journal_of, reach_for_examples
-from ibpbench.suite.certification.verifier import BOUNDS
+from ibpbench.suite.certification.verifier import BOUNDS, Method
 from ibpbench.suite.cli.backend_options import backend_from_options
 from ibpbench.suite.cli.example_options import (
     EXAMPLE_FLAGS,
@@ -159,6 +159,6 @@ def _run_instances(args: argparse.Namespace) -> int:
 
 def _solver(args: argparse.Namespace) -> Solver:
     """The NumPy reference cannot search past IBP."""
-    bound = args.bound or ("ibp" if args.backend == REFERENCE else "complete")
+    bound: Method = args.bound or ("ibp" if args.backend == REFERENCE else "complete")
     effort = effort_from_options(args, PROPERTY_EFFORT)
     return Solver(backend_from_options(args), effort, bound, args.timeout)

@@ -113,7 +113,7 @@ def _add_options(group: argparse._ArgumentGroup) -> None:
         "--timeout",
         type=float,
         metavar="S",
-        help=f"a rigorous bound's time for each example (default: {DEFAULT_TIMEOUT:g} for complete)",
+        help=f"for each example, with such a bound (default: {DEFAULT_TIMEOUT:g} for complete)",
     )
     add(
         "--validation",

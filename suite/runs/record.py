@@ -53,7 +53,7 @@ class Score:
 
 def certifier_name(bound: str, timeout: float | None, *, rigorous: bool) -> str:
     """The `certifier` of a score with these fields."""
-    return " ".join(filter(None, [bound, "rigorous" * rigorous, timeout and f"{timeout:.15g}s"]))
+    return bound + " rigorous" * rigorous + ("" if timeout is None else f" {timeout:.15g}s")
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,9 @@ def _train(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> tup
     saved_at = time.monotonic()
     for share in shares:
         watch.on_progress(share)
-        if share < 1 and time.monotonic() - saved_at >= job.checkpoint_seconds:
+        is_due = time.monotonic() - saved_at >= job.checkpoint_seconds
+        # A rigorous score takes long, and resumes only on the very same weights.
+        if is_due if share < 1 else job.scoring.search:
             if _save_checkpoint(training, hardware, files) and watch.pause:
                 raise Pause
             saved_at = time.monotonic()

@@ -8,6 +8,7 @@ import pytest
 
 from ibpbench.backends.layers import Dense, Flatten, ReLU
 from ibpbench.backends.networks import Network
+from ibpbench.suite.certification.verifier import Outcome, Verifier
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.formats.models import load_model, save_model
 from ibpbench.suite.formats.vnnlib import read_property
@@ -20,6 +21,7 @@ VERDICTS = ["certified", "undecided", "attacked", "misclassified"]
 def run(tmp_path, monkeypatch, capsys):
     """Run a command beside a model, and test examples that earn one verdict each at ε = 0.1."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IBPBENCH_CACHE", str(tmp_path / "cache"))
     net = Network((1,), [Dense([[1.0], [1.0]]), ReLU(), Dense([[1.0, -0.5]], [-0.25])])
     save_model(net, "net.safetensors")
     test = {"x_test": [[0.9], [0.7], [0.55], [0.4]], "y_test": ["=big"] * 4}
@@ -90,6 +92,41 @@ def test_the_saved_files(run):
     assert Path("out/certified_accuracy.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_ibp_names_the_flag_that_goes_further(run, capsys):
+    for eps, named in (0.1, True), (0, False):
+        main(f"certify {DATA} --eps {eps}".split())
+        assert ("--bound crown, alpha-crown or complete" in capsys.readouterr().err) == named
+
+
+def test_every_output_says_which_stage_decided(run):
+    command = f"certify {DATA} --backend torch --eps 0.1 --bound complete --timeout 600 --out out"
+    printed = run(command)
+    rows = [line.split() for line in printed.splitlines()]
+    assert ["0.1", "2", "0", "1", "1", "50.00%", "50.00%"] in rows
+    assert ["0.1", "1", "1", "0", "0", "1", "0", "0", "0", "0"] in rows
+    for words in ("at most (complete)", "up to 600 s an example", "radius (IBP)"):
+        assert words in printed
+    (row,) = csv.DictReader(run(f"{command} --format csv").splitlines())
+    assert (row["certified"], row["certified by CROWN"], row["attacked by PGD"]) == ("2", "1", "1")
+    printed = json.loads(run(f"{command} --format json"))
+    assert (printed["bound"], printed["timeout"]) == ("complete", 600)
+    assert printed["results"][0]["stage_counts"]["certified"]["crown"] == 1
+    rows = csv.DictReader(Path("out/examples.csv").read_text().splitlines())
+    assert [row["stage_0.1"] for row in rows] == printed["results"][0]["stages"]
+    assert printed["results"][0]["stages"] == ["ibp", "crown", "attack", ""]
+
+
+def test_a_folder_keeps_what_was_searched(run, monkeypatch, capsys):
+    command = f"certify {DATA} --backend torch --eps 0.1 --bound complete --out out".split()
+    monkeypatch.setattr(Verifier, "decide", lambda *_, **__: Outcome("timeout", "branching", None))
+    main(command)
+    first = capsys.readouterr()
+    assert "a --timeout above 30" in first.err
+    monkeypatch.setattr(Verifier, "decide", None)
+    main(command)
+    assert capsys.readouterr().out == first.out
+
+
 def test_export_hands_over_the_undecided(run):
     assert "1 property" in run(f"export {DATA} --eps 0.1 --out out --timeout 60")
     assert Path("out/instances.csv").read_text() == "model.onnx,example_1_eps_0.1.vnnlib,60\n"
@@ -105,6 +142,8 @@ def test_exported_properties_get_the_examples_verdicts(run):
         for model, name, _ in csv.reader(Path("out/instances.csv").read_text().splitlines())
     ]
     assert answers == ["unsat", "unknown", "sat", "sat"]
+    rows = csv.DictReader(run("certify out/instances.csv --restarts 2 --format csv").splitlines())
+    assert [row["result"] for row in rows] == ["unsat", "unsat", "sat", "sat"]
 
 
 def test_export_converts_a_model_alone(run):
@@ -120,6 +159,8 @@ def test_export_converts_a_model_alone(run):
         (f"certify {DATA} --eps -1", "--eps must be"),
         (f"certify {DATA} --eps 0.1 --clip 0 0.5", "outside the clip range"),
         (f"certify {DATA} --eps 0.1 --steps 0", "steps must be"),
+        (f"certify {DATA} --eps 0.1 --timeout 5", "choose a bound"),
+        (f"certify {DATA} --eps 0.1 --bound crown --out out", "needs --backend torch or jax"),
         (f"certify {DATA} --property p.vnnlib", "--data does not go with --property"),
         ("certify net.safetensors --property p.vnnlib", "p.vnnlib"),
         ("certify absent.onnx --eps 0.1", "absent.onnx does not exist"),

@@ -1,0 +1,163 @@
+"""`certify` past IBP: what reaches the verifier, what comes of its outcomes, and resuming."""
+
+import math
+import pickle
+import time
+
+import numpy as np
+import pytest
+
+from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.networks import Network
+from ibpbench.backends.registry import get_backend
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.errors import InputError
+from ibpbench.suite.certification.attack import Problem
+from ibpbench.suite.certification.pgd import Pgd
+from ibpbench.suite.certification.reach import Reach
+from ibpbench.suite.certification.verdicts import certify, certify_at
+from ibpbench.suite.certification.verifier import Outcome, Verifier
+from tests.suite.certification.test_verdicts import FOUR, LOOSE
+
+# At ε = 0.1 the first and the last are attacked, and IBP cannot tell that the others are robust.
+OPEN = Dataset([[0.55], [0.7], [0.72], [0.74], [0.58]], [1] * 5)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("IBPBENCH_CACHE", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Put outcomes, functions of `confirm` or exceptions in the verifier's place, one a call."""
+
+    def script(*turns):
+        turns, calls = list(turns), []
+
+        def decide(self, box, case, clauses, confirm, *, bound, deadline):
+            calls.append({"box": box, "case": case, "clauses": clauses, "deadline": deadline})
+            turn = turns.pop(0)
+            if isinstance(turn, BaseException):
+                raise turn
+            return turn(confirm) if callable(turn) else Outcome(*turn, None)
+
+        monkeypatch.setattr(Verifier, "decide", decide)
+        return calls
+
+    return script
+
+
+@pytest.mark.parametrize("bound", ["crown", "alpha-crown", "complete"])
+def test_a_bound_past_ibp_needs_no_backend(bound, cache):
+    result = certify(LOOSE, FOUR, eps=0.1, bound=bound)
+    assert result.verdicts.tolist() == ["certified", "certified", "attacked", "misclassified"]
+    assert result.stages.tolist() == ["ibp", "crown", "attack", ""]
+    assert (result.attack_error, result.certified_error) == (0.5, 0.5)
+    assert (result.bound, result.timeout) == (bound, 30 if bound == "complete" else None)
+    assert result.margins == pytest.approx([0.05, -0.05, -0.125, -0.2])
+    assert pickle.loads(pickle.dumps(result)).stages.tolist() == result.stages.tolist()
+    assert not list(cache.rglob("*.jsonl"))
+
+
+def test_only_a_proof_or_a_point_is_a_verdict(script):
+    script(("proved", "branching"), ("timeout", "branching"), ("unknown", "alpha-crown"))
+    result = certify(LOOSE, OPEN, eps=0.1, bound="complete")
+    assert result.verdicts[1:4].tolist() == ["certified", "undecided", "undecided"]
+    assert result.stages[1:4].tolist() == ["branching", "branching", "alpha-crown"]
+    assert np.flatnonzero(result.timed_out).tolist() == [2]
+    decided = {v: {s: n for s, n in by.items() if n} for v, by in result.stage_counts.items()}
+    assert decided == {"certified": {"branching": 1}, "attacked": {"attack": 2}}
+
+
+def test_the_verifier_gets_the_open_rivals_and_each_example_its_own_time(script):
+    net = Network((1,), [Dense([[0.0], [1.0], [0.0]], [-5.0, 0.0, 0.5])])
+    data = Dataset.from_labels([[0.55], [0.56]], [1, 1], range(3))
+    calls, start = script(*[("unknown", "crown")] * 4), time.monotonic()
+    certify(net, data, eps=0.1, clip=(0, 0.6), attack=False, bound="crown", timeout=1000)
+    certify(net, data, eps=0.1, attack=False, bound="complete", timeout=math.inf)
+    assert (calls[0]["case"], calls[0]["clauses"].tolist()) == (1, [1])
+    np.testing.assert_allclose(calls[0]["box"], [[0.45], [0.6]])
+    assert start + 1000 <= calls[0]["deadline"] <= calls[1]["deadline"] <= time.monotonic() + 1000
+    assert calls[2]["deadline"] == math.inf
+
+
+def test_points_count_only_inside_the_box_and_serve_larger_radii(script):
+    def propose(confirm):
+        assert confirm(np.array([[np.nan], [0.6]])) is None
+        point = confirm(np.array([[0.6], [-9.0]], np.float32))
+        return Outcome("unknown" if point is None else "refuted", "branching", point)
+
+    calls = script(propose, propose)
+    problem = Problem(LOOSE, Dataset([[0.7]], [1]), None, get_backend("torch"))
+    small, middle, large = certify_at(problem, [0.1, 0.3, 0.4], None, Reach("complete"))
+    assert (len(calls), small.verdicts[0]) == (2, "undecided")
+    assert middle.counterexamples == large.counterexamples == {0: pytest.approx([0.4])}
+    assert (large.verdicts[0], large.stages[0]) == ("attacked", "branching")
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, MemoryError])
+def test_the_same_call_resumes(script, stop, monkeypatch, cache):
+    script(("timeout", "branching"), ("proved", "crown"), stop())
+    with pytest.raises(stop):
+        certify(LOOSE, OPEN, eps=0.1, bound="complete")
+    calls = script(("proved", "branching"))
+    monkeypatch.setattr(Pgd, "search", None)
+    result = certify(LOOSE, OPEN, eps=0.1, bound="complete")
+    assert len(calls) == 1
+    assert result.stages.tolist() == ["attack", "branching", "crown", "branching", "attack"]
+    assert result.counts == {"certified": 2, "undecided": 1, "attacked": 2, "misclassified": 0}
+    assert result.counterexamples == {0: pytest.approx([0.45]), 4: pytest.approx([0.48])}
+    assert not list(cache.rglob("*.jsonl"))
+
+
+def test_an_interrupted_attack_keeps_its_points_and_goes_on(monkeypatch):
+    def search(self, targets, confirm, progress):
+        confirm(np.array([0]), np.array([[0.46875]]))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pgd, "search", search)
+        with pytest.raises(KeyboardInterrupt):
+            certify(LOOSE, OPEN, eps=0.1, bound="crown")
+    result = certify(LOOSE, OPEN, eps=0.1, bound="crown")
+    assert result.counterexamples == {0: [0.46875], 4: pytest.approx([0.48])}
+    assert result.stage_counts["attacked"]["attack"] == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"net": Network((1,), [Dense([[1.0], [1.0]]), ReLU(), Dense([[1.0, -0.5]], [-0.251])])},
+        {"data": Dataset(OPEN.x + 0.001, OPEN.y)},
+        {"eps": 0.101},
+        {"clip": (0, 1)},
+        {"bound": "alpha-crown"},
+        {"timeout": 5},
+        {"seed": 1},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_call_takes_nothing_from_it(script, change):
+    call = {"net": LOOSE, "data": OPEN, "eps": 0.1, "bound": "complete"}
+    script(("proved", "crown"), KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        certify(**call)
+    script(*[("unknown", "crown")] * 3)
+    assert certify(**call | change).counts["certified"] == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bound": "crwon"}, "did you mean 'crown'"),
+        ({"timeout": 5}, "choose a bound"),
+        ({"bound": "complete", "timeout": 0}, "timeout must be"),
+        ({"bound": "complete", "timeout": math.nan}, "timeout must be"),
+        ({"bound": "crown", "backend": get_backend("numpy")}, "torch"),
+    ],
+)
+def test_mistakes_are_named(changes, message):
+    with pytest.raises(InputError, match=message):
+        certify(LOOSE, FOUR, eps=0.1, **changes)
