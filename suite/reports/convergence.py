@@ -64,7 +64,7 @@ def convergence_columns(groups: Sequence[Group]) -> list[Column]:
 def error_columns(groups: Sequence[Group]) -> list[ErrorColumn]:
     """The errors that some group has: on each split at its own ε, then at the common radii."""
     split = held_out(groups)
-    robust = [(certified_title(b), "certified", b) for b in bounds(groups)]
+    robust = [(certified_title(b).replace(" (", "\n("), "certified", b) for b in bounds(groups)]
     robust.append(("PGD attack", "attack", ""))
     columns = [ErrorColumn("clean error", part, error("clean", part)) for part in SPLITS]
     columns += [
