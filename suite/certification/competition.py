@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -49,15 +49,13 @@ class Solver:
 
         Running out of time is "timeout" only where somebody set the limit, and else "unknown".
         """
+        is_limited = self.timeout is not None or own is not None
         deadline = self.reach(own).deadline()
         spec = read_unpacked(path, read_property)
-        left = max(0.0, deadline - time.monotonic())
-        answer = check_property(
+        left = max(0.0, deadline - time.monotonic()) if is_limited else None
+        return spec, check_property(
             net, spec, self.backend, self.effort, bound=self.bound, timeout=left
         )
-        if answer.result == "timeout" and self.timeout is None and own is None:
-            answer = replace(answer, result="unknown")
-        return spec, answer
 
 
 class Result(NamedTuple):

@@ -21,6 +21,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.goals import Goal, goals_of
 from ibpbench.suite.certification.pgd import Effort, Pgd
+from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.rounding import Floats
 from ibpbench.suite.certification.verifier import STAGES, Method, Verifier, share_of
 from ibpbench.suite.formats.logits import Logits
@@ -28,7 +29,6 @@ from ibpbench.suite.formats.vnnlib import Comparison, Property
 from ibpbench.suite.formats.vnnlib.writer import number_text
 
 PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is usually one box to spend it on
-SEARCH_SECONDS = 60.0  # for the stages past the attack, where the user has set no limit
 
 _RESTARTS_AT_A_TIME = 32
 _ATTACK_SHARE = 1 / 6  # of the time that is left, at most, for each of the attack's two turns
@@ -67,8 +67,8 @@ def check_property(
     """Whether some point of one of the property's boxes meets that box's output conditions.
 
     The outputs are those of the model's file, also where its final squashing was dropped. With no
-    `timeout` the attack is made in full, the later stages get `SEARCH_SECONDS`, and the result is
-    never "timeout". The NumPy backend stops after the attack.
+    `timeout` the attack is made in full, the later stages get the bound's default time, and the
+    result is never "timeout". The NumPy backend stops after the attack.
     """
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     network = _network_for(spec, net)
@@ -85,7 +85,7 @@ def check_property(
     if not goes_on:
         result = "timeout" if time.monotonic() > deadline else "unknown"
         return Answer(result, margin, "ibp" if effort is None else "attack")
-    deadline = time.monotonic() + SEARCH_SECONDS if timeout is None else deadline
+    deadline = Reach.asked(bound, None).deadline() if timeout is None else deadline
     result, stage = "unsat", "crown"
     for goal in goals:
         verifier, box = Verifier(network, goal.prover.claim, backend), (goal.lower, goal.upper)

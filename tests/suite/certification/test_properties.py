@@ -28,7 +28,7 @@ def answer(lower, upper, condition, backend="numpy", net=NET):
         "(declare-const X_0 Real) (declare-const Y_0 Real) (declare-const Y_1 Real)"
         f"(assert (>= X_0 {lower})) (assert (<= X_0 {upper})) (assert {condition})"
     )
-    return check_property(net, spec, get_backend(backend), Effort(restarts=2, steps=5))
+    return check_property(net, spec, get_backend(backend), Effort(restarts=2, steps=5), bound="ibp")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

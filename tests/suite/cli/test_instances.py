@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from ibpbench.backends.layers import Dense, ReLU
 from ibpbench.backends.networks import Network
 from ibpbench.errors import InputError
 from ibpbench.suite.certification import competition
+from ibpbench.suite.certification.verifier import Outcome, Verifier
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.formats import packed
 from ibpbench.suite.formats.instance_list import Instance, read_instances
@@ -83,10 +83,6 @@ def watch(monkeypatch):
     return watch
 
 
-def too_slow(answer, count):
-    return replace(answer, result="timeout", stage="branching", inputs=(), outputs=())
-
-
 def test_a_property_goes_past_ibp_and_names_its_stage(run):
     printed = run(ONE)
     assert printed.out == "unsat\n"
@@ -97,14 +93,15 @@ def test_a_property_goes_past_ibp_and_names_its_stage(run):
         assert advice in printed.err
 
 
-def test_timeout_is_the_answer_only_where_a_limit_was_set(run, watch):
-    watch(too_slow)
+def test_timeout_is_the_answer_only_where_a_limit_was_set(run, monkeypatch):
+    monkeypatch.setattr(Verifier, "decide", lambda *_, **__: Outcome("timeout", "branching"))
     printed = run(ONE)
     assert printed.out == "unknown\n"
     assert "limit of 30 s" in printed.err
     assert run(f"{ONE} --timeout 30").out == "timeout\n"
+    write_list("net.onnx,crown.vnnlib,700.5", "net.onnx,crown.vnnlib")
     run(LIST)
-    assert table("result", "limit") == ["timeout 600.0", "timeout 700.5", "unknown 30.0"]
+    assert table("result", "limit") == ["timeout 700.5", "unknown 30.0"]
 
 
 def test_a_list_gives_a_table_and_witnesses(run):
@@ -125,7 +122,8 @@ def test_timeout_overrides_the_lines_own_limits(run, watch):
     times = watch()
     run(LIST)
     run(f"{LIST} --timeout 500")
-    for left, limit in zip(times, [600, 700.5, 30, 500, 500, 500], strict=True):
+    assert times.pop(2) is None
+    for left, limit in zip(times, [600, 700.5, 500, 500, 500], strict=True):
         assert limit - 20 < left <= limit
 
 
