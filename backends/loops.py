@@ -27,4 +27,5 @@ class PythonLoop:
         for index, scalars in enumerate(settings.tolist()):
             batch = self.examples if rows is None else self.take(self.examples, rows[index])
             state = self.step(state, self.fixed, batch, Settings(*scalars))
-        return state
+        # Kept norms may differ from new ones in the last bit, and a resumed run starts without any.
+        return state._replace(norms=[])

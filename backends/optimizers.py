@@ -20,6 +20,9 @@ class State(NamedTuple):
     moments: list[list[Array]]
     steps_taken: Array
     statistics: list[Array]  # of batch norms, which an optimiser leaves alone
+    norms: list[
+        Array
+    ]  # what a step of `two_layer` hands to the next; empty between calls of a loop
 
 
 def arrays_in(nest: Any) -> list[Array]:
@@ -78,7 +81,7 @@ class Optimizer:
             rule = _momentum(lr, self.momentum) if self.momentum else lambda w, g: (w - lr * g,)
         updated = map(rule, state.params, grads, *state.moments)
         params, *moments = map(list, zip(*updated, strict=True))
-        return State(params, moments, count, state.statistics)
+        return state._replace(params=params, moments=moments, steps_taken=count)
 
 
 def _momentum(lr: Any, momentum: float) -> _Rule:

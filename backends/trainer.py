@@ -63,7 +63,7 @@ class Trainer:
             params = self._model.params
             moments = [[0 * array for array in params] for _ in range(optimizer.moment_count)]
             steps_taken = self._runtime.put(np.zeros(()))
-            self._state = State(params, moments, steps_taken, self._model.statistics)
+            self._state = State(params, moments, steps_taken, self._model.statistics, [])
 
     def compile(self, steps: Steps) -> None:
         """Do any compilation that `steps` need, so that `advance` can be timed alone."""

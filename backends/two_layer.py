@@ -9,12 +9,16 @@ With s = y aᵀ, z = X Wᵀ - ε s ∘ |w|₁, gates A = [z > 0] and p = sigmoid
 
 So a step is two sweeps over the tiles with one matrix product each: the first sums u and keeps the
 gates, and the second finds the drift (b, μ) and moves the tile. Only gates outlive their tile.
+
+A neuron whose gates are shut on a whole batch has b_r = 0 and μ_r = 0. On the CPU a step leaves it
+out of the second sweep, and hands its norm |w_r|₁ on to the next step.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from itertools import zip_longest
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +27,7 @@ from ibpbench.backends.gram import GramKernels, two_layer_gram
 from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.layers import Array
 from ibpbench.backends.memory import blocks
+from ibpbench.backends.moved import SEARCHED_NEURONS, SKIPPING_WIDTH, Moved, moved_neurons
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.optimizers import State
 from ibpbench.backends.seam import Examples, Runtime, Settings, Step, StepKind
@@ -31,6 +36,15 @@ Tile: TypeAlias = tuple[Array, ...]  # the weights of some neurons, laid out as 
 Drift: TypeAlias = tuple[Array, ...]  # b, then μ unless ε = 0
 
 TILE_MULTIPLE = 64  # whole vector registers
+
+
+class Swept(NamedTuple):
+    """A tile, and what a step knows of it after the first sweep."""
+
+    tile: Tile
+    a: Array
+    norms: Array
+    gates: Array
 
 
 class TileKernels(GramKernels, Protocol):
@@ -56,8 +70,13 @@ class TileKernels(GramKernels, Protocol):
     ) -> Array:
         """(radii, n): `sums` with this tile added, at every radius from one product."""
 
-    def forward(self, tile: Tile, a: Array, batch: Any, eps: Any, sums: Array) -> tuple[Array, Any]:
-        """`sums` (n,) with this tile added, and its gates."""
+    def norms(self, tile: Tile) -> Array:
+        """|w_r|₁ for each neuron."""
+
+    def forward(
+        self, tile: Tile, a: Array, batch: Any, eps: Any, sums: Array, norms: Array = None
+    ) -> tuple[Array, Any]:
+        """`sums` (n,) with this tile added, and its gates. It finds the `norms` if not given."""
 
     def loss(self, batch: Any, sums: Array, scale: float) -> Array:
         """Σ_i log(1 + exp(-u_i)), where u = scale · y ∘ sums."""
@@ -76,6 +95,11 @@ class TileKernels(GramKernels, Protocol):
 
     def descend(self, tile: Tile, a: Array, gates: Any, pull: Any, proximal: bool) -> Tile:
         """`drift`, then `move`, as one computation."""
+
+    def descend_moved(
+        self, swept: Sequence[Swept], moved: Moved, pull: Any, proximal: bool
+    ) -> list[tuple[Tile, Array]]:
+        """`descend` on the CPU for only the `moved` neurons: each tile and its norms, in place."""
 
     def bound_sums(self, tile: Tile, a: Array, centre: Array, radius: Array) -> Array:
         """(2, n): this tile's share of √m times the lower and upper bounds on f."""
@@ -160,7 +184,10 @@ class TwoLayerModel:
         return two_layer_gram(self._kernels, self._runtime, groups, width, examples, eps, spans)
 
     def step(self, kind: StepKind) -> Step:
-        return _Step(self._sweeps if kind.plain else self._fast_sweeps, kind)
+        sweeps = self._sweeps if kind.plain else self._fast_sweeps
+        # The search reads the gates, for which a GPU must not wait. At ε = 0 nearly all move.
+        may_search = self._runtime.device == "cpu" and kind.plain
+        return _Step(sweeps, kind, may_search and kind.robust and self._shape[0] >= SKIPPING_WIDTH)
 
     def _neurons(self) -> list[tuple[Tile, Array]]:
         return list(zip(self._sweeps.tiles(self.params), self.fixed, strict=True))
@@ -226,11 +253,14 @@ class _Step:
 
     sweeps: _Sweeps
     kind: StepKind
+    skips: bool  # the neurons that a batch does not move
 
     def __call__(self, state: State, signs: Any, examples: Examples, settings: Settings) -> State:
         sweeps, optimizer, count = self.sweeps, self.kind.optimizer, len(examples.y)
         tiles, eps = sweeps.tiles(state.params), settings.eps if self.kind.robust else None
         if optimizer.is_local and not self.kind.mixed and count <= sweeps.block_size:
+            if self.skips:
+                return self._skipping(state, signs, examples, eps, settings.lr / count)
             moved = self._descended(tiles, signs, examples, eps, settings.lr / count)
             return state._replace(params=[part for tile in moved for part in tile])
 
@@ -259,6 +289,41 @@ class _Step:
                 tiles[index], signs[index], gates.pop(), pull, proximal
             )
         return tiles
+
+    def _skipping(
+        self, state: State, signs: list[Array], examples: Examples, eps: Any, rate: Any
+    ) -> State:
+        """The same step, which does no more for a neuron than find that its gates are shut."""
+        kernels = self.sweeps.kernels
+        tiles, batch = self.sweeps.tiles(state.params), kernels.batch(examples)
+        sums, swept = None, []
+        for tile, a, kept in zip_longest(tiles, signs, state.norms):
+            norms = kernels.norms(tile) if kept is None else kept
+            sums, gates = kernels.forward(tile, a, batch, eps, sums, norms)
+            swept.append(Swept(tile, a, norms, gates))
+        pull = kernels.pull(batch, sums, self.sweeps.scale, eps, rate)
+        done: list[tuple[Tile, Array]] = []
+        for span in reversed(blocks(len(tiles), max(1, SEARCHED_NEURONS // len(signs[0])))):
+            done[:0] = self._second_sweep(swept[span], pull, is_idle=rate == 0)
+        params = [part for tile, _ in done for part in tile]
+        return state._replace(params=params, norms=[norms for _, norms in done])
+
+    def _second_sweep(
+        self, swept: list[Swept], pull: Any, *, is_idle: bool
+    ) -> list[tuple[Tile, Array | None]]:
+        """Some tiles after the step, each with its norms unless they must be found anew."""
+        kernels, proximal = self.sweeps.kernels, self.kind.optimizer.name == "proximal"
+
+        def whole(each: Swept) -> Tile:
+            return kernels.descend(each.tile, each.a, each.gates, pull, proximal)
+
+        if is_idle:  # a step at rate 0 is how a loop is compiled, so it goes both ways
+            swept = [each._replace(tile=whole(each)) for each in swept]
+            return kernels.descend_moved(swept, np.arange(0), pull, proximal)
+        moved = moved_neurons([np.asarray(each.gates) for each in swept])
+        if moved is None:
+            return [(whole(each), None) for each in reversed(swept)][::-1]
+        return kernels.descend_moved(swept, moved, pull, proximal)
 
 
 def _added(first: Drift, second: Drift) -> Drift:

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import NDArray
 
 from ibpbench.backends.gram import Neurons
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores, product
+from ibpbench.backends.moved import Moved, by_tile
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.seam import Examples, Runtime
-from ibpbench.backends.two_layer import Drift, Tile, TwoLayerModel, tile_size
+from ibpbench.backends.two_layer import Drift, Swept, Tile, TwoLayerModel, tile_size
 
 _FEATURE_MULTIPLE = 16  # whole vector registers, and fewer shapes to compile for
+
+_GROUP = 64  # moved neurons are taken so many at a time, so that one compilation serves any number
 
 _kernel = partial(jax.jit, static_argnames="self")
 _in_place = partial(jax.jit, static_argnames=("self", "proximal"), donate_argnames="tile")
@@ -75,12 +78,22 @@ class Kernels:
         return total if sums is None else sums + total
 
     @_kernel
+    def norms(self, tile: Tile) -> Array:
+        return _norms(tile)
+
+    @_kernel
     def forward(
-        self, tile: Tile, a: Array, batch: Examples, eps: Any, sums: Array | None
+        self,
+        tile: Tile,
+        a: Array,
+        batch: Examples,
+        eps: Any,
+        sums: Array | None,
+        norms: Array | None = None,
     ) -> tuple[Array, Array]:
         z = tile[0] @ batch.x
         if eps is not None:
-            z -= jnp.outer(eps * a * _norms(tile), batch.y)
+            z -= jnp.outer(eps * a * (_norms(tile) if norms is None else norms), batch.y)
         total = _column_sums(z, a)
         return total if sums is None else sums + total, z > 0
 
@@ -122,6 +135,43 @@ class Kernels:
     @_in_place
     def descend(self, tile: Tile, a: Array, gates: Array, pull: Pull, proximal: bool) -> Tile:
         return self.move(tile, self.drift(a, gates, pull), proximal)
+
+    def descend_moved(
+        self, swept: Sequence[Swept], moved: Moved, pull: Pull, proximal: bool
+    ) -> list[tuple[Tile, Array]]:
+        done, size = [], len(swept[0].a)
+        for (tile, a, norms, gates), span in zip(
+            swept, by_tile(moved, len(swept), size), strict=True
+        ):
+            count = span.stop - span.start
+            rows = np.full((size // _GROUP + 1, _GROUP), size, np.int32)  # past the end: dropped
+            rows.flat[:count] = moved[span] % size
+            groups = -(-count // _GROUP)
+            done.append(self._descend_rows(tile, norms, a, gates, pull, rows, groups, proximal))
+        return done
+
+    @partial(_in_place, donate_argnames=("tile", "norms"))
+    def _descend_rows(
+        self,
+        tile: Tile,
+        norms: Array,
+        a: Array,
+        gates: Array,
+        pull: Pull,
+        rows: Array,
+        groups: int,
+        proximal: bool,
+    ) -> tuple[Tile, Array]:
+        """`descend` for the neurons in the first `groups` rows of `rows`, with their norms."""
+
+        def descend_group(index: Array, old: tuple[Tile, Array]) -> tuple[Tile, Array]:
+            taken = jax.tree.map(lambda v: v.take(rows[index], 0, mode="clip"), (old[0], a, gates))
+            new = self.descend(*taken, pull, proximal)
+            return jax.tree.map(
+                lambda v, part: v.at[rows[index]].set(part, mode="drop"), old, (new, _norms(new))
+            )
+
+        return lax.fori_loop(0, groups, descend_group, (tile, norms))
 
     @_kernel
     def bound_sums(self, tile: Tile, a: Array, centre: Array, radius: Array) -> Array:

@@ -1,6 +1,7 @@
 """Matrix products by the quickest public route for each device and kind of data."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -33,6 +34,10 @@ class DenseMatrix:
         """(1, rows, columns)."""
         return (self.matrix @ panels[0])[None]
 
+    @property
+    def for_one_panel(self) -> Self:
+        return self
+
 
 @dataclass(frozen=True)
 class SparseMatrix:
@@ -46,6 +51,7 @@ class SparseMatrix:
     indices: Tensor
     offsets: Tensor
     values: Tensor
+    count: int
 
     @classmethod
     def of(cls, matrix: Tensor, count: int) -> Self:
@@ -57,7 +63,18 @@ class SparseMatrix:
         panel = np.arange(count, dtype=np.int32)[:, None]
         indices, offsets = flat % k + panel * k, starts + panel * len(flat)
         values = np.tile(dense.take(flat), count)
-        return cls(*(torch.from_numpy(array.ravel()) for array in (indices, offsets, values)))
+        return cls(
+            torch.from_numpy(indices.ravel()),
+            torch.from_numpy(offsets.ravel()),
+            torch.from_numpy(values),
+            count,
+        )
+
+    @cached_property
+    def for_one_panel(self) -> "SparseMatrix":
+        """The same matrix, ready for a single panel."""
+        entries, rows = len(self.values) // self.count, len(self.offsets) // self.count
+        return SparseMatrix(self.indices[:entries], self.offsets[:rows], self.values[:entries], 1)
 
     def times(self, panels: Tensor) -> Tensor:
         """(count, rows, columns)."""

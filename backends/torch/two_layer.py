@@ -17,10 +17,12 @@ from torch.nn import functional
 
 from ibpbench.backends.gram import Neurons
 from ibpbench.backends.inputs import Clip
+from ibpbench.backends.moved import Moved
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.seam import Examples, Runtime
+from ibpbench.backends.torch.columns import Columns
 from ibpbench.backends.torch.products import DenseMatrix, SparseMatrix, product
-from ibpbench.backends.two_layer import TILE_MULTIPLE, Drift, Tile, TwoLayerModel, tile_size
+from ibpbench.backends.two_layer import TILE_MULTIPLE, Drift, Swept, Tile, TwoLayerModel, tile_size
 
 # Sparse products pay below this share of nonzero values, and from this width, which must repay
 # the search for them.
@@ -88,11 +90,20 @@ class Kernels:
             total += _row_sums(z.relu_(), a)
         return sums
 
+    def norms(self, tile: Tile) -> Tensor:
+        return _norms(*tile)
+
     def forward(
-        self, tile: Tile, a: Tensor, batch: Batch, eps: Any, sums: Tensor | None
+        self,
+        tile: Tile,
+        a: Tensor,
+        batch: Batch,
+        eps: Any,
+        sums: Tensor | None,
+        norms: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (w,), a = tile, _by_panel(a, tile[0])
-        z = _pre_activations(w, a, batch, eps)
+        z = _pre_activations(w, a, batch, eps, norms)
         gates = z.relu_().bool()
         total = _row_sums(z, a)
         return total if sums is None else sums.add_(total), gates
@@ -140,6 +151,18 @@ class Kernels:
             w.addcmul_(b, _by_panel(a, w))
         return tile
 
+    def descend_moved(
+        self, swept: Sequence[Swept], moved: Moved, pull: Pull, proximal: bool
+    ) -> list[tuple[Tile, Tensor]]:
+        tiles, signs, norms, gates = zip(*swept, strict=True)
+        if len(moved):
+            columns, neurons = Columns([w for (w,) in tiles], moved), torch.from_numpy(moved)
+            w, pull = columns.weights(), pull._replace(matrix=pull.matrix.for_one_panel)
+            self.descend((w,), torch.cat(signs).take(neurons), columns.of(gates), pull, proximal)
+            columns.write(w)
+            norms = torch.stack(norms).put_(neurons, _norms(w)).unbind()
+        return list(zip(tiles, norms, strict=True))
+
     def bound_sums(self, tile: Tile, a: Tensor, centre: Tensor, radius: Tensor) -> Tensor:
         w = tile[0][0]
         middle, spread = centre @ w, (radius @ w.abs()).mul_(a)
@@ -179,11 +202,13 @@ def _norms(w: Tensor) -> Tensor:
     return torch.linalg.vector_norm(w, 1, dim=1, keepdim=True)
 
 
-def _pre_activations(w: Tensor, a: Tensor, batch: Batch, eps: Any) -> Tensor:
+def _pre_activations(
+    w: Tensor, a: Tensor, batch: Batch, eps: Any, norms: Tensor | None = None
+) -> Tensor:
     """z (panels, n, columns). The norms come first: their plain pass fetches `w` into the cache."""
     if eps is None:
         return batch.matrix.times(w)
-    shifts = _norms(w).mul_(a).mul_(eps)
+    shifts = ((_norms(w) if norms is None else norms) * a).mul_(eps)
     return batch.matrix.times(w).addcmul_(batch.y[:, None], shifts, value=-1)
 
 
@@ -191,7 +216,7 @@ def _row_sums(activations: Tensor, a: Tensor) -> Tensor:
     """(n,): Σ_r a_r activations_ir, which may overwrite `activations`."""
     if len(a) == 1:
         return activations[0] @ a[0, 0]
-    return activations.mul_(a).sum(2).sum(0)
+    return activations.mul_(a).sum((0, 2))
 
 
 def _unsigned_drift(gates: Tensor, pull: Pull, dtype: torch.dtype) -> Drift:

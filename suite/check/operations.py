@@ -46,6 +46,7 @@ def operations() -> Iterator[Operation]:
     """Every comparison. Together they reach every kernel that a backend can choose."""
     for problem in problems.mnist(), problems.dense():
         yield from _two_layer_operations(problem)
+    yield from _skipping_operations(problems.shut_gates())
     full = _repeated(problems.dense(), _FULL_BATCH)
     yield Operation(f"step on {_FULL_BATCH:,} examples", full.name, partial(_change, full, _SGD))
     yield from _general_operations(problems.every_layer())
@@ -74,9 +75,20 @@ def _two_layer_operations(problem: Problem) -> Iterator[Operation]:
     }
     for name, compute in single.items():
         yield Operation(name, problem.name, compute)
+    yield from _two_layer_trajectories(problem)
+
+
+def _skipping_operations(problem: Problem) -> Iterator[Operation]:
+    for name, optimizer in ("IBP step", _SGD), ("flow step", _PROXIMAL):
+        yield Operation(name, problem.name, partial(_change, problem.first(100), optimizer))
+    yield from _two_layer_trajectories(problem)
+
+
+def _two_layer_trajectories(problem: Problem) -> Iterator[Operation]:
     sgd = partial(_trajectory, problem, _SGD, lr=10, count=100, batch_size=64)
     yield Operation("100 SGD steps", problem.name, sgd, "trajectory")
-    yield Operation("an epoch in one call", problem.name, partial(_epoch, many), "trajectory")
+    epoch = partial(_epoch, problem.first(700))
+    yield Operation("an epoch in one call", problem.name, epoch, "trajectory")
 
 
 def _general_operations(problem: Problem) -> Iterator[Operation]:

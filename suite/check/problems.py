@@ -52,6 +52,16 @@ def dense() -> Problem:
 
 
 @functools.cache
+def shut_gates() -> Problem:
+    """Most neurons lean against the images, as after training, so that a batch moves few."""
+    p = mnist().first(800)
+    net = _two_layer(600, 784)
+    leaning = np.random.default_rng(4).uniform(0, 2, (net.width, 1)) * (net.w != 0)
+    shut = TwoLayerNet(net.w - leaning, net.a)
+    return _off_the_kinks(Problem("shut gates", shut, p.x, p.y, p.eps, p.clip))
+
+
+@functools.cache
 def every_layer() -> Problem:
     """A small network with a layer of every kind, and a frozen one."""
     norm = {"type": "batchnorm", "weight": [1, -1, 2], "mean": [0.1, 0, -0.2], "variance": 0.7}

@@ -22,7 +22,7 @@ def test_twenty_steps(optimizer):
     else:
         rule = torch.optim.SGD(theirs, lr=0.1, momentum=optimizer.momentum)
     moments = [[0 * array for array in params] for _ in range(optimizer.moment_count)]
-    state = State(params, moments, np.zeros(()), [])
+    state = State(params, moments, np.zeros(()), [], [])
 
     for _ in range(20):
         grads = [rng.normal(size=array.shape) * [1e-8, 1.0][array.ndim - 1] * 2 for array in params]

@@ -144,7 +144,7 @@ def step_and_arguments(backend, net, x, y, optimizer):
     x = Inputs(x.reshape(len(x), -1))
     model = backend.loader.for_gradients(net, None, x)
     moments = [[0 * array for array in model.params] for _ in range(optimizer.moment_count)]
-    state = State(model.params, moments, backend.runtime.put(np.zeros(())), model.statistics)
+    state = State(model.params, moments, backend.runtime.put(np.zeros(())), model.statistics, [])
     examples = model.examples(x, (y < 0).astype(int) if net.outputs == 1 else y)
     return (
         model.step(StepKind(optimizer, True, optimizer.name == "adam")),
