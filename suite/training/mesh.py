@@ -54,8 +54,8 @@ class Mesh:
     ) -> float:
         """Where the leg from `time` ends. Equal legs would land on the end of the `interval`.
 
-        `fall` is |d log L / dt|. Rounding to a whole number of legs gives every backend the same
-        mesh, though their figures differ in the last digits.
+        `fall` is |d log L / dt|. Rounding to a whole number of legs nearly always gives the
+        backends one mesh, though their figures differ in the last digits.
         """
         start, end = interval
         left = end - time
