@@ -29,7 +29,7 @@ class Framework:
         no_gpu_remedy: what to tell a user who asks for a GPU when there is none.
         two_layer: loads the two-layer network with its closed forms, for this range of clipping,
             these examples or any, and tiles of about so many neurons.
-        clips_two_layer: whether those closed forms hold for clipped boxes too.
+        clips_two_layer: whether it has closed forms for clipped boxes too, on the CPU.
         layer_kernels: the kernels that bound a general network.
         ops: its operations, if it has automatic differentiation.
     """
@@ -56,7 +56,8 @@ class Loader:
 
     def has_closed_forms(self, net: Net, clip: Clip) -> TypeGuard[TwoLayerNet]:
         """Whether `net` has kernels of its own for IBP on boxes that are cut to `clip`."""
-        return isinstance(net, TwoLayerNet) and (clip is None or self.framework.clips_two_layer)
+        clips = self.framework.clips_two_layer and self.runtime.device == "cpu"
+        return isinstance(net, TwoLayerNet) and (clip is None or clips)
 
     def for_bounds(
         self, net: Net, clip: Clip = None, x: Inputs | None = None, bound: AnyBound = "ibp"
@@ -75,7 +76,8 @@ class Loader:
         use = "Gram matrices" if gram else "gradients and training"
         if not net.parameters:
             raise InputError(f"every layer of the network is frozen, which rules out {use}")
-        if plain_ibp and self.has_closed_forms(net, clip):
+        needs_jacobian = gram and clip is not None and self.framework.ops is not None
+        if plain_ibp and self.has_closed_forms(net, clip) and not needs_jacobian:
             return self._two_layer(net, clip, x, gram=gram)
         kind = "a general network" if plain_ibp else "other objectives, penalties or augmentation"
         return self.differentiable(net, f"{use} for {kind}", clip)

@@ -4,14 +4,14 @@ from functools import partial
 
 from ibpbench.backends.kernels import Kernels
 from ibpbench.backends.loader import Framework
-from ibpbench.backends.torch import ops, runtime, two_layer
+from ibpbench.backends.torch import clipped, ops, runtime
 
 FRAMEWORK = Framework(
     runtime=runtime.Runtime,
     gpu_count=runtime.gpu_count,
     no_gpu_remedy=runtime.NO_GPU_REMEDY,
-    two_layer=two_layer.load,
-    clips_two_layer=False,
+    two_layer=clipped.load,
+    clips_two_layer=True,
     layer_kernels=partial(Kernels, ops),
     ops=ops,
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import torch
@@ -87,3 +87,23 @@ class SparseMatrix:
             per_sample_weights=self.values,
         )
         return sums.view(count, -1, columns)
+
+
+@dataclass(frozen=True)
+class ShiftedMatrix:
+    """The matrix `rest` (rows, k), with `shift` (k,) added to each of its rows."""
+
+    rest: DenseMatrix | SparseMatrix
+    shift: Tensor
+
+    def times(self, panels: Tensor) -> Tensor:
+        """(count, rows, columns)."""
+        shifts = torch.bmm(self.shift.expand(len(panels), 1, -1), panels)
+        return self.rest.times(panels).add_(shifts)
+
+    @property
+    def for_one_panel(self) -> "ShiftedMatrix":
+        return ShiftedMatrix(self.rest.for_one_panel, self.shift)
+
+
+Matrix: TypeAlias = DenseMatrix | SparseMatrix | ShiftedMatrix

@@ -5,7 +5,7 @@ more than one panel.
 """
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from ibpbench.backends.moved import Moved
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.seam import Examples, Runtime
 from ibpbench.backends.torch.columns import Columns
-from ibpbench.backends.torch.products import DenseMatrix, SparseMatrix, product
+from ibpbench.backends.torch.products import DenseMatrix, Matrix, SparseMatrix, product
 from ibpbench.backends.two_layer import TILE_MULTIPLE, Drift, Swept, Tile, TwoLayerModel, tile_size
 
 # Sparse products pay below this share of nonzero values, and from this width, which must repay
@@ -31,16 +31,22 @@ SPARSE_WIDTH = 256
 
 
 def load(
-    runtime: Runtime, net: TwoLayerNet, clip: Clip, x: NDArray[Any] | None, neurons: int
+    runtime: Runtime,
+    net: TwoLayerNet,
+    clip: Clip,
+    x: NDArray[Any] | None,
+    neurons: int,
+    kind: Callable[..., "Kernels"] | None = None,
 ) -> TwoLayerModel:
     """The `Model` of `net`, in tiles of about `neurons`, fitted to the device and to `x`."""
     size = tile_size(net.width, neurons)
-    kernels, custom = Kernels(), None
+    kind = kind or Kernels
+    kernels, custom = kind(), None
     if x is not None and runtime.dtype == np.float32:
         if runtime.device != "cpu":
-            custom = Kernels(fused=_has_triton(runtime.device))
+            custom = kind(fused=_has_triton(runtime.device))
         elif net.width >= SPARSE_WIDTH and np.count_nonzero(x) < SPARSE_DENSITY * x.size:
-            kernels = Kernels(sparse_panels=max(1, size // TILE_MULTIPLE))
+            kernels = kind(sparse_panels=max(1, size // TILE_MULTIPLE))
     return TwoLayerModel(kernels, runtime, net, size, custom=custom)
 
 
@@ -53,11 +59,16 @@ class Batch(NamedTuple):
     x: Tensor
     y: Tensor
     matrix: DenseMatrix | SparseMatrix
+    boxes: dict[float, list[Matrix]]  # clipped ones by ε, made for one tile and kept for the rest
 
 
 class Pull(NamedTuple):
-    matrix: DenseMatrix | SparseMatrix  # (d, n): b = a ∘ (matrix A)
-    shrink: Tensor | None  # (n,): μ = shrink A
+    matrix: Matrix  # (d, n): b = a ∘ (matrix A)
+    shrink: Tensor | Matrix | None  # (n,), or (d, n) for clipped boxes: μ = shrink A
+
+    def for_one_panel(self) -> "Pull":
+        shrink = self.shrink.for_one_panel if isinstance(self.shrink, Matrix) else self.shrink
+        return Pull(self.matrix.for_one_panel, shrink)
 
 
 @dataclass(frozen=True)
@@ -76,7 +87,7 @@ class Kernels:
         return w.transpose(0, 2, 1).reshape(-1, w.shape[1])
 
     def batch(self, examples: Examples) -> Batch:
-        return Batch(examples.x, examples.y, self._matrix(examples.x))
+        return Batch(examples.x, examples.y, self._matrix(examples.x), {})
 
     def margin_sums(
         self, tile: Tile, a: Tensor, batch: Batch, radii: Sequence[float], sums: Tensor | None
@@ -103,7 +114,7 @@ class Kernels:
         norms: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (w,), a = tile, _by_panel(a, tile[0])
-        z = _pre_activations(w, a, batch, eps, norms)
+        z = self._pre_activations(w, a, batch, eps, norms)
         gates = z.relu_().bool()
         total = _row_sums(z, a)
         return total if sums is None else sums.add_(total), gates
@@ -112,10 +123,7 @@ class Kernels:
         return -functional.logsigmoid(scale * batch.y * sums).sum()
 
     def pull(self, batch: Batch, sums: Tensor, scale: float, eps: Any, rate: Any) -> Pull:
-        weights = (batch.y * sums).mul_(-scale).sigmoid_().mul_(scale * rate)
-        # Arithmetic on subnormal numbers is slow, and these are far too small to move a weight.
-        if weights.is_cpu:
-            weights.masked_fill_(weights < torch.finfo(weights.dtype).tiny ** 0.75, 0)
+        weights = self._example_weights(batch, sums, scale, rate)
         weighted = batch.x * (weights * batch.y)[:, None]
         return Pull(self._matrix(weighted.T), None if eps is None else weights * eps)
 
@@ -138,7 +146,11 @@ class Kernels:
 
     def descend(self, tile: Tile, a: Tensor, gates: Tensor, pull: Pull, proximal: bool) -> Tile:
         (w,) = tile
-        if self.fused and isinstance(pull.matrix, DenseMatrix):
+        if (
+            self.fused
+            and isinstance(pull.matrix, DenseMatrix)
+            and not isinstance(pull.shrink, Matrix)
+        ):
             from ibpbench.backends.torch.fused import descend  # imports Triton
 
             descend(w[0], a, gates[0], pull.matrix.matrix.T, pull.shrink, proximal)
@@ -157,7 +169,7 @@ class Kernels:
         tiles, signs, norms, gates = zip(*swept, strict=True)
         if len(moved):
             columns, neurons = Columns([w for (w,) in tiles], moved), torch.from_numpy(moved)
-            w, pull = columns.weights(), pull._replace(matrix=pull.matrix.for_one_panel)
+            w, pull = columns.weights(), pull.for_one_panel()
             self.descend((w,), torch.cat(signs).take(neurons), columns.of(gates), pull, proximal)
             columns.write(w)
             norms = torch.stack(norms).put_(neurons, _norms(w)).unbind()
@@ -173,7 +185,7 @@ class Kernels:
         shape = (1 if eps is None else 2, len(batch.y), len(neurons), panels, columns)
         factors = batch.x.new_empty(shape)
         for ((w,), a), slots in zip(neurons, factors.permute(2, 0, 3, 1, 4), strict=True):
-            gates = _pre_activations(w, _by_panel(a, w), batch, eps).gt_(0)
+            gates = self._pre_activations(w, _by_panel(a, w), batch, eps).gt_(0)
             slots[0] = gates
             if eps is not None:
                 signs = w.sign()
@@ -184,6 +196,23 @@ class Kernels:
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return product(left, right)
+
+    def _pre_activations(
+        self, w: Tensor, a: Tensor, batch: Batch, eps: Any, norms: Tensor | None = None
+    ) -> Tensor:
+        """z (panels, n, columns). The norms come first: their pass fetches `w` into the cache."""
+        if eps is None:
+            return batch.matrix.times(w)
+        shifts = ((_norms(w) if norms is None else norms) * a).mul_(eps)
+        return batch.matrix.times(w).addcmul_(batch.y[:, None], shifts, value=-1)
+
+    def _example_weights(self, batch: Batch, sums: Tensor, scale: float, rate: Any) -> Tensor:
+        """(n,): rate m^-1/2 p."""
+        weights = (batch.y * sums).mul_(-scale).sigmoid_().mul_(scale * rate)
+        # Arithmetic on subnormal numbers is slow, and these are far too small to move a weight.
+        if weights.is_cpu:
+            weights.masked_fill_(weights < torch.finfo(weights.dtype).tiny ** 0.75, 0)
+        return weights
 
     def _matrix(self, matrix: Tensor) -> DenseMatrix | SparseMatrix:
         if self.sparse_panels:
@@ -202,16 +231,6 @@ def _norms(w: Tensor) -> Tensor:
     return torch.linalg.vector_norm(w, 1, dim=1, keepdim=True)
 
 
-def _pre_activations(
-    w: Tensor, a: Tensor, batch: Batch, eps: Any, norms: Tensor | None = None
-) -> Tensor:
-    """z (panels, n, columns). The norms come first: their plain pass fetches `w` into the cache."""
-    if eps is None:
-        return batch.matrix.times(w)
-    shifts = ((_norms(w) if norms is None else norms) * a).mul_(eps)
-    return batch.matrix.times(w).addcmul_(batch.y[:, None], shifts, value=-1)
-
-
 def _row_sums(activations: Tensor, a: Tensor) -> Tensor:
     """(n,): Σ_r a_r activations_ir, which may overwrite `activations`."""
     if len(a) == 1:
@@ -225,4 +244,6 @@ def _unsigned_drift(gates: Tensor, pull: Pull, dtype: torch.dtype) -> Drift:
     b = pull.matrix.times(ones)
     if pull.shrink is None:
         return (b,)
+    if isinstance(pull.shrink, Matrix):
+        return b, pull.shrink.times(ones)
     return b, ones.mul_(pull.shrink[:, None]).sum(1, keepdim=True)

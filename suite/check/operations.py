@@ -69,6 +69,7 @@ def _two_layer_operations(problem: Problem) -> Iterator[Operation]:
         "Gram matrix": partial(_gram, few, None),
         "standard step": partial(_change, batch, _SGD, eps=0.0),
         "IBP step": partial(_change, batch, _SGD),
+        "IBP step, clipped": partial(_change, batch, _SGD, clip=problem.clip),
         "full-batch step": partial(_change, many, _SGD),
         "flow step": partial(_change, batch, _PROXIMAL),
         "step with κ, clipped norm": partial(_change, batch, Optimizer(grad_clip=0.1), kappa=0.3),
@@ -79,8 +80,11 @@ def _two_layer_operations(problem: Problem) -> Iterator[Operation]:
 
 
 def _skipping_operations(problem: Problem) -> Iterator[Operation]:
+    batch = problem.first(100)
     for name, optimizer in ("IBP step", _SGD), ("flow step", _PROXIMAL):
-        yield Operation(name, problem.name, partial(_change, problem.first(100), optimizer))
+        yield Operation(name, problem.name, partial(_change, batch, optimizer))
+    clipped = partial(_change, batch, _SGD, clip=problem.clip)
+    yield Operation("IBP step, clipped", problem.name, clipped)
     yield from _two_layer_trajectories(problem)
 
 
@@ -159,10 +163,15 @@ def _input_gradient(p: Problem, backend: Backend) -> NDArray[Any]:
 
 
 def _change(
-    p: Problem, optimizer: Optimizer, backend: Backend, eps: float | None = None, kappa: float = 0.0
+    p: Problem,
+    optimizer: Optimizer,
+    backend: Backend,
+    eps: float | None = None,
+    kappa: float = 0.0,
+    clip: Clip = None,
 ) -> NDArray[Any]:
     """What one step adds to the weights. It is long, so that their rounding does not hide it."""
-    trainer = Trainer(backend, p.net, p.x, p.y, optimizer)
+    trainer = Trainer(backend, p.net, p.x, p.y, optimizer, clip=clip)
     trainer.advance(Steps.constant(1, eps=p.eps if eps is None else eps, lr=1000, kappa=kappa))
     return _weights(trainer) - _flat(p.net.parameters)
 
