@@ -14,7 +14,7 @@ That is three products for a block, but two will do. With U = A + tQ and V = A -
 A Aᵀ holds whole numbers, so for a small enough t it is exactly half the second line, rounded.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, combinations_with_replacement
 from typing import Any, Protocol, TypeAlias
 
@@ -43,6 +43,9 @@ class GramKernels(Protocol):
     def product(self, left: Array, right: Array) -> Array:
         """left rightᵀ."""
 
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A `function` of arrays as one computation, if the framework can make it so."""
+
 
 def two_layer_gram(
     kernels: GramKernels,
@@ -59,21 +62,29 @@ def two_layer_gram(
     """
     parts = [examples.block(rows) for rows in spans]
     signed = [part.x * part.y[:, None] for part in parts]
+    entries = kernels.compiled(_entries)
 
     def terms(held: slice) -> Iterator[Block]:
-        first, *others = (_Factors(kernels, runtime, group, parts, eps) for group in groups[held])
+        factors = [_Factors(kernels, runtime, group, parts, eps) for group in groups[held]]
         for j, i in combinations_with_replacement(range(len(spans)), 2):
-            counts, correction = first.products(i, j)
-            for more_counts, more_correction in (other.products(i, j) for other in others):
-                counts += more_counts
-                correction += more_correction
-            counts *= kernels.product(signed[i], signed[j])
-            if eps:
-                counts -= correction
-            yield spans[i], spans[j], runtime.get(counts / width)
+            products = [group.products(i, j) for group in factors]
+            block = entries(kernels.product(signed[i], signed[j]), products, width)
+            yield spans[i], spans[j], runtime.get(block)
 
     all_terms = chain.from_iterable(map(terms, blocks(len(groups), GROUPS_AT_A_TIME)))
     return symmetric_from_blocks(len(examples.y), runtime.dtype, all_terms)
+
+
+def _entries(signed_inner: Array, products: Sequence[tuple[Array, Array]], width: int) -> Array:
+    """A block of H, from that of (y yᵀ) ∘ (X Xᵀ) and each group's `products`, overwriting them."""
+    counts, correction = products[0]
+    for more_counts, more_correction in products[1:]:
+        counts += more_counts
+        correction += more_correction
+    counts *= signed_inner
+    counts -= correction
+    counts /= width
+    return counts
 
 
 class _Factors:
@@ -88,23 +99,21 @@ class _Factors:
         eps: float,
     ) -> None:
         self._product, self._eps = kernels.product, eps
+        mixed, self._unmixed = map(kernels.compiled, (_mixed, _unmixed))
+        self._squares = kernels.compiled(_squares)
         self._factors = [kernels.gram_factors(neurons, part, eps or None) for part in parts]
         # A block on the diagonal takes two products as it is.
         self._t = self._mixing(runtime, parts) if eps and len(parts) > 1 else 0.0
         if self._t:
             for index, (gates, q) in enumerate(self._factors):
-                self._factors[index] = _mixed(gates, q, self._t)
+                self._factors[index] = mixed(gates, q, self._t)
 
     def products(self, i: int, j: int) -> tuple[Array, Array]:
         """The block (i, j) of A Aᵀ and of ε (Q Aᵀ + A Qᵀ)."""
         left, right, product = self._factors[i], self._factors[j], self._product
         if self._t:
-            plus, minus = map(product, left, right)
-            counts = plus + minus
-            counts *= 0.5
-            plus -= minus
-            plus *= self._eps / (2 * self._t)
-            return counts.round(), plus
+            counts, correction = self._unmixed(*map(product, left, right), self._eps / self._t)
+            return counts, correction
         counts = product(left[0], right[0])
         if not self._eps:
             return counts, 0
@@ -119,13 +128,18 @@ class _Factors:
         """
 
         def lengths(matrices: Iterable[Array]) -> NDArray[Any]:
-            return np.sqrt(np.concatenate([runtime.get((m * m).sum(1)) for m in matrices]))
+            return np.sqrt(np.concatenate([runtime.get(self._squares(m)) for m in matrices]))
 
         if self._factors[0][0].shape[1] > _MOST_NEURONS_TO_ROUND:
             return 0.0
         longest = float(lengths(q for _, q in self._factors).max(initial=_LEAST_LENGTH))
         shortest = float(lengths(part.x for part in parts).min())
         return 1 / (2 * longest) if self._eps * longest < shortest**2 else 0.0
+
+
+def _squares(matrix: Array) -> Array:
+    """(rows,): the sum of each row's squares."""
+    return (matrix * matrix).sum(1)
 
 
 def _mixed(gates: Array, q: Array, t: float) -> tuple[Array, Array]:
@@ -135,6 +149,15 @@ def _mixed(gates: Array, q: Array, t: float) -> tuple[Array, Array]:
     q *= -2
     q += gates
     return gates, q
+
+
+def _unmixed(plus: Array, minus: Array, eps_over_t: float) -> tuple[Array, Array]:
+    """A Aᵀ and ε (Q Aᵀ + A Qᵀ), from U Uᵀ and V Vᵀ. It may overwrite the first."""
+    counts = plus + minus
+    counts *= 0.5
+    plus -= minus
+    plus *= eps_over_t / 2
+    return counts.round(), plus
 
 
 def symmetric_from_blocks(

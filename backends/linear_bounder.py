@@ -183,7 +183,7 @@ class LinearBounder:
         if not ascent.rates or (not tuning.alphas and mix.shape[2] == 1):
             return tuning
         moments = [[0 * array for array in tuning.arrays()] for _ in range(2)]
-        state = State(tuning.arrays(), moments, ops.full((), 0.0, zero), [])
+        state = State(tuning.arrays(), moments, ops.full((), 0.0, zero), [], [])
         for rate in ascent.rates:
             state = ops.compile(ascent_step, 2, False)(ops, leaf, state, question, tuning, rate)
         return tuning.with_arrays(state.params)

@@ -20,9 +20,7 @@ class State(NamedTuple):
     moments: list[list[Array]]
     steps_taken: Array
     statistics: list[Array]  # of batch norms, which an optimiser leaves alone
-    norms: list[
-        Array
-    ]  # what a step of `two_layer` hands to the next; empty between calls of a loop
+    norms: list[Array]  # handed from one step of `two_layer` to the next, within a call of a loop
 
 
 def arrays_in(nest: Any) -> list[Array]:

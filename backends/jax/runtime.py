@@ -102,7 +102,14 @@ class Runtime:
         if not self._on_cpu:
             return gpu_tiling(dim, self._memory()[1])
         neurons = max(1, _CPU_TILE_BYTES // (max(dim, 784) * self.dtype.itemsize))
-        return Tiling(CPU_WORKSPACE, examples=512, linear_examples=32, neurons=neurons, shares=4)
+        return Tiling(
+            CPU_WORKSPACE,
+            examples=512,
+            linear_examples=32,
+            neurons=neurons,
+            gram_examples=512,
+            shares=4,
+        )
 
     def hardware(self) -> str:
         if self._on_cpu:

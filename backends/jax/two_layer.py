@@ -4,7 +4,7 @@ A tile is two arrays with a neuron in each row: the weights of the features that
 and those of the features that are zero throughout. The second kind takes no part in any product.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -193,6 +193,9 @@ class Kernels:
 
     def product(self, left: Array, right: Array) -> Array:
         return product(left, right)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(function)
 
 
 def _norms(tile: Tile) -> Array:

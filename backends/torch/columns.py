@@ -20,10 +20,8 @@ class Columns:
         panels, rows, columns = tiles[0].shape
         panel, column = np.divmod(moved, columns)
         places = torch.from_numpy(panel % panels * rows * columns + column).expand(rows, -1)
-        shape, spans = (
-            (rows, (panels - 1) * rows * columns + columns),
-            by_tile(moved, len(tiles), panels * columns),
-        )
+        shape = rows, (panels - 1) * rows * columns + columns
+        spans = by_tile(moved, len(tiles), panels * columns)
         self._parts = [
             (tile.as_strided(shape, (columns, 1)), places[:, span], span)
             for tile, span in zip(tiles, spans, strict=True)

@@ -197,6 +197,9 @@ class Kernels:
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return product(left, right)
 
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
     def _pre_activations(
         self, w: Tensor, a: Tensor, batch: Batch, eps: Any, norms: Tensor | None = None
     ) -> Tensor:
