@@ -43,7 +43,7 @@ class Swept(NamedTuple):
 
     tile: Tile
     a: Array
-    norms: Array
+    norms: Array  # or None, if the last step did not keep them
     gates: Array
 
 
@@ -296,15 +296,17 @@ class _Step:
         """The same step, which does no more for a neuron than find that its gates are shut."""
         kernels = self.sweeps.kernels
         tiles, batch = self.sweeps.tiles(state.params), kernels.batch(examples)
-        sums, swept = None, []
-        for tile, a, kept in zip_longest(tiles, signs, state.norms):
-            norms = kernels.norms(tile) if kept is None else kept
+        kept, sums, swept = state.norms, None, []
+        if is_idle := rate == 0:  # such a step is how a loop is compiled, so it goes every way
+            self.sweeps.forward(tiles, signs, batch, eps)
+            kept = list(map(kernels.norms, tiles))
+        for tile, a, norms in zip_longest(tiles, signs, kept):
             sums, gates = kernels.forward(tile, a, batch, eps, sums, norms)
             swept.append(Swept(tile, a, norms, gates))
         pull = kernels.pull(batch, sums, self.sweeps.scale, eps, rate)
         done: list[tuple[Tile, Array]] = []
         for span in reversed(blocks(len(tiles), max(1, SEARCHED_NEURONS // len(signs[0])))):
-            done[:0] = self._second_sweep(swept[span], pull, is_idle=rate == 0)
+            done[:0] = self._second_sweep(swept[span], pull, is_idle=is_idle)
         params = [part for tile, _ in done for part in tile]
         return state._replace(params=params, norms=[norms for _, norms in done])
 
@@ -317,12 +319,14 @@ class _Step:
         def whole(each: Swept) -> Tile:
             return kernels.descend(each.tile, each.a, each.gates, pull, proximal)
 
-        if is_idle:  # a step at rate 0 is how a loop is compiled, so it goes both ways
+        if is_idle:
             swept = [each._replace(tile=whole(each)) for each in swept]
             return kernels.descend_moved(swept, np.arange(0), pull, proximal)
         moved = moved_neurons([np.asarray(each.gates) for each in swept])
         if moved is None:
             return [(whole(each), None) for each in reversed(swept)][::-1]
+        # Found only now: holding norms that no step will reuse slows a dense one by a tenth.
+        swept = [s._replace(norms=kernels.norms(s.tile)) if s.norms is None else s for s in swept]
         return kernels.descend_moved(swept, moved, pull, proximal)
 
 
