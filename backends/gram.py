@@ -170,5 +170,5 @@ def symmetric_from_blocks(
             matrix[rows, rows] += (block + block.T) / 2
         else:
             matrix[rows, columns] += block
-            matrix[columns, rows] += block.T
+            matrix[columns, rows] = matrix[rows, columns].T
     return matrix
