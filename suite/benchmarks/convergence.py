@@ -13,7 +13,7 @@ Histories: TypeAlias = dict[tuple[object, ...], dict[str, list[float]]]
 
 
 class Convergence:
-    """Every figure comes from one run of each setting. A target that is not reached gives NaN."""
+    """Every figure comes from one run of each setting. An error that is not reached gives NaN."""
 
     version = "1"
     params: ClassVar[list[list[Any]]] = [PLACES, widths(128, 1024), [0.0, 0.001, 0.01]]

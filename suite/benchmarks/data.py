@@ -1,4 +1,4 @@
-"""Loading a CSV file of MNIST's size. The targets are 15 s and 2 GB."""
+"""Loading a CSV file of MNIST's size."""
 
 from pathlib import Path
 

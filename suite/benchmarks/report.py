@@ -1,4 +1,4 @@
-"""A report over 1,000 saved runs. The target is 10 s, for the web page and its figures too."""
+"""A report over 1,000 saved runs, as a table and as a web page with its figures."""
 
 from pathlib import Path
 from typing import Any

@@ -54,7 +54,7 @@ class FullSpectrum(Once):
 
 
 class WideSweep(Once):
-    """One epoch on 2,048 examples at width 1,280,000. The target is twice the weights plus 1 GB."""
+    """One epoch on 2,048 examples at width 1,280,000, where the weights take 4 GB."""
 
     params: ClassVar = [CPU_PLACES]
     param_names: ClassVar = ["backend"]

@@ -1,4 +1,4 @@
-"""λ0 and the separation radius of all the shipped digits. The target is five minutes and 4 GB."""
+"""λ0 and the separation radius of all the shipped digits."""
 
 import math
 
