@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -23,7 +23,7 @@ from ibpbench.suite.certification.goals import Goal, goals_of
 from ibpbench.suite.certification.pgd import Effort, Pgd
 from ibpbench.suite.certification.reach import Reach
 from ibpbench.suite.certification.rounding import Floats
-from ibpbench.suite.certification.verifier import STAGES, Method, Verifier, share_of
+from ibpbench.suite.certification.verifier import STAGES, Method, Outcome, Verifier, share_of
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.vnnlib import Comparison, Property
 from ibpbench.suite.formats.vnnlib.writer import number_text
@@ -31,7 +31,9 @@ from ibpbench.suite.formats.vnnlib.writer import number_text
 PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is usually one box to spend it on
 
 _RESTARTS_AT_A_TIME = 32
-_ATTACK_SHARE = 1 / 6  # of the time that is left, at most, for each of the attack's two turns
+# Of the time that is left, at most and over all boxes: for each of the attack's two turns, and for
+# a first look at each of several boxes.
+_BRIEF_SHARE = 1 / 6
 
 
 @dataclass(frozen=True)
@@ -79,20 +81,15 @@ def check_property(
         return Answer("unsat", margin, "ibp")
     attack = _Attack(backend.loader.layered(network), effort, in_parts=timeout is not None)
     goes_on = bound != "ibp" and backend.loader.framework.ops is not None
-    for goal in goals:
-        if (point := attack.first(goal, deadline, briefly=goes_on)) is not None:
-            return _sat(network, margin, "attack", goal.witness(point))
+    stage = "ibp" if effort is None else "attack"
+    for goal, until in _turns(goals, share_of(deadline, _BRIEF_SHARE) if goes_on else deadline):
+        if (point := attack.first(goal, until, briefly=goes_on)) is not None:
+            return _sat(network, margin, stage, goal.witness(point))
     if not goes_on:
-        result = "timeout" if time.monotonic() > deadline else "unknown"
-        return Answer(result, margin, "ibp" if effort is None else "attack")
+        return Answer("timeout" if time.monotonic() > deadline else "unknown", margin, stage)
     deadline = Reach.asked(bound, None).deadline() if timeout is None else deadline
     result, stage = "unsat", "crown"
-    for goal in goals:
-        verifier, box = Verifier(network, goal.prover.claim, backend), (goal.lower, goal.upper)
-        again = partial(attack.again, goal, deadline)
-        outcome = verifier.decide(
-            box, 0, goal.clauses, goal.first_refuted, bound=bound, deadline=deadline, attack=again
-        )
+    for goal, outcome in _outcomes(network, goals, backend, bound, attack, deadline):
         if outcome.point is not None:
             return _sat(network, margin, outcome.stage, goal.witness(outcome.point))
         stage = max(stage, outcome.stage, key=STAGES.index)
@@ -100,6 +97,40 @@ def check_property(
             return Answer("unknown" if timeout is None else "timeout", margin, stage)
         result = result if outcome.result == "proved" else "unknown"
     return Answer(result, margin, stage)
+
+
+def _outcomes(
+    net: Network,
+    goals: Sequence[Goal],
+    backend: Backend,
+    bound: Method,
+    attack: "_Attack",
+    deadline: float,
+) -> Iterator[tuple[Goal, Outcome]]:
+    """Each goal's outcome. A first look at all keeps a hard one from hiding an easy witness."""
+
+    def decide(goal: Goal, until: float, share: float) -> Outcome:
+        problem = (goal.lower, goal.upper), 0, goal.clauses, goal.first_refuted
+        again = partial(attack.again, goal, until, share)
+        verifier = Verifier(net, goal.prover.claim, backend)
+        return verifier.decide(*problem, bound=bound, deadline=until, attack=again)
+
+    hard = []
+    for goal, until in _turns(goals, share_of(deadline, _BRIEF_SHARE)):
+        if len(goals) > 1 and time.monotonic() < until < math.inf:
+            outcome = decide(goal, until, _BRIEF_SHARE)
+            if outcome.result in ("proved", "refuted"):
+                yield goal, outcome
+                continue
+        hard.append(goal)
+    for goal in hard:
+        yield goal, decide(goal, deadline, _BRIEF_SHARE / len(hard))
+
+
+def _turns(goals: Sequence[Goal], deadline: float) -> Iterator[tuple[Goal, float]]:
+    """Each goal with its own deadline, which gives it an equal share of the time that is left."""
+    for done, goal in enumerate(goals):
+        yield goal, share_of(deadline, 1 / (len(goals) - done))
 
 
 def is_about_order(spec: Property) -> bool:
@@ -130,15 +161,12 @@ class _Attack:
         """A counterexample at the centre, or by all the parts, or `briefly` by the first."""
         if goal.is_refuted_at(goal.centre):
             return goal.centre
-        if briefly:
-            return self._run(
-                goal, self._efforts[:1], share_of(deadline, _ATTACK_SHARE), goal.clauses
-            )
-        return self._run(goal, self._efforts, deadline, goal.clauses)
+        efforts = self._efforts[:1] if briefly else self._efforts
+        return self._run(goal, efforts, deadline, goal.clauses)
 
-    def again(self, goal: Goal, deadline: float, clauses: Indices) -> Floats | None:
-        """A counterexample to some `clauses`, by the parts that a brief attack left."""
-        return self._run(goal, self._efforts[1:], share_of(deadline, _ATTACK_SHARE), clauses)
+    def again(self, goal: Goal, deadline: float, share: float, clauses: Indices) -> Floats | None:
+        """A counterexample to some `clauses` by the other parts, in a `share` of the time left."""
+        return self._run(goal, self._efforts[1:], share_of(deadline, share), clauses)
 
     def _run(
         self, goal: Goal, efforts: Sequence[Effort], deadline: float, clauses: Indices

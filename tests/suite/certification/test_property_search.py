@@ -1,10 +1,12 @@
 """A property that IBP and the attack leave open goes on to the complete search."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.certification import reach
+from ibpbench.suite.certification import properties, reach, relaxation, verifier
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.properties import check_property
 from ibpbench.suite.formats.vnnlib import parse_property
@@ -46,3 +48,43 @@ def test_it_answers_timeout_only_where_the_user_set_one(monkeypatch):
     monkeypatch.setattr(reach, "DEFAULT_TIMEOUT", 0)
     assert answer([(1, 2)], timeout=0).result == "timeout"
     assert answer([(1, 2)]).result == "unknown"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that stands still until a test moves it."""
+    clock = SimpleNamespace(now=0.0)
+    for module in properties, relaxation, verifier:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def test_the_attack_takes_no_more_time_for_many_boxes_than_for_one(clock, monkeypatch):
+    def fruitless(*_, deadline):
+        clock.now = deadline
+        return {}
+
+    monkeypatch.setattr(properties.Pgd, "search", fruitless)
+    assert answer([(k, k + 1) for k in range(3, 23)], bound="crown", timeout=60).result == "unsat"
+    assert clock.now == pytest.approx(10)
+
+
+@pytest.mark.parametrize(("other", "result"), [((1, 50), "sat"), ((1, 2), "timeout")])
+def test_a_box_that_never_ends_hides_no_witness_and_is_never_proved(
+    clock, monkeypatch, other, result
+):
+    decide = verifier.Verifier.decide
+
+    def stuck_on_the_first(self, box, *problem, deadline, **settings):
+        if box[0][0] >= 0:
+            return decide(self, box, *problem, deadline=deadline, **settings)
+        clock.now = deadline
+        return verifier.Outcome("timeout", "branching")
+
+    monkeypatch.setattr(verifier.Verifier, "decide", stuck_on_the_first)
+    assert answer([(-1, 1), other], effort=None, timeout=1e9).result == result
+
+
+def test_a_witness_at_the_centre_is_not_put_down_to_an_attack_that_was_not_made():
+    found = answer([(2.6, 2.8)], effort=None)
+    assert (found.result, found.stage) == ("sat", "ibp")
