@@ -121,15 +121,21 @@ def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Wat
 def _train(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> tuple[Run, list[str]]:
     """The run, and all the hardware that its clocks have run on."""
     training, shares, hardware = _begin(job.spec, station, files)
-    saved_at = time.monotonic()
+    saved_at, has_advanced = time.monotonic(), False
+
+    def save() -> None:
+        if _save_checkpoint(training, hardware, files) and watch.pause:
+            raise Pause
+
     for share in shares:
         watch.on_progress(share)
-        is_due = time.monotonic() - saved_at >= job.checkpoint_seconds
-        # A rigorous score takes long, and resumes only on the very same weights.
-        if is_due if share < 1 else job.scoring.search:
-            if _save_checkpoint(training, hardware, files) and watch.pause:
-                raise Pause
+        has_advanced = True
+        if share < 1 and time.monotonic() - saved_at >= job.checkpoint_seconds:
+            save()
             saved_at = time.monotonic()
+    # A rigorous score takes long, and resumes only on the very same weights.
+    if has_advanced and job.scoring.search:
+        save()
     return training.result(), hardware
 
 

@@ -78,6 +78,17 @@ def test_an_interrupted_search_repeats_no_epoch_and_no_example(out, monkeypatch)
     assert score.undecided == len(calls) / 16
 
 
+def test_an_interrupted_search_repeats_no_epoch_of_a_run_that_stopped_early(out, monkeypatch):
+    flags = f"{RUN} --bound complete --stop-early --epochs 500"
+    answer(monkeypatch, "proved", interrupt_at=1)
+    assert sweep(flags, out).status == 130
+    answer(monkeypatch, "proved")
+    said = sweep(flags, out).err
+    last = read_records(out)[0].history["epoch"][-1]
+    assert last < 500
+    assert f"resuming after epoch {last:g}" in said
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
