@@ -115,7 +115,7 @@ def _model(path: Path) -> tuple[Net, str]:
 
 def _file_digest(path: Path) -> str:
     if not stored_file(path).is_file():
-        raise InputError(f"{path} does not exist")
+        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}")
     with stored_file(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

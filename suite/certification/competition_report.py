@@ -49,15 +49,11 @@ def results_json(results: Sequence[Result], solver: Solver, title: str) -> dict[
     }
 
 
-def clear_results(folder: Path) -> None:
-    """Remove an earlier table and its witnesses, which may be those of another list."""
+def write_results(results: Sequence[Result], solver: Solver, folder: Path) -> None:
+    """Replace any earlier witnesses, and then the table that names them."""
     (folder / RESULTS_FILE).unlink(missing_ok=True)
     for path in (folder / WITNESSES).glob("line_*.txt"):
         path.unlink()
-
-
-def write_results(results: Sequence[Result], solver: Solver, folder: Path) -> None:
-    """Write the witnesses, and then the table that names them."""
     for result in results:
         if result.witness:
             (folder / WITNESSES).mkdir(exist_ok=True)

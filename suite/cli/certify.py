@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="DIR",
         help="save each example's verdicts and radius, the counterexamples and the plot here; or "
-        "the results of NAME.csv (default: NAME-results)",
+        "the results of NAME.csv (default: NAME-results, beside it)",
     )
     add("--format", choices=(*FORMATS, "json"), help="(default: table)")
 
@@ -132,12 +132,11 @@ def _further(solver: Solver) -> str:
 
 def _run_instances(args: argparse.Namespace) -> int:
     instances, solver = read_instances(args.model), _solver(args)
-    out = args.out or Path(f"{args.model.stem}-results")
+    out = args.out or args.model.with_name(f"{args.model.stem}-results")
     table = out / competition_report.RESULTS_FILE
     if table.exists() and table.samefile(args.model):
         raise InputError(f"{table} is the list itself: choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    competition_report.clear_results(out)
     results: list[Result] = []
     try:
         for result in run_instances(instances, args.model.parent, solver, out):

@@ -23,7 +23,7 @@ class Instance:
 def read_instances(path: Path) -> list[Instance]:
     """The instances in a list. A first row that names no file and has no number is a header."""
     if not path.is_file():
-        raise InputError(f"{path} does not exist")
+        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}")
     try:
         # `export` writes an empty list when nothing is undecided.
         rows = list(TextTable(path)) if path.stat().st_size else []

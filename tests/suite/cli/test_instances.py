@@ -38,7 +38,7 @@ def write_list(*lines):
 
 
 def table(*columns):
-    rows = csv.DictReader(Path("instances-results/results.csv").read_text().splitlines())
+    rows = csv.DictReader(Path("set/instances-results/results.csv").read_text().splitlines())
     return [" ".join(row[column] for column in columns).strip() for row in rows]
 
 
@@ -110,9 +110,9 @@ def test_a_list_gives_a_table_and_witnesses(run):
     assert ["unsat", "2", "1", "0", "1", "0", "0"] in [r.split()[:7] for r in printed.splitlines()]
     assert table("line", "result", "stage") == ["1 unsat ibp", "2 unsat crown", "3 sat attack"]
     assert all(float(seconds) >= 0 for seconds in table("seconds"))
-    witness = Path("instances-results", table("witness")[2]).read_text()
+    witness = Path("set/instances-results", table("witness")[2]).read_text()
     assert witness.startswith("sat\n((X_0 0.4")
-    saved = Path("instances-results/results.csv").read_text()
+    saved = Path("set/instances-results/results.csv").read_text()
     assert run(f"{LIST} --format csv").out == saved
     printed = json.loads(run(f"{LIST} --format json").out)
     assert (printed["unsat"], printed["instances"][1]["stage"]) == (2, "crown")
@@ -142,7 +142,7 @@ def test_a_list_resumes_and_notices_changed_files(run, watch):
     write_property("attack", 0.9, 1)
     run(LIST)
     assert (len(times), table("result")) == (2, ["unsat"] * 3)
-    assert not list(Path("instances-results/witnesses").iterdir())
+    assert not list(Path("set/instances-results/witnesses").iterdir())
     save(bias=-1)
     run(LIST)
     assert table("result") == ["sat"] * 3
