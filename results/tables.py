@@ -20,11 +20,16 @@ def tables() -> dict[str, Table]:
         "PGD test": _error(error("attack", "test")),
         "IBP test": _error(error("certified", "test")),
     }
+    validation = {
+        "clean validation": _error(error("clean", "validation")),
+        "IBP validation": _error(error("certified", "validation")),
+    }
     return {
         "errors": _by_width(paper, "eps", _error(TRAIN_ERROR)),
         "test-errors": _by_width(paper, "eps", _error(error("certified", "test"))),
         "epochs": _by_width(paper, "eps", _epochs_to_zero),
         "eigenvalues": _by_width(paper, "eps", _least_eigenvalue),
+        "whole-set": _by_epoch(study("spectrum")),
         "loss": _by_width(paper, "eps", _loss_factors),
         "backends": _listing(
             [group for group in paper if group.gap(TRAIN_ERROR) is not None],
@@ -47,15 +52,11 @@ def tables() -> dict[str, Table]:
             ["width", "optimizer", "lr", "ramp"],
             {"IBP training": _error(TRAIN_ERROR), "epochs to 0%": _epochs_to_zero, **robust_test},
         ),
+        "cnn": _by_experiment(["cnn-best", "cnn-batch-norm", "cnn"]),
+        "cnn-best-tuning": _listing(study("cnn-best-tuning"), ["model", "lr", "shi"], validation),
         "cnn-tuning": _listing(
-            study("cnn-tuning"),
-            ["epochs", "ramp", "lr", "train_eps"],
-            {
-                "clean validation": _error(error("clean", "validation")),
-                "IBP validation": _error(error("certified", "validation")),
-            },
+            study("cnn-tuning"), ["epochs", "ramp", "lr", "train_eps"], validation
         ),
-        "cnn": _by_backend(study("cnn")),
     }
 
 
@@ -79,22 +80,42 @@ def _listing(groups: Sequence[Group], settings: Sequence[str], cells: dict[str, 
 
 def _setting(group: Group, name: str) -> str:
     value = group.settings[name]
+    if name == "model" and not isinstance(value, str):
+        return f"{len(value)} layers"
     return f"{value:,}" if name == "width" else shown(name, value)
 
 
-def _by_backend(groups: Sequence[Group]) -> Table:
+def _by_experiment(names: Sequence[str]) -> Table:
     measures = error("clean", "test"), error("certified", "test")
     clocks = "seconds", "compile_seconds", "eval_seconds"
     rows = [
         [
+            name,
             run.settings["backend"],
+            _setting(group, "epochs"),
             *(percent(measure(run) or 0) for measure in measures),
             f"{sum(run.history[clock][-1] for clock in clocks) / 60:.1f}",
         ]
-        for group in groups
+        for name in names
+        for group in study(name)
         for run in group.runs
     ]
-    return Table(["backend", "clean test", "IBP test", "minutes"], rows)
+    return Table(["experiment", "backend", "epochs", "clean test", "IBP test", "minutes"], rows)
+
+
+def _by_epoch(groups: Sequence[Group]) -> Table:
+    rows = [
+        [
+            _setting(group, "eps"),
+            number(epoch),
+            percent(run.history["certified_error"][row]),
+            *(number(run.history[column][row], 2) for column in ("lambda_min", "noise_floor")),
+        ]
+        for group in groups
+        for run in group.runs
+        for row, epoch in enumerate(positions(run))
+    ]
+    return Table(["ε", "epoch", "IBP training", "λ_min", "noise floor"], rows)
 
 
 def _error(measure: Measure) -> Cell:
