@@ -29,7 +29,7 @@ _METHODS = (
     CrownIBP(beta_end=0.3),
     SABR(shrink=0.3, steps=1, step_size=0.7),
     MtlIBP(alpha=0.2, step_size=0.7),
-    TAPS(connector=0.7, steps=1, step_size=0.7),
+    TAPS(dense_layers=1, connector=0.7, steps=1, step_size=0.7),
 )
 
 

@@ -121,15 +121,22 @@ def test_a_run_that_cannot_fit_is_refused_with_its_size(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "copies"), [({"batch_size": None}, 2), ({"kappa": 1}, 4), ({"clip": (0, 1)}, 4)]
+    ("name", "settings", "copies"),
+    [
+        ("torch", {"batch_size": None}, 2),
+        ("torch", {"kappa": 1}, 4),
+        ("torch", {"clip": (0, 1)}, 1),  # in closed form
+        ("jax", {"clip": (0, 1)}, 4),
+    ],
 )
-def test_a_step_that_stores_gradients_needs_room_for_them(monkeypatch, settings, copies):
+def test_a_step_that_stores_gradients_needs_room_for_them(monkeypatch, name, settings, copies):
     net, data = ib.TwoLayerNet.random(2500, 1000), ib.Dataset(np.ones((300, 1000)), np.ones(300))
+    backend = ib.get_backend(name, "cpu")
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 0)
 
     def megabytes(**settings):
         with pytest.raises(ib.InputError) as refusal:
-            ib.train(net, data, ib.Recipe(eps=0.01, **settings), backend=ib.get_backend())
+            ib.train(net, data, ib.Recipe(eps=0.01, **settings), backend=backend)
         return int(re.search(r"needs (\d+) MB", str(refusal.value))[1])
 
     assert megabytes(**settings) - megabytes() == 10 * (copies - 1)
