@@ -67,7 +67,6 @@ def test_the_closed_forms_take_bytes_too(backend, byte_images):
         ({"crop": 1}, False),
         ({"flip": True}, False),
     ],
-    ids=str,
 )
 def test_the_two_layer_network_has_its_closed_forms_for_plain_ibp_alone(settings, is_fast):
     training = Training(TWO_LAYER, PAIRS, replace(RECIPE, **settings), backend=TORCH)
