@@ -6,7 +6,7 @@ Both hold NumPy arrays, which nothing in this package changes, and answer the sa
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from ibpbench.backends.layer_tree import arrays_of, tracked, trained, with_arrays
 from ibpbench.backends.layers import Dense, Layer, ReLU, Shape, example_shape, fitted_stack
 from ibpbench.backends.memory import require_memory
-from ibpbench.checks import finite_array, whole_number
+from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.errors import InputError
+
+Classes: TypeAlias = tuple[str, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +26,13 @@ class Network:
     """A stack of `layers` that maps an example of `input_shape` to a vector of outputs.
 
     `input_shape` is (features,), (channels, length) or (channels, height, width). `shapes[k]` is
-    the shape that layer k is given, and `shapes[-1]` that of the output.
+    the shape that layer k is given, and `shapes[-1]` that of the output. `classes` has the label of
+    each output, or for a single output the positive label and the other. It is None if unknown.
     """
 
     input_shape: Shape
     layers: Sequence[Layer]
+    classes: Classes = field(default=None, kw_only=True)
     shapes: tuple[Shape, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -38,6 +42,7 @@ class Network:
         object.__setattr__(self, "input_shape", shapes[0])
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "shapes", shapes)
+        object.__setattr__(self, "classes", _checked_classes(self.classes, self.outputs))
 
     @property
     def outputs(self) -> int:
@@ -51,7 +56,7 @@ class Network:
 
     def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> "Network":
         """The same network with other trained arrays."""
-        return Network(self.input_shape, with_arrays(self.layers, trained, parameters))
+        return replace(self, layers=with_arrays(self.layers, trained, parameters))
 
     def as_network(self) -> "Network":
         """Itself, so that code need not ask which family it has."""
@@ -64,6 +69,7 @@ class TwoLayerNet:
 
     w: NDArray[Any]
     a: NDArray[Any]
+    classes: Classes = field(default=None, kw_only=True)  # the labels of f > 0 and of f < 0
 
     def __post_init__(self) -> None:
         w, a = finite_array("w", self.w), finite_array("a", self.a)
@@ -75,6 +81,7 @@ class TwoLayerNet:
             raise InputError("a must hold only +1 and -1")
         object.__setattr__(self, "w", w)
         object.__setattr__(self, "a", a)
+        object.__setattr__(self, "classes", _checked_classes(self.classes, 1))
 
     @classmethod
     def random(
@@ -123,12 +130,23 @@ class TwoLayerNet:
         """The same network with other trained arrays."""
         if len(parameters) != 1:
             raise InputError(f"the network has 1 trained array, but {len(parameters)} were given")
-        return TwoLayerNet(parameters[0], self.a)
+        return replace(self, w=parameters[0])
 
     def as_network(self) -> Network:
         """The same function as a stack of layers, with a / √m rounded to float64."""
         readout = self.a.astype(np.float64)[None] / math.sqrt(self.width)
-        return Network(self.input_shape, [Dense(self.w), ReLU(), Dense(readout, frozen=True)])
+        layers = [Dense(self.w), ReLU(), Dense(readout, frozen=True)]
+        return Network(self.input_shape, layers, classes=self.classes)
+
+
+def _checked_classes(classes: Classes, outputs: int) -> Classes:
+    if classes is None:
+        return None
+    require_type("classes", classes, tuple | list, "a list of labels")
+    names, count = tuple(map(str, classes)), max(2, outputs)
+    if len(names) != count or len(set(names)) != count:
+        raise InputError(f"classes must be {count:,} different labels, not {classes!r:.80}")
+    return names
 
 
 def check_nonzeros(nonzeros: int | None, dim: int) -> int:
@@ -150,11 +168,14 @@ def rebuilder(net: Net) -> Callable[[Arrays, Arrays], Net]:
     It shares no array with `net`, which its owner may change. Nor does it hold on to the trained
     arrays, which can fill the memory.
     """
+    classes = net.classes
     if isinstance(net, TwoLayerNet):
         signs = net.a.copy()
-        return lambda parameters, _: TwoLayerNet(parameters[0], signs)
+        return lambda parameters, _: TwoLayerNet(parameters[0], signs, classes=classes)
     shape, blank = net.input_shape, with_arrays(net.layers, trained, [()] * len(net.parameters))
     layers = copy.deepcopy(blank)
     return lambda parameters, statistics: Network(
-        shape, with_arrays(with_arrays(layers, trained, parameters), tracked, statistics)
+        shape,
+        with_arrays(with_arrays(layers, trained, parameters), tracked, statistics),
+        classes=classes,
     )
