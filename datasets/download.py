@@ -1,7 +1,7 @@
 """Published files, downloaded once and kept in a cache."""
 
+import logging
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,7 +35,7 @@ def _download(path: Path, read: Callable[[Path], _Contents], url: str, remedy: s
         from pooch import HTTPDownloader
 
         path.parent.mkdir(parents=True, exist_ok=True)
-        print(f"Downloading {url}", file=sys.stderr)
+        logging.getLogger(__name__).info("Downloading %s", url)
         # Only a whole, checked file takes its place in the cache.
         with TemporaryDirectory(dir=path.parent) as scratch:
             partial = Path(scratch) / path.name

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -144,7 +144,7 @@ def _reader(source: Source, table_options: dict[str, Any]) -> tuple[str, Callabl
         name, read = source, NAMED[source]
         if path.exists():
             notice = f"{source} is the built-in data set: write ./{source} for the one that is here"
-            print(f"warning: {notice}", file=sys.stderr)
+            warnings.warn(notice, stacklevel=4)
     elif path.is_dir():
         folder = path.resolve()  # torchvision's MNIST/raw is better known by its parent
         name = (folder.parent if folder.name == "raw" else folder).name

@@ -1,5 +1,9 @@
-"""Progress on standard error: a bar on a terminal, and otherwise a line now and then."""
+"""Progress on standard error: a bar on a terminal, and lines from the logger "ibpbench".
 
+What a user should act on is no progress, and goes through `warnings.warn`.
+"""
+
+import logging
 import sys
 import time
 from collections import Counter
@@ -9,9 +13,21 @@ from tqdm import tqdm
 from ibpbench.text import plain
 
 
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(plain(self.format(record)), file=sys.stderr)
+
+
+# A sweep may take hours, so progress shows unless the user has set the logger's level.
+_log = logging.getLogger("ibpbench")
+_log.setLevel(_log.level or logging.INFO)
+_log.addHandler(_AboveBars())
+_log.propagate = False
+
+
 def say(message: str) -> None:
-    """Write a line above any bar, with any escape codes in it spelt out."""
-    tqdm.write(plain(message), file=sys.stderr)
+    """Log a line of progress."""
+    _log.info(message)
 
 
 class Tally:

@@ -13,12 +13,11 @@ from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
-from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
 from ibpbench.suite.radius import radius
 from ibpbench.suite.reports.flow import flow_report
 from ibpbench.suite.reports.table import FORMATS
-from ibpbench.suite.training.flow import FlowRecipe, FlowRun, Progress, ToleranceWarning, integrate
+from ibpbench.suite.training.flow import FlowRecipe, FlowRun, Progress, integrate
 
 _EXAMPLES = 128
 _DEFAULTS = FlowRecipe(eps=0.005, time=8.0, evaluations=32)
@@ -66,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     data, _ = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
     net = TwoLayerNet.random(args.width, data.x.shape[1], args.seed)
     backend = backend_from_options(args)
-    with plain_warnings("flow", ToleranceWarning), _progress_bar(recipe.time) as progress:
+    with _progress_bar(recipe.time) as progress:
         result = integrate(
             net, data, recipe, backend=backend, diagnostics=diagnostics, progress=progress
         )

@@ -6,7 +6,9 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +16,7 @@ from typing import NoReturn
 from ibpbench import __version__
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.interrupts import clean_interrupts
+from ibpbench.suite.progress import say
 
 COMMANDS = {
     "sweep": "train a grid of networks, save each run and print the convergence table",
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an encoding may lack ε, or a class's name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with clean_interrupts():
+        with clean_interrupts(), _one_line_warnings(program):
             args = parse(words)
             return args.run(args)
     except BrokenPipeError:
@@ -59,6 +62,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"{program}: interrupted", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def _one_line_warnings(program: str) -> Iterator[None]:
+    """Show each different warning once, as a line that quotes no source code."""
+    shown = set()
+
+    def show(message: Warning | str, *details: object, **options: object) -> None:
+        if (line := f"{program}: warning: {message}") not in shown:
+            shown.add(line)
+            say(line)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

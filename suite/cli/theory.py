@@ -1,21 +1,22 @@
 """`ibpbench theory`: the theorem's conditions on a data set, or its proof's steps as measured."""
 
 import argparse
-import sys
+import warnings
 from pathlib import Path
 
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
-from ibpbench.suite.cli.messages import plain_warnings, refuse_flags, warn
+from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.progress import say
 from ibpbench.suite.proof import ProofGrid, measure_proof
 from ibpbench.suite.radius import radius
 from ibpbench.suite.reports.table import FORMATS
 from ibpbench.suite.reports.theory import assessment_table
 from ibpbench.suite.theory.assessment import assess, rescale, stretch
 from ibpbench.suite.theory.collapse import CollapseRisk
-from ibpbench.suite.training.flow import FlowRecipe, ToleranceWarning
+from ibpbench.suite.training.flow import FlowRecipe
 
 _EPS, _WIDTH, _DELTA = 0.001, 2048, 0.1
 _PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (32, 128, 512, 2048), 32
@@ -46,8 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the table. The status is 0 whether or not the theorem applies."""
-    with plain_warnings("theory", ToleranceWarning):
-        (_show_proof if args.proof else _show_conditions)(args)
+    (_show_proof if args.proof else _show_conditions)(args)
     return 0
 
 
@@ -64,7 +64,7 @@ def _show_conditions(args: argparse.Namespace) -> None:
     found = assess(data.x, eps=radii[0], width=widths[0], delta=delta, progress=True)
     print(assessment_table(found, title).render(args.format))
     if len(data.classes) == 2 and (risk := CollapseRisk(data)).is_high(found.eps):
-        warn("theory", risk.warning(found.eps))
+        warnings.warn(risk.warning(found.eps), stacklevel=1)
 
 
 def _show_proof(args: argparse.Namespace) -> None:
@@ -82,7 +82,7 @@ def _show_proof(args: argparse.Namespace) -> None:
     print(proof_table(proof, title).render(args.format))
     (folder / "proof.csv").write_text(history_table(proof).render("csv") + "\n", encoding="utf-8")
     figure = save_proof_figure(proof, folder, title)
-    print(f"Wrote {figure}, with proof.pdf and proof.csv beside it.", file=sys.stderr)
+    say(f"Wrote {figure}, with proof.pdf and proof.csv beside it.")
 
 
 def _as_asked(data: Dataset, eps: float, rescaled: bool) -> tuple[Dataset, str]:

@@ -77,16 +77,16 @@ def test_an_outlier_is_no_second_scale(saved):
     assert load_dataset(path, scale=1).x.max() == 1000
 
 
-def test_a_name_that_hides_a_folder_says_so(tmp_path, monkeypatch, capsys):
+def test_a_name_that_hides_a_folder_says_so(tmp_path, monkeypatch, recwarn):
     monkeypatch.chdir(tmp_path)
     load_dataset("synthetic")
-    assert not capsys.readouterr().err
+    assert not recwarn
     (tmp_path / "synthetic").mkdir()
     np.save("synthetic/x.npy", IMAGES)
     np.save("synthetic/y.npy", LABELS)
     assert (len(load_dataset("synthetic")), len(load_dataset("./synthetic"))) == (256, 6)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "write ./synthetic" in line
+    (warning,) = recwarn
+    assert "write ./synthetic" in str(warning.message)
 
 
 def test_the_limit_counts_the_chosen_classes(saved):

@@ -1,6 +1,7 @@
 import signal
 import sys
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -54,6 +55,17 @@ def test_a_wrong_flag_or_value_gets_one_line_without_the_usage(words, cause, cap
 @pytest.mark.parametrize("words", ["flow", "theory", "certify net.onnx", "export net.onnx --out o"])
 def test_a_radius_may_be_a_fraction(words):
     assert parse([*words.split(), "--eps", "8/255"]).eps in (8 / 255, [8 / 255])
+
+
+def test_a_warning_is_one_line_and_comes_once(monkeypatch, capsys):
+    def run(_):
+        for category in UserWarning, RuntimeWarning:
+            warnings.warn("look\nout", category, stacklevel=1)
+        return 0
+
+    monkeypatch.setattr(check, "run", run)
+    assert main(["check"]) == 0
+    assert capsys.readouterr().err == "ibpbench check: warning: look\\nout\n"
 
 
 @pytest.fixture
