@@ -1,7 +1,10 @@
-"""What the first release stored opens whole, and its runs are never computed again."""
+"""What each release stored opens whole, and its runs are never trained again."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,17 +12,14 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.cli.main import main
 from ibpbench.suite.evaluation import labels_for
-from ibpbench.suite.reports import figures
 from ibpbench.suite.runs.folder import RunFolder
-from ibpbench.suite.runs.store import read_records
+from ibpbench.suite.runs.store import read_record, read_records
 from ibpbench.suite.sweep.experiment import load_experiment
 from ibpbench.suite.sweep.grid import expand
-from ibpbench.suite.sweep.plan import Survey, load_data, plan_jobs
 
 HERE = Path(__file__).parent
-MODELS = json.loads((HERE / "models.json").read_text())
+RELEASES = "6ac0255", "5efaae3"
 
 
 def holds(found, stored):
@@ -31,32 +31,52 @@ def holds(found, stored):
     return found == stored or json.dumps(found) == stored  # such as "NaN"
 
 
-@pytest.mark.parametrize("name", ["images", "table"])
-def test_runs_open_whole(name):
-    paths = sorted((HERE / name).glob("*.run.json"))
-    for record, path in zip(read_records(HERE / name), paths, strict=True):
-        assert holds(asdict(record), json.loads(path.read_text())["run"]), path.name
+def histories(folder):
+    """They hold timings, so a run that is trained again has another."""
+    return {path.name: repr(read_record(path).history) for path in folder.rglob("*.run.json")}
 
 
-@pytest.mark.parametrize(("name", "count"), [("images", 12), ("table", 2)])
-def test_a_sweep_finds_its_runs_finished(name, count):
-    experiment = load_experiment(str(HERE / f"{name}.toml"))
-    data = load_data(experiment)
-    jobs = plan_jobs(experiment, expand(experiment), data, pool=None)
-    assert sorted(job.key for job in jobs) == [run.key for run in read_records(HERE / name)]
-    assert len(jobs) == count
-    for job in jobs:
-        task, record = Survey(RunFolder(HERE / name), data).standing(job)
-        assert task == "nothing"
-        # Otherwise a report would give the old run and a new seed of it a row each.
-        scoring = {setting: record.settings[setting] for setting in ("eval_eps", "attack")}
-        assert record.settings == job.spec.settings() | scoring
+@pytest.fixture
+def copy(tmp_path):
+    return lambda name: shutil.copytree(HERE / name, tmp_path / "runs")
 
 
-def test_final_weights_give_their_runs_scores():
-    data = ib.load_dataset(HERE / "images.npz", classes=[0, 2], limit=24)
-    for run in read_records(HERE / "images"):
-        net = ib.load_model(HERE / "images/weights" / run.key / "final.safetensors")
+@pytest.mark.parametrize("release", RELEASES)
+def test_runs_open_whole(release):
+    paths = list((HERE / release).rglob("*.run.json"))
+    assert paths
+    for path in paths:
+        assert holds(asdict(read_record(path)), json.loads(path.read_text())["run"]), path
+
+
+@pytest.mark.parametrize(
+    "name", ["6ac0255/images", "6ac0255/table", "5efaae3/images", "5efaae3/tuned"]
+)
+def test_a_sweep_finds_its_runs_trained(name, copy):
+    out, stored = copy(name), {run.key: run for run in read_records(HERE / name)}
+    found = ib.sweep(HERE / f"{name}.toml", out=out)
+    assert set(found.key) == stored.keys()
+    assert "failed" not in set(found.status)
+    assert histories(out) == histories(HERE / name)
+    # Otherwise a report would give an old run and a new seed of it a row each.
+    today = [spec.settings() for spec in expand(load_experiment(str(HERE / f"{name}.toml")))]
+    for run in stored.values():
+        assert {n: v for n, v in run.settings.items() if n not in ("eval_eps", "attack")} in today
+
+
+def test_a_script_finds_the_run_of_its_own_function_and_network(copy):
+    out, environment = copy("5efaae3/script"), os.environ | {"PYTHONPATH": str(HERE.parents[1])}
+    command = [sys.executable, "script.py", out]
+    subprocess.run(command, cwd=HERE / "5efaae3", env=environment, check=True)
+    assert histories(out) == histories(HERE / "5efaae3/script")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_final_weights_give_their_runs_scores(release):
+    data = ib.load_dataset(HERE / release / "images.npz", classes=[0, 2], limit=24)
+    folder = RunFolder(HERE / release / "images")
+    for run in read_records(folder.path):
+        net = ib.load_model(folder.weights(run.key).final)
         score = next(s for s in run.scores if (s.split, s.eps) == ("train", 0.02))
         margins = ib.get_backend("numpy").margins(
             net, data.x, labels_for(net, data), eps=0.02, clip=run.settings.get("clip")
@@ -64,17 +84,16 @@ def test_final_weights_give_their_runs_scores():
         assert np.logaddexp(0, -margins).mean() == pytest.approx(score.loss, rel=1e-5)
 
 
-def test_checkpoints_resume_to_the_releases_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "write_overview", lambda records, folder: folder)
-    old, new = RunFolder(HERE / "images"), RunFolder(tmp_path / "images")
-    shutil.copytree(old.path, new.path)
-    checkpoints = {path.stem: path for path in (HERE / "checkpoints").iterdir()}
-    assert {old.record(key).settings["model"] for key in checkpoints} == {"two-layer", "cnn"}
+@pytest.mark.parametrize("release", RELEASES)
+def test_checkpoints_resume_to_the_releases_weights(release, copy):
+    old, new = RunFolder(HERE / release / "images"), RunFolder(copy(f"{release}/images"))
+    checkpoints = {path.stem: path for path in (HERE / release / "checkpoints").iterdir()}
+    assert checkpoints
     for key, path in checkpoints.items():
         new.result(key).unlink()
         new.weights(key).final.unlink()
         shutil.copy(path, new.weights(key).checkpoint)
-    assert main(["sweep", str(HERE / "images.toml"), "--out", str(new.path)]) == 0
+    ib.sweep(HERE / release / "images.toml", out=new.path)
     for key in checkpoints:
         before, after = old.record(key).history, new.record(key).history
         assert after["seconds"][:3] == before["seconds"][:3]  # so it did not start afresh
@@ -84,10 +103,12 @@ def test_checkpoints_resume_to_the_releases_weights(tmp_path, monkeypatch):
             np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("path", MODELS)
-def test_models_give_the_releases_margins(path):
-    net = ib.load_model(HERE / path)
-    data = ib.load_dataset(HERE / "images.npz", classes=[0, 2] if "two-layer" in path else None)
-    margins = ib.get_backend("numpy").margins(net, data.x, labels_for(net, data), eps=0.01)
-    np.testing.assert_allclose(margins[:6], MODELS[path]["margins"], rtol=1e-12)
-    assert [list(array.shape) for array in net.parameters] == MODELS[path]["trained"]
+@pytest.mark.parametrize("release", RELEASES)
+def test_models_give_the_releases_margins(release):
+    for path, stored in json.loads((HERE / release / "models.json").read_text()).items():
+        net = ib.load_model(HERE / release / path)
+        classes = None if net.outputs == 3 else [0, 2]
+        data = ib.load_dataset(HERE / release / "images.npz", classes=classes).take(slice(6))
+        margins = ib.get_backend("numpy").margins(net, data.x, labels_for(net, data), eps=0.01)
+        np.testing.assert_allclose(margins, stored["margins"], rtol=1e-12, err_msg=path)
+        assert [list(array.shape) for array in net.parameters] == stored["trained"]
