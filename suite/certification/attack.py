@@ -16,9 +16,10 @@ from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.judge import Judge
 from ibpbench.suite.certification.pgd import Effort, Pgd, Targets
 from ibpbench.suite.certification.prover import Mask, Prover
-from ibpbench.suite.certification.rounding import Floats, inner_box
+from ibpbench.suite.certification.rounding import Floats, inner_box, outer_box
 from ibpbench.suite.evaluation import check_data, labels_for
 
 
@@ -36,9 +37,14 @@ class RobustnessProblem:
         self.classes = check_labels(net, labels_for(net, data), len(data))
 
     @cached_property
+    def judge(self) -> Judge:
+        """What confirms every misclassification and counterexample."""
+        return Judge(self.net, self.claim)
+
+    @property
     def prover(self) -> Prover:
-        """The float64 prover, which confirms every certificate and counterexample."""
-        return Prover(self.net, self.claim)
+        """What proves every certificate."""
+        return self.judge.prover
 
     @cached_property
     def model(self) -> LayeredBounder:
@@ -58,13 +64,13 @@ class RobustnessProblem:
         self.__dict__ = state | {"backend": get_backend(state["backend"])}
 
     def _without_tools(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if name not in ("prover", "model")}
+        return {name: part for name, part in vars(self).items() if name not in ("judge", "model")}
 
     def misclassified(self, suspects: Mask) -> Mask:
-        """(n,): those of `suspects` (n,) whose class provably does not beat every other."""
+        """(n,): those of `suspects` (n,) whose class does not beat every other."""
         wrong = suspects.copy()
         if suspects.any():
-            wrong[suspects] = self.prover.refutes(self.x[suspects], self.classes[suspects])
+            wrong[suspects] = self.judge.fails(self.x[suspects], self.classes[suspects])
         return wrong
 
     def counterexamples(
@@ -87,7 +93,7 @@ class RobustnessProblem:
         classes = self.classes[rows]
 
         def confirm(boxes: Indices, points: Floats) -> Mask:
-            refuted = self.prover.refutes(points, classes[boxes])
+            refuted = self.judge.evidence(points, classes[boxes]) > 0
             for row, point in zip(rows[boxes[refuted]].tolist(), points[refuted], strict=True):
                 on_found(row, point)
             return refuted
@@ -101,15 +107,9 @@ class RobustnessProblem:
 def attack_error(
     net: Net, data: Dataset, *, eps: float, clip: Clip = None, backend: Backend, seed: int = 0
 ) -> float:
-    """The share of examples that are misclassified, or have a confirmed counterexample.
-
-    This is quicker than `certify`, because the backend's own margins choose the examples to attack,
-    and only what it finds is checked in float64. Rounding can lower the result, but not raise it.
-    """
-    eps, effort = non_negative("eps", eps), Effort(seed=seed)
-    problem = RobustnessProblem(net, data, clip, backend)
-    labels = labels_for(net, data)
-    clean, robust = backend.rival_margins(net, problem.x, labels, radii=[0, eps], clip=clip)
-    wrong = problem.misclassified(~(clean > 0).all(axis=1))
-    found = problem.counterexamples(eps, ~(robust > 0) & ~wrong[:, None], effort)
+    """The share of examples that are misclassified, or have a confirmed counterexample."""
+    eps, problem = non_negative("eps", eps), RobustnessProblem(net, data, clip, backend)
+    unproved = ~(problem.prover.margins(*outer_box(problem.x, eps, clip), problem.classes) > 0)
+    wrong = problem.misclassified(np.asarray(unproved.any(axis=1)))
+    found = problem.counterexamples(eps, unproved & ~wrong[:, None], Effort(seed=seed))
     return (int(wrong.sum()) + len(found)) / len(data)

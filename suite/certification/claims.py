@@ -83,6 +83,14 @@ class Claim(ABC):
         """(n, clauses): the greatest of each clause's `values` (n, comparisons)."""
         return values[:, self.members].max(axis=2)
 
+    def holds_for(self, least: Floats) -> NDArray[np.bool_]:
+        """(..., comparisons): which comparisons hold if their left sides are at `least` this."""
+        return np.where(self.ties_hold, least >= self.gap_above, least > self.gap_above)
+
+    def breaks_a_clause(self, fails: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """(n,): whether `fails` (n, comparisons) marks every comparison of some clause."""
+        return np.asarray(~self.best_of_clauses(~fails).all(axis=1))
+
     @abstractmethod
     def weights(self, cases: Indices, comparisons: Indices) -> csr_array:
         """(n, outputs): the floats nearest to w, for n pairs of a case and a comparison."""
@@ -90,6 +98,10 @@ class Claim(ABC):
     @abstractmethod
     def sides(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
         """The left sides w · y (n, comparisons) for `outputs` (n, outputs), rounded as usual."""
+
+    @abstractmethod
+    def side_errors(self, errors: Floats, cases: Indices) -> Floats:
+        """|w| · e (n, comparisons): how far `errors` e (n, outputs) can move the left sides."""
 
     @abstractmethod
     def opposite(self, case: int, comparison: int) -> Comparison:
@@ -111,9 +123,15 @@ class _ClassWins(Claim):
         return csr_array(entries, (count, self.clauses + 1))[:, : self.outputs]
 
     def sides(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
+        return np.subtract(*self._own_and_rivals(outputs, cases))
+
+    def side_errors(self, errors: Floats, cases: Indices) -> Floats:
+        return np.add(*self._own_and_rivals(errors, cases))
+
+    def _own_and_rivals(self, outputs: NDArray[Any], cases: Indices) -> tuple[Any, Any]:
         y, own = np.hstack([outputs, np.zeros_like(outputs[:, :1])]), cases[:, None]
         rivals = _rivals(own, self.members.T)
-        return np.take_along_axis(y, own, axis=1) - np.take_along_axis(y, rivals, axis=1)
+        return np.take_along_axis(y, own, axis=1), np.take_along_axis(y, rivals, axis=1)
 
     def opposite(self, case: int, comparison: int) -> Comparison:
         signs = sorted([(case, Fraction(1)), (_rivals(case, comparison), Fraction(-1))])
@@ -149,6 +167,9 @@ class _Denial(Claim):
 
     def sides(self, outputs: NDArray[Any], cases: Indices) -> NDArray[Any]:
         return (self._weights @ outputs.T).T
+
+    def side_errors(self, errors: Floats, cases: Indices) -> Floats:
+        return (abs(self._weights) @ errors.T).T
 
     def opposite(self, case: int, comparison: int) -> Comparison:
         return self._opposites[comparison]

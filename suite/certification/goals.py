@@ -7,8 +7,9 @@ import numpy as np
 
 from ibpbench.backends.networks import Network
 from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.judge import Judge
 from ibpbench.suite.certification.pgd import Targets
-from ibpbench.suite.certification.prover import Mask, Prover
+from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.rounding import Floats, floats_outside
 from ibpbench.suite.formats.vnnlib import Interval, Property
 from ibpbench.suite.formats.vnnlib.writer import is_decimal
@@ -27,7 +28,8 @@ class Goal:
         clauses: the indices of the clauses that IBP does not prove.
     """
 
-    def __init__(self, prover: Prover, box: tuple[Interval, ...]) -> None:
+    def __init__(self, judge: Judge, box: tuple[Interval, ...]) -> None:
+        prover, self._judge = judge.prover, judge
         self.prover, self._box, self._cases = prover, box, np.zeros(1, np.int64)
         lower, upper = np.array([(side.lower, side.upper) for side in box], object).T
         self.lower, self.upper = floats_outside(lower, upper)
@@ -52,7 +54,7 @@ class Goal:
 
     def is_refuted_at(self, point: Floats) -> bool:
         """Whether the `witness` for `point` (d,) is provably a counterexample."""
-        return bool(self.prover.refutes(np.array([self.witness(point)], object), self._cases)[0])
+        return bool(self._judge.evidence(np.array([self.witness(point)], object), self._cases)[0])
 
     def first_refuted(self, points: Floats) -> Floats | None:
         """The first of `points` (n, d) whose `witness` is a proved counterexample, or None."""
@@ -66,8 +68,8 @@ class Goal:
 def goals_of(spec: Property, net: Network) -> list[Goal]:
     """A goal for each region. The property is unsatisfiable if all of them are proved."""
     claims = [Claim.denying(spec.outputs, region.conjunctions) for region in spec.regions]
-    prover, boxes = Prover(net, claims[0]), (region.box for region in spec.regions)
-    return [Goal(prover.about(claim), box) for claim, box in zip(claims, boxes, strict=True)]
+    judge, boxes = Judge(net, claims[0]), (region.box for region in spec.regions)
+    return [Goal(judge.about(claim), box) for claim, box in zip(claims, boxes, strict=True)]
 
 
 def _printable(x: float, side: Interval) -> Fraction:

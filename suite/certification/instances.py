@@ -33,7 +33,7 @@ def robustness_property(problem: RobustnessProblem, index: int, eps: float) -> s
     own = int(problem.classes[index])
     clipped = "" if problem.clip is None else f", clipped to {list(problem.clip)}"
     comment = f"Example {index}, of class Y_{own}, at eps = {eps!r}{clipped}"
-    return robustness_text(lower, upper, own, max(2, problem.net.outputs), comment)
+    return robustness_text(lower, upper, own, problem.net.outputs, comment)
 
 
 def write_instances(

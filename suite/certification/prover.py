@@ -56,7 +56,7 @@ class Prover:
         """
         claim, (below, above) = self.claim, floats_outside(lower[None], upper[None])
         (least,), (most,) = self._enclosure.differences(below, above, claim, np.array([case]))
-        holds = np.where(claim.ties_hold, least >= claim.gap_above, least > claim.gap_above)
+        holds = claim.holds_for(least)
         with np.errstate(over="ignore", invalid="ignore"):
             near = least + _NEAR * (1 + np.abs(least) + np.abs(most)) >= claim.gap_below
         undecided = np.unique(claim.members[~holds[claim.members].any(axis=1)])
@@ -68,32 +68,35 @@ class Prover:
         return np.asarray(holds[claim.members].any(axis=1))
 
     def refutes(self, points: NDArray[Any], cases: Indices) -> Mask:
-        """A mask (n,) of the `points` (n, d) that are proved to be counterexamples.
+        """A mask (n,) of the `points` (n, d) that are proved to be counterexamples."""
+        return self.fails_at(points, cases)[0]
 
-        At such a point, every comparison of some clause fails. The points are floats or Fractions.
+    def fails_at(self, points: NDArray[Any], cases: Indices) -> tuple[Mask, Mask]:
+        """Two masks (n,) of the `points` (n, d): where the claim surely fails, and where it may.
+
+        It fails where every comparison of some clause does. The points are floats or Fractions.
         """
-        refuted = np.empty(len(cases), bool)
+        surely, maybe = np.empty((2, len(cases)), bool)
         for rows in blocks(len(cases), self.claim.block_size):
-            refuted[rows] = self._refutes_block(points[rows], cases[rows])
-        return refuted
+            masks = self._failing_comparisons(points[rows], cases[rows])
+            surely[rows], maybe[rows] = map(self.claim.breaks_a_clause, masks)
+        return surely, maybe
 
-    def _refutes_block(self, points: NDArray[Any], cases: Indices) -> Mask:
+    def _failing_comparisons(self, points: NDArray[Any], cases: Indices) -> tuple[Mask, Mask]:
         claim = self.claim
         lower, upper = (
             floats_outside(points, points) if points.dtype == object else (points, points)
         )
         least, most = self._enclosure.differences(lower, upper, claim, cases)
-        fails = np.where(claim.ties_hold, most < claim.gap_below, most <= claim.gap_below)
-        may_fail = least <= claim.gap_above
-        too_close = np.flatnonzero(self._breaks_a_clause(may_fail) & ~self._breaks_a_clause(fails))
+        surely = np.where(claim.ties_hold, most < claim.gap_below, most <= claim.gap_below)
+        maybe = ~claim.holds_for(least)
+        too_close = np.flatnonzero(claim.breaks_a_clause(maybe) & ~claim.breaks_a_clause(surely))
         if too_close.size:
             for place, (outputs,) in exact_outputs(self._net, points[too_close]).items():
                 row = too_close[place]
-                for comparison in np.flatnonzero(may_fail[row]).tolist():
+                for comparison in np.flatnonzero(maybe[row]).tolist():
                     opposite = claim.opposite(int(cases[row]), comparison)
                     products = (weight * outputs[index] for index, weight in opposite.terms)
-                    fails[row, comparison] = opposite.admits(sum(products, Fraction(0)))
-        return self._breaks_a_clause(fails)
-
-    def _breaks_a_clause(self, fails: Mask) -> Mask:
-        return np.asarray(~self.claim.best_of_clauses(~fails).all(axis=1))
+                    surely[row, comparison] = opposite.admits(sum(products, Fraction(0)))
+                maybe[row] = surely[row]
+        return surely, maybe

@@ -70,7 +70,7 @@ class Searches:
             inside = points[np.isfinite(points).all(axis=1)].astype(np.float64)
             inside = inside.clip(*inner_box(x, eps, problem.clip))
             if len(inside):
-                inside = inside[problem.prover.refutes(inside, np.full(len(inside), case))]
+                inside = inside[problem.judge.evidence(inside, np.full(len(inside), case)) > 0]
             return inside[0] if len(inside) else None
 
         box = outer_box(x, eps, problem.clip)

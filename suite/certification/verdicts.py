@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ibpbench.backends.inputs import Clip
 from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.networks import Net
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
@@ -180,6 +181,28 @@ def certify(
         (result,) = certify_at(problem, radii, chosen, limits, journal, progress=is_slow)
     problem.detach()  # `radii` is found later, when the caller may have changed the weights
     return result
+
+
+def certifications(
+    net: Net,
+    data: Dataset,
+    perturbations: Sequence[Perturbation],
+    backend: Backend,
+    effort: Effort | None = None,
+    limits: SearchLimits | None = None,
+    *,
+    progress: bool = False,
+) -> list[Certification]:
+    """The verdicts for each of `perturbations`, which differ only in radius, smallest first.
+
+    With no `effort` there is no attack, and with no `limits` no bound past IBP. A search past IBP
+    is journalled in the cache, so the same call resumes it.
+    """
+    problem = RobustnessProblem(net, data, perturbations[0].clip, backend)
+    radii, limits = [each.eps for each in perturbations], limits or SearchLimits()
+    kept = journal_of(problem, data, radii, effort, limits) if limits.later_stages else None
+    with kept or nullcontext() as journal:
+        return list(certify_at(problem, radii, effort, limits, journal, progress=progress))
 
 
 def limits_for_examples(bound: VerifierBound, timeout: float | None) -> SearchLimits:

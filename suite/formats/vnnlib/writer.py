@@ -6,16 +6,21 @@ from fractions import Fraction
 
 
 def robustness_text(
-    lower: Sequence[Decimal], upper: Sequence[Decimal], own: int, classes: int, comment: str
+    lower: Sequence[Decimal], upper: Sequence[Decimal], own: int, outputs: int, comment: str
 ) -> str:
-    """The property that, somewhere in the box, another class ties with `own` or beats it."""
+    """The property that, somewhere in the box, another class ties with `own` or beats it.
+
+    A single output stands for the logits (Y_0, 0).
+    """
     lines = [f"; {comment}", ""]
     lines += [f"(declare-const X_{index} Real)" for index in range(len(lower))]
-    lines += [f"(declare-const Y_{index} Real)" for index in range(classes)]
+    lines += [f"(declare-const Y_{index} Real)" for index in range(outputs)]
     for index, (low, high) in enumerate(zip(lower, upper, strict=True)):
         lines += [f"(assert (<= X_{index} {number_text(high)}))"]
         lines += [f"(assert (>= X_{index} {number_text(low)}))"]
-    rivals = [f"    (and (>= Y_{rival} Y_{own}))" for rival in range(classes) if rival != own]
+    rivals = [f"    (and (>= Y_{rival} Y_{own}))" for rival in range(outputs) if rival != own]
+    if outputs == 1:
+        rivals = [f"    (and ({'>=' if own else '<='} Y_0 0.0))"]
     return "\n".join([*lines, "(assert (or", *rivals, "))", ""])
 
 
