@@ -1,16 +1,16 @@
 import gc
 import os
+from importlib.metadata import version
 
 # Before any library starts its threads: tests are small, and run in several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("PJRT_NPROC", "1")  # XLA ignores OMP_NUM_THREADS
 # JAX compiles thousands of programs here and runs each only briefly, so XLA does not optimise its
 # machine code. Set XLA_FLAGS, even to nothing, to compile as a user's JAX does.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_cpu_parallel_codegen_split_count=1",
-)
+_QUICK_COMPILATION = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):  # later ones lack this flag, and abort on an unknown one
+    _QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILATION)
 
 import pytest
 
