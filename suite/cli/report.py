@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+import warnings
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -114,7 +115,7 @@ def selected_runs(args: argparse.Namespace) -> list[RunRecord]:
     if not records:
         raise empty[0]
     for reason in empty:
-        print(f"warning: left out, as {reason}", file=sys.stderr)
+        warnings.warn(f"left out, as {reason}", stacklevel=2)
     return select(records, args.where)
 
 

@@ -3,19 +3,26 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from filelock import FileLock
+
+from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.reports import backend_charts, error_charts, history_charts
 from ibpbench.suite.reports.groups import Group, group_runs, pooled
 from ibpbench.suite.reports.panels import Chart, TrainingStyles, panel_settings
 from ibpbench.suite.reports.sizes import main_axis, size_axes
 from ibpbench.suite.reports.style import save_figure
 from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.runs.store import LOCKS
 
 
 def write_overview(records: Iterable[RunRecord], folder: str | Path) -> Path:
     """Write overview.png and overview.pdf in `folder`, and return the path of the PNG."""
     groups = pooled(group_runs(records))
     chart = error_charts.overview_chart(groups, TrainingStyles(groups))
-    return save_figure(chart.figure, Path(folder), chart.name)
+    output = OutputFolder(Path(folder), "report")  # a report in the same folder may replace it
+    # Several sweeps may share the folder, and finish together.
+    with FileLock(output.path / LOCKS / chart.name), output.replacing(keep_earlier=True) as staged:
+        return output.path / save_figure(chart.figure, staged, chart.name).name
 
 
 def charts(groups: Sequence[Group]) -> Iterator[Chart]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from ibpbench import __version__
+from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.reports.figures import charts
 from ibpbench.suite.reports.groups import group_runs, runs_of
 from ibpbench.suite.reports.panels import Chart
@@ -19,25 +20,31 @@ from ibpbench.suite.reports.summary import convergence_text
 from ibpbench.suite.reports.table import Table
 from ibpbench.suite.runs.record import RunRecord
 
+_PAGE = "report.html"
 _PIXELS_PER_INCH = 96  # a browser's, so that the figures' text is the size of the page's
 
 
 def write_page(records: Iterable[RunRecord], folder: Path) -> Path:
-    """Write report.html and its figures in `folder`, and return the path of the page."""
+    """Replace the report in `folder` with report.html and its figures. Return the page's path."""
+    output = OutputFolder(folder, "report")
+    output.require_replaceable(_PAGE)
+    with output.replacing() as staged:
+        (staged / _PAGE).write_text(_page(records, staged), encoding="utf-8")
+    return folder / _PAGE
+
+
+def _page(records: Iterable[RunRecord], folder: Path) -> str:
     groups = group_runs(records)
     runs = [run for group in groups for run in group.timed]
     source = files("ibpbench.suite.reports").joinpath("page.html").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    page = template.render(
+    return template.render(
         version=__version__,
         count=len(runs_of(groups)),
         summary=convergence_text(runs, "html"),
         figures=[_saved(chart, folder) for chart in charts(groups)],
         settings=_settings(runs).render("html"),
     )
-    path = folder / "report.html"
-    path.write_text(page, encoding="utf-8")
-    return path
 
 
 def _saved(chart: Chart, folder: Path) -> dict[str, object]:

@@ -6,8 +6,11 @@ import re
 from dataclasses import replace
 
 import pytest
+from matplotlib.figure import Figure
 
+from ibpbench.errors import InputError
 from ibpbench.suite.cli.main import main
+from ibpbench.suite.reports.panels import Chart
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_records, write_record
 from tests.suite.reports.records import DATA, record, trained
@@ -213,3 +216,40 @@ def test_best_alone_keeps_the_winners_in_any_report(report):
     flags = ["--best", "train.ibp", "--rows", "width", "--format", "json"]
     found = json.loads(report(runs, flags=flags))
     assert [(run["width"], run["lr"]) for run in found] == [(4, 4), (8, 8)]
+
+
+@pytest.fixture
+def page(report, tmp_path, monkeypatch):
+    """Report in HTML, with a blank figure of each of the `names`. Return the folder's files."""
+
+    def run(*names, status=0):
+        def charts(_):
+            for name in names:
+                if isinstance(name, Exception):
+                    raise name
+                yield Chart(name, Figure((1, 1)), "")
+
+        monkeypatch.setattr("ibpbench.suite.reports.page.charts", charts)
+        report([record()], flags=["--format=html", f"--out={tmp_path / 'out'}"], status=status)
+        return {path.name: path.read_bytes() for path in (tmp_path / "out").glob("[!.]*")}
+
+    (tmp_path / "out").mkdir()
+    return run
+
+
+def test_a_new_report_removes_the_old_ones_figures_and_nothing_else(page, tmp_path):
+    page("speed")
+    (tmp_path / "out" / "notes.png").write_text("mine")
+    assert set(page("layers")) == {"report.html", "layers.png", "layers.pdf", "notes.png"}
+
+
+@pytest.mark.parametrize("name", ["report.html", "speed.pdf", "layers.png"])
+def test_a_file_that_the_user_made_or_edited_is_never_replaced(page, tmp_path, name):
+    before = page("speed") | {name: b"mine"}
+    (tmp_path / "out" / name).write_text("mine")
+    assert page("speed", "layers", status=2) == before
+
+
+def test_a_report_that_fails_halfway_leaves_the_old_one(page):
+    before = page("speed")
+    assert page("layers", InputError("no room"), status=2) == before

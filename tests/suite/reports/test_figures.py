@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 import pytest
 
+from ibpbench.errors import InputError
 from ibpbench.suite.reports import backend_charts, error_charts, history_charts
 from ibpbench.suite.reports.figures import charts, write_overview
 from ibpbench.suite.reports.groups import group_runs
@@ -200,3 +201,10 @@ def test_tightness_is_drawn_where_it_was_recorded():
     columns = {"tightness": [0.1, 0.5, 0.9], "helpful_gates": [0.2, 0.3, 0.4]}
     panels = figure_named("tightness", [record(columns=columns)]).axes
     assert [heights(axes) for axes in panels] == [[values] for values in columns.values()]
+
+
+def test_a_sweep_leaves_the_users_overview_alone(tmp_path):
+    (tmp_path / "overview.pdf").write_text("mine")
+    with pytest.raises(InputError, match="left alone"):
+        write_overview([record()], tmp_path)
+    assert [path.read_text() for path in tmp_path.glob("overview.*")] == ["mine"]
