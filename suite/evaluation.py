@@ -1,14 +1,22 @@
 """Handing a `Dataset` to a network, and turning its margins into errors and losses."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.inputs import Inputs, check_network
-from ibpbench.backends.networks import Net
+from ibpbench.backends.layers import Flatten, Sigmoid
+from ibpbench.backends.networks import Net, Network
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.datasets.labels import SIGNS, listed
 from ibpbench.errors import InputError
+
+SIGMOID_CLASSES = ("1", "0")  # a single sigmoid is the probability of the label 1
+_NAME_THE_OUTPUTS = (
+    "name its outputs with --output-labels, or in Python with dataclasses.replace(net, classes=...)"
+)
 
 
 def require_dataset(net: Net, data: Dataset) -> None:
@@ -34,20 +42,84 @@ def inputs_of(data: Dataset) -> Inputs:
     return Inputs(data._stored, data._divisor)
 
 
+def as_classifier(net: Net, data: Dataset) -> Net:
+    """`net` as a classifier of `data`: it gives logits, and it knows its classes."""
+    net = without_final_sigmoid(net)
+    if net.classes:
+        return net
+    names = dict(zip(_outputs_of_classes(net, data), data.classes, strict=True))
+    return replace(net, classes=tuple(names.get(k, str(k)) for k in range(max(2, net.outputs))))
+
+
+def without_final_sigmoid(net: Net) -> Net:
+    """`net`, or the logit before its sigmoid if that is its only output, as for an ONNX file.
+
+    A subclass, which was read from such a file, has already lost its last operator.
+    """
+    if type(net) is Network and net.outputs == 1 and isinstance(net.layers[-1], Sigmoid):
+        layers = net.layers[:-1] or [Flatten()]
+        return replace(net, layers=layers, classes=net.classes or SIGMOID_CLASSES)
+    return net
+
+
+def is_rematched(net: Net, data: Dataset) -> bool:
+    """Whether `net` trains on `data` otherwise than it would by the order of the classes alone."""
+    if without_final_sigmoid(net) is not net:
+        return True
+    try:
+        return _outputs_of_classes(net, data) != _presumed_outputs(net, data)
+    except InputError:
+        return True
+
+
 def labels_for(net: Net, data: Dataset) -> NDArray[Any]:
-    """The labels of `data` as `net` takes them: ±1 for one output, class indices for several."""
-    if net.outputs == 1:
-        return data.y
-    if len(data.classes) == net.outputs:
-        return data.labels
-    # A sample may lack some classes. Its labels still fit if they are the outputs' own numbers.
-    if not all(name.isdecimal() and int(name) < net.outputs for name in data.classes):
+    """The labels of `data` as `net` takes them: ±1 for one output, class indices for several.
+
+    They are matched to the network's classes by name. The labels ±1, on either side, stand for the
+    first and the second of two classes. A network that does not know its classes takes the data's
+    in order, or, if those are too few, as the numbers of its outputs.
+    """
+    outputs = np.array(_outputs_of_classes(net, data))[data.labels]
+    if outputs.min() < 0:
         raise InputError(
-            f"the labels do not fit: {data.name} has {len(data.classes)} classes, but the network "
-            f"has {net.outputs} outputs, and the classes are not named 0 to {net.outputs - 1}: "
-            "list them all with --classes, or for certify with --output-labels"
+            f"{data.name} has the label {data.classes[data.labels[outputs.argmin()]]!r}, but the "
+            f"network's classes are {listed(net.classes or ())}: keep fewer with --classes, or "
+            f"{_NAME_THE_OUTPUTS}"
         )
-    return np.array([int(name) for name in data.classes])[data.labels]
+    return 1.0 - 2.0 * outputs if net.outputs == 1 else outputs
+
+
+def _outputs_of_classes(net: Net, data: Dataset) -> list[int]:
+    """The index of each of the data's classes among the network's, or -1 if it is not there."""
+    if net.classes is None:
+        return _presumed_outputs(net, data)
+    position = {name: index for index, name in enumerate(net.classes)}
+    outputs = [position.get(name, -1) for name in data.classes]
+    are_signs = SIGNS in (net.classes, data.classes) and len(position) == len(outputs) == 2
+    # The label 1 of (0, 1) is the second class, and that of ±1 the first: which is meant?
+    names_disagree = any(output not in (-1, index) for index, output in enumerate(outputs))
+    return [0, 1] if are_signs and not names_disagree else outputs
+
+
+def _presumed_outputs(net: Net, data: Dataset) -> list[int]:
+    count = len(data.classes)
+    if count == max(2, net.outputs):
+        return list(range(count))
+    misfit = (
+        f"the labels do not fit: {data.name} has {count:,} classes, but the network has "
+        f"{net.outputs:,} output{'s' * (net.outputs > 1)}"
+    )
+    if count > net.outputs:
+        wanted = f"{net.outputs:,}" if net.outputs > 2 else "two"
+        raise InputError(f"{misfit}: choose {wanted} classes with --classes")
+    numbers = [int(name) if name.isdecimal() else net.outputs for name in data.classes]
+    counts_from_one = sorted(numbers) == list(range(1, count + 1))
+    if max(numbers) >= net.outputs or counts_from_one:
+        raise InputError(
+            f"{misfit}, and it is not clear which are {listed(data.classes)}: list all its classes "
+            f"with --classes, or {_NAME_THE_OUTPUTS}"
+        )
+    return numbers
 
 
 def is_certified(margins: NDArray[Any]) -> NDArray[np.bool_]:

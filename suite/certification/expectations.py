@@ -18,9 +18,12 @@ from ibpbench.backends.layers import Normalize, Shape
 from ibpbench.backends.networks import Net
 from ibpbench.checks import finite_array
 from ibpbench.datasets.dataset import Dataset, has_channels_last
-from ibpbench.datasets.labels import class_indices, listed, named_classes
+from ibpbench.datasets.labels import class_indices, named_classes
 from ibpbench.errors import InputError, require_known
-from ibpbench.suite.evaluation import require_dataset
+from ibpbench.suite.evaluation import require_dataset, without_final_sigmoid
+
+_FEWEST_FOR_CHANCE = 10  # examples
+_NEAR_CHANCE = 0.75  # of chance's error
 
 # Channel, height and width, from the axis that changes most slowly to the one that changes fastest.
 ORDERS = tuple(map("".join, permutations("chw")))
@@ -43,6 +46,8 @@ class Expectations:
 
     def applied(self, net: Net, data: Dataset) -> tuple[Net, Dataset]:
         """`net` behind its normalisation, and `data` in the model's order of pixels and labels."""
+        require_dataset(net, data)
+        net = self._labelled(net)
         arranged = self.arranged(net, data)
         if (layer := self.normalization(net, data)) is not None:
             network = net.as_network()
@@ -51,7 +56,6 @@ class Expectations:
 
     def arranged(self, net: Net, data: Dataset) -> Dataset:
         """`data` with its pixels in the order of the inputs, and its classes in the outputs'."""
-        require_dataset(net, data)
         check_example_shape(net, (len(data), math.prod(data.shape)), data.name)
         x = data._stored.reshape(-1, *data.shape)
         given, taken = self._orders(net, data)
@@ -61,7 +65,8 @@ class Expectations:
             x = x.transpose(0, *(1 + given.index(axis) for axis in taken))
         if is_image(data.shape) and is_image(net.input_shape):
             self._require_shape(x.shape[1:], net, data)
-        classes = self._classes(net, data)
+        is_reordering = net.classes and set(net.classes) == set(data.classes)
+        classes = tuple(net.classes or ()) if is_reordering else data.classes
         if given == taken and classes == data.classes:
             return data
         labels = class_indices(np.array(data.classes), classes)[data.labels]
@@ -103,6 +108,8 @@ class Expectations:
         if self.mean is not None or self.std is not None:
             mean, std = _shown(self.mean, "0"), _shown(self.std, "1")
             said.append(f"The model is given (x - {mean}) / {std}, and ε is in the units of x.")
+        if len(data.classes) < net.outputs and not (net.classes or self.output_labels):
+            said.append(f"Each class is the output of that number, among {net.outputs}.")
         return said
 
     def _orders(self, net: Net, data: Dataset) -> tuple[str, str]:
@@ -142,22 +149,18 @@ class Expectations:
                 f"{net.input_shape}: give the order of its axes as --model-order, such as hwc"
             )
 
-    def _classes(self, net: Net, data: Dataset) -> tuple[str, ...]:
+    def _labelled(self, net: Net) -> Net:
+        """`net` as logits, with any `output_labels` in the place of the classes that it knows."""
+        net = without_final_sigmoid(net)
         if self.output_labels is None:
-            return data.classes
+            return net
         classes = named_classes("--output-labels", self.output_labels)
         if len(classes) != (count := max(2, net.outputs)):
             raise InputError(
                 f"--output-labels needs {count:,} labels, not {len(classes)}: one for each output, "
                 "or for a single output the positive label and then the other"
             )
-        present = [data.classes[index] for index in np.unique(data.labels)]
-        if lacking := [name for name in present if name not in classes]:
-            raise InputError(
-                f"{data.name} has the label {lacking[0]!r}, which is not among --output-labels "
-                f"{listed(classes)}: correct them, or keep fewer classes with --classes"
-            )
-        return classes
+        return replace(net, classes=classes)
 
     def _spread(self, flag: str, given: ArrayLike, net: Net, data: Dataset) -> NDArray[Any]:
         """One value, or else a value for each of the model's inputs, in their shape."""
@@ -174,6 +177,18 @@ class Expectations:
             values = values.reshape([-1 if axis == "c" else 1 for axis in order])
             values = np.broadcast_to(values, [sides[axis] for axis in order]).copy()
         return values.reshape(net.input_shape)
+
+
+def near_chance_warning(clean_error: float, data: Dataset) -> str | None:
+    """A warning if the clean error on `data` is near that of a guess, or above it."""
+    chance = 1 - 1 / len(data.classes)
+    if len(data) < _FEWEST_FOR_CHANCE or clean_error < _NEAR_CHANCE * chance:
+        return None
+    return (
+        f"the clean error is {clean_error:.0%} (chance: {chance:.0%}): if the model is trained, it "
+        "may expect other data, so see --data-order, --model-order, --mean, --std, --scale and "
+        "--output-labels"
+    )
 
 
 def is_image(shape: Shape) -> bool:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, log_softmax, softmax
 
 from ibpbench.backends.networks import Network
+from ibpbench.suite.evaluation import SIGMOID_CLASSES
 
 _SQUASHINGS = {"Softmax": softmax, "LogSoftmax": log_softmax, "Sigmoid": expit}
 
@@ -16,20 +17,22 @@ class Logits(Network):
     """The layers before a final `squashing`: "Softmax", "LogSoftmax" or "Sigmoid".
 
     Each of these keeps the order of the outputs, so the class is the file's. A single logit is
-    positive where its sigmoid is above one half.
+    positive where its sigmoid is above one half, which by default is the label 1 and not 0.
     """
 
     squashing: str = field(kw_only=True)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classes is None and self.outputs == 1 and self.squashing == "Sigmoid":
+            object.__setattr__(self, "classes", SIGMOID_CLASSES)
+
     @property
     def notice(self) -> str:
         """The warning that tells the user what was dropped."""
-        dropped = f"the final {self.squashing} is dropped"
-        if self.outputs > 1:
-            return f"{dropped}: the outputs are the logits before it, which give the same class"
         return (
-            f"{dropped}: the output is the logit before it, and a positive one stands for the "
-            "data's first class, so labels 0 and 1 go in the order 1, 0"
+            f"the final {self.squashing} is dropped: the network gives the logits before it, "
+            "which give the same class"
         )
 
     def squashed(self, logits: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -8,9 +8,8 @@ import hashlib
 import itertools
 import json
 import os
-import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,40 +22,37 @@ from ibpbench.backends.layer_tree import layer_arrays, leaves
 from ibpbench.backends.layers import KINDS, Layer, Residual
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.errors import InputError, require_known, too_new
+from ibpbench.suite.checksum import checksum
 from ibpbench.suite.files import replacing
 from ibpbench.suite.formats.limits import require_shallow
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
-VERSION = 2  # 1 had fewer kinds of layer and fewer settings, and is read the same way
+VERSION = 3  # 2 had no classes, and 1 had fewer kinds of layer too; all are read the same way
 _KEY = "ibpbench.network"
 _PREFIX = "network."
 
 
+class NewerFormatError(InputError):
+    """A later release wrote the file, which is not to be taken for a damaged one."""
+
+
 def pack(net: Net) -> tuple[Tensors, dict[str, str]]:
     """The tensors and metadata that hold `net`. Contiguous arrays are not copied."""
-    description: dict[str, Any]
-    if isinstance(net, TwoLayerNet):
-        description, arrays = {"family": "two-layer"}, {"w": net.w, "a": net.a}
-    else:
-        layers = [_settings(layer) for layer in net.layers]
-        description = {"family": "layered", "input_shape": net.input_shape, "layers": layers}
-        arrays = {
-            f"{index}.{name}": array
-            for index, layer in enumerate(leaves(net.layers))
-            for name, array in layer_arrays(layer).items()
-        }
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    header = {"version": VERSION, **description, "crc32": _checksum(description, arrays)}
-    return {_PREFIX + name: array for name, array in arrays.items()}, {_KEY: json.dumps(header)}
+    description, arrays = _described(net)
+    metadata = _metadata(VERSION, description | {"classes": net.classes}, arrays)
+    return {_PREFIX + name: array for name, array in arrays.items()}, metadata
 
 
 def network_digest(net: Net) -> str:
-    """The SHA-256 of the layers and weights, in hexadecimal, whatever file they came from."""
-    tensors, metadata = pack(net)
-    digest = hashlib.sha256(json.dumps(metadata).encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].data)
+    """The SHA-256 of the layers and weights, but not the classes, in hexadecimal.
+
+    The keys of stored runs hold it, so it must never change, whatever becomes of `VERSION`.
+    """
+    description, arrays = _described(net)
+    digest = hashlib.sha256(json.dumps(_metadata(2, description, arrays)).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].data)
     return digest.hexdigest()
 
 
@@ -71,12 +67,12 @@ def unpack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> 
     }
     try:
         description = json.loads(metadata[_KEY])
-        version, checksum = description.pop("version"), description.pop("crc32", None)
+        version, stored_checksum = description.pop("version"), description.pop("crc32", None)
         if version > VERSION:
-            raise InputError(too_new(version, VERSION))
-        if checksum != _checksum(description, arrays):
+            raise NewerFormatError(too_new(version, VERSION))
+        if stored_checksum != checksum(description, arrays):
             raise InputError("it is damaged: the network does not match its checksum")
-        return _build(description, arrays)
+        return replace(_build(description, arrays), classes=description.get("classes"))
     except InputError:
         raise
     except RecursionError:
@@ -119,7 +115,27 @@ def read_native(path: Path) -> Net:
     try:
         return unpack(*contents)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error}") from error
+
+
+def _described(net: Net) -> tuple[dict[str, Any], Tensors]:
+    description: dict[str, Any]
+    if isinstance(net, TwoLayerNet):
+        description, arrays = {"family": "two-layer"}, {"w": net.w, "a": net.a}
+    else:
+        layers = [_settings(layer) for layer in net.layers]
+        description = {"family": "layered", "input_shape": net.input_shape, "layers": layers}
+        arrays = {
+            f"{index}.{name}": array
+            for index, layer in enumerate(leaves(net.layers))
+            for name, array in layer_arrays(layer).items()
+        }
+    return description, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+
+
+def _metadata(version: int, description: dict[str, Any], arrays: Tensors) -> dict[str, str]:
+    header = {"version": version, **description, "crc32": checksum(description, arrays)}
+    return {_KEY: json.dumps(header)}
 
 
 def _settings(layer: Layer, nesting: int = 0) -> dict[str, Any]:
@@ -159,11 +175,3 @@ def _layer(
     index = next(numbers)
     settings |= {name: arrays.get(f"{index}.{name}") for name in kind.array_names}
     return kind(**settings)
-
-
-def _checksum(description: dict[str, Any], arrays: Tensors) -> int:
-    layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
-    checksum = zlib.crc32(json.dumps([description, layout], sort_keys=True).encode())
-    for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
-    return checksum

@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ibpbench.backends.interface import Backend, check_backend
-from ibpbench.backends.networks import Net, rebuilder
+from ibpbench.backends.networks import Net
 from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.evaluation import check_data, inputs_of
+from ibpbench.suite.evaluation import as_classifier, check_data, inputs_of
 from ibpbench.suite.proximal import stable_step
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.mesh import Mesh
@@ -162,12 +162,14 @@ class FlowInProgress:
     ) -> None:
         check_data(net, data)
         check_backend(backend)
+        net = as_classifier(net, data)
         self._net, self._data, self._recipe, self._backend = net, data, recipe, backend
         stable = stable_step(inputs_of(data), recipe.eps)
         self._mesh = Mesh.over(recipe.time, recipe.evaluations, stable)
         nets, course, self._late_loss = (net, net), Course(), math.nan
         if checkpoint:
-            nets = checkpoint.net, rebuilder(net)([checkpoint.optimizer_state["coarse"]], [])
+            coarse = net.with_parameters([checkpoint.optimizer_state["coarse"]])
+            nets = net.with_parameters(checkpoint.net.parameters), coarse
             saved = copy.deepcopy(checkpoint.progress["course"])
             course = Course(**saved | {"history": History(**saved["history"])})
             self._late_loss = checkpoint.progress["late_loss"]

@@ -4,25 +4,17 @@ from ibpbench.backends.inputs import check_examples_and_labels
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import Probe
 from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
 from ibpbench.suite.training.recipe import Recipe
 
 
-def held_out_probe(
-    held_out: Dataset, start: Net, data: Dataset, recipe: Recipe, backend: Backend
-) -> Probe:
+def held_out_probe(held_out: Dataset, start: Net, recipe: Recipe, backend: Backend) -> Probe:
     """A probe of a network's IBP loss, certified error and clean error on `held_out`.
 
-    `held_out` is first checked against the network `start` and the training `data`.
+    `held_out` is first checked against the network `start`, which knows its classes.
     """
     check_data(start, held_out)
-    if held_out.classes != data.classes:
-        raise InputError(
-            f"held_out has the classes {held_out.classes}, but the training data has "
-            f"{data.classes}: load both with the same classes"
-        )
     x, y = inputs_of(held_out), labels_for(start, held_out)
     check_examples_and_labels(start, x, y, recipe.clip)
 

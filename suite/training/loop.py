@@ -17,7 +17,14 @@ from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe, probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
+from ibpbench.suite.evaluation import (
+    as_classifier,
+    check_data,
+    error_rate,
+    inputs_of,
+    labels_for,
+    mean_loss,
+)
 from ibpbench.suite.training.advice import doubts
 from ibpbench.suite.training.held_out import held_out_probe
 from ibpbench.suite.training.history import History
@@ -36,7 +43,7 @@ def train(
     diagnostics: Diagnostics | None = None,
     held_out: Dataset | None = None,
 ) -> Run:
-    """Train a copy of `net` on `data`, and leave `net` as it is.
+    """Train a copy of `net` on `data`, and leave `net` as it is. The copy knows its classes.
 
     The errors on `held_out` join the history. They are only recorded, and never steer the run.
     Settings that are unlikely to do what was meant give a `UserWarning`.
@@ -44,6 +51,7 @@ def train(
     require_type("recipe", recipe, Recipe, "a Recipe")
     check_backend(backend)
     check_data(net, data)
+    net = as_classifier(net, data)
     probe = probe_for(diagnostics, net, data, recipe, backend)
     training = RunInProgress(net, data, recipe, backend=backend, probe=probe, held_out=held_out)
     for doubt in doubts(recipe, two_layer=isinstance(net, TwoLayerNet)):
@@ -69,12 +77,12 @@ class RunInProgress:
         probe: Probe | None = None,
         held_out: Dataset | None = None,
     ) -> None:
-        net = start.net if isinstance(start, Checkpoint) else start
+        net = as_classifier(start.net if isinstance(start, Checkpoint) else start, data)
         y, optimizer = labels_for(net, data), optimizer_of(recipe)
         loss, step = loss_of(recipe, data.shape), step_shape(recipe, len(y))
         self._probes = [probe] if probe else []
         if held_out is not None:
-            self._probes.append(held_out_probe(held_out, net, data, recipe, backend))
+            self._probes.append(held_out_probe(held_out, net, recipe, backend))
         self._trainer = Trainer(
             backend,
             net,

@@ -1,7 +1,7 @@
 """Walking an ONNX graph from its input to its scores. Constants are evaluated on the way."""
 
-import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ibpbench.suite.formats.onnx.chain import Chain
 from ibpbench.suite.formats.onnx.constants import ON_CONSTANTS, evaluate
 from ibpbench.suite.formats.onnx.node import Node, one_line
 from ibpbench.suite.formats.onnx.operators import ON_VALUES, TRAINING_MODE
-from ibpbench.suite.formats.onnx.scores import Scores, find_scores
+from ibpbench.suite.formats.onnx.scores import Scores, find_scores, stated_classes
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # earlier ones broadcast by other rules, and default to training mode
@@ -43,12 +43,9 @@ def read_onnx(path: Path) -> Network:
     try:
         opset, scores = _opset(model), find_scores(model.graph, constants)
         net = _Walk(model.graph, opset, constants, scores).network()
+        return replace(net, classes=stated_classes(model, scores) or net.classes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if scores.classes not in ([], list(range(net.outputs))):
-        message = f"its label is left out, and its outputs are the classes {scores.classes}"
-        warnings.warn(f"{path}: {message}: name the data's classes in that order", stacklevel=4)
-    return net
 
 
 class _Walk:

@@ -1,15 +1,18 @@
-"""Finding a classifier's scores among a graph's outputs, as scikit-learn's exporter writes them."""
+"""Finding a classifier's scores among a graph's outputs, and the classes that they stand for."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
+from ibpbench.datasets.labels import named_classes
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.onnx.node import one_line
 
+CLASSES_KEY = "ibpbench.classes"  # in the metadata: a JSON list
 _KEEP_SCORES = ("Identity", "ZipMap")  # the second only pairs each score with its class
 _KEEP_ORDER = (*_KEEP_SCORES, "Softmax", "LogSoftmax")
 _KEEP_LABELS = ("Identity", "Cast", "Reshape", "Squeeze", "ArrayFeatureExtractor")
@@ -27,7 +30,7 @@ class Scores(NamedTuple):
 
 
 def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Scores:
-    """The one output, or the one of two whose ArgMax the other is."""
+    """The one output, or the one of two whose ArgMax the other is, as scikit-learn writes it."""
     makers = {node.output[0]: node for node in graph.node if node.output and node.input}
     names, classes = [value.name for value in graph.output], []
     labels = [
@@ -50,6 +53,17 @@ def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Sco
     tensor = _trace(makers, names[0], _KEEP_SCORES)[-1]
     logit = _logit_of_pair(makers, tensor, constants)
     return Scores(logit or tensor, logit is not None, classes)
+
+
+def stated_classes(model: ModelProto, scores: Scores) -> tuple[str, ...] | None:
+    """The classes that the file names: in its metadata, or else through its label output."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if CLASSES_KEY not in metadata:
+        return named_classes("its classes", scores.classes) if scores.classes else None
+    try:
+        return json.loads(metadata[CLASSES_KEY])  # which the network will check
+    except (ValueError, RecursionError):
+        raise InputError(f"it is damaged: its metadata {CLASSES_KEY!r} is not JSON") from None
 
 
 def _logit_of_pair(

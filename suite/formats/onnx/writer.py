@@ -1,5 +1,6 @@
 """A network as a float32 ONNX graph of the operators that verifiers read."""
 
+import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ibpbench import __version__
-from ibpbench.backends.head import as_logits, split_head
 from ibpbench.backends.layer_tree import arrays_of, held, leaves
 from ibpbench.backends.layers import (
     Affine,
@@ -38,6 +38,7 @@ from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.backends.windows import Borders, Window, borders
 from ibpbench.errors import InputError
 from ibpbench.suite.files import replacing
+from ibpbench.suite.formats.onnx.scores import CLASSES_KEY
 
 _OPSET, _IR_VERSION = 13, 7
 _MAX_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
@@ -45,11 +46,8 @@ _REAL_SETTINGS = ("epsilon", "slope", "low", "high")
 
 
 def write_onnx(net: Net, path: Path) -> None:
-    """Write `net` with a symbolic batch axis. One output is written as the logits (f, 0)."""
+    """Write `net` with a symbolic batch axis. Its classes go in the metadata."""
     network = net.as_network()
-    if network.outputs == 1:
-        body, head = split_head(network.layers, 1)
-        network = Network(network.input_shape, [*body, as_logits(head)])
     arrays = arrays_of(network.layers, held)
     if 4 * sum(array.size for array in arrays) > _MAX_BYTES:
         raise InputError("the weights are past ONNX's limit of 2 GB: save them as .safetensors")
@@ -69,6 +67,8 @@ def write_onnx(net: Net, path: Path) -> None:
         producer_name="ibpbench",
         producer_version=__version__,
     )
+    if net.classes:
+        helper.set_model_props(model, {CLASSES_KEY: json.dumps(net.classes)})
     with replacing(path) as temporary:
         temporary.write_bytes(model.SerializeToString())
 

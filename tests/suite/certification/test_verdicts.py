@@ -157,7 +157,7 @@ def test_rounding_costs_a_trained_model_no_certificates():
 
 
 def test_some_of_a_networks_classes_keep_their_numbers():
-    data = Dataset.from_labels([[0, 0, 1.0], [0, 1.0, 0]], [2, 1])
+    data = Dataset.from_labels([[0, 0, 1.0], [1.0, 0, 0]], [2, 0])
     assert certify(Network((3,), [Dense(np.eye(3))]), data, eps=0.1).certified_error == 0
 
 

@@ -215,7 +215,7 @@ def test_a_folders_name_may_have_a_dot(run, folder):
 def test_export_converts_a_model_alone(run):
     run("export net.safetensors --out folder")
     run("export folder/model.onnx --out again.safetensors")
-    assert load_model("again.safetensors").outputs == 2
+    assert load_model("again.safetensors").outputs == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import json
 import sys
 import tracemalloc
-from dataclasses import fields
+from dataclasses import fields, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.errors import InputError, UnavailableError
 from ibpbench.suite.formats.models import load_model, save_model
-from ibpbench.suite.formats.native import pack, write_tensors
+from ibpbench.suite.formats.native import NewerFormatError, network_digest, pack, write_tensors
 from tests.backends.random_networks import random_network
 from tests.suite.formats.samples import every_layer
 
@@ -47,6 +48,23 @@ def test_every_kind_of_layer_is_kept(seed, path):
     assert_same(load_model(path), net)
 
 
+@pytest.mark.parametrize("suffix", [".safetensors", ".onnx"])
+def test_classes_are_kept_and_are_not_in_the_digest(suffix, path):
+    plain = TwoLayerNet.random(5, 3)
+    net = replace(plain, classes=("thé, noir", '"1.5"'))
+    save_model(net, path.with_suffix(suffix))
+    assert load_model(path.with_suffix(suffix)).classes == net.classes
+    assert network_digest(net) == network_digest(plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), [("layers", "bbca0d6ad62f"), ("two-layer", "b899312bc295")]
+)
+def test_the_digest_is_the_one_in_the_keys_of_stored_runs(name, digest):
+    stored = Path(__file__).parents[2] / "release" / "6ac0255" / "models" / f"{name}.safetensors"
+    assert network_digest(load_model(stored)).startswith(digest)
+
+
 def test_a_file_may_carry_more(path):
     tensors, metadata = pack(every_layer())
     write_tensors(path, tensors | {"moment": np.ones(3)}, metadata | {"epoch": "3"})
@@ -82,8 +100,8 @@ def test_damage_is_named(damage, path):
 
 
 def test_newer_and_foreign_files_are_refused(path):
-    write_tensors(path, {}, {"ibpbench.network": json.dumps({"version": 3})})
-    with pytest.raises(InputError, match=r"format 3.*upgrade"):
+    write_tensors(path, {}, {"ibpbench.network": json.dumps({"version": 99})})
+    with pytest.raises(NewerFormatError, match=r"format 99.*upgrade"):
         load_model(path)
     write_tensors(path, {"weight": np.ones(1)}, {})
     with pytest.raises(InputError, match="holds no ibpbench network"):

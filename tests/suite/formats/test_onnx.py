@@ -163,8 +163,7 @@ def test_a_binary_classifier_with_a_label(path):
 
 def test_classes_that_are_not_positions_are_named(path):
     write_labelled(path, [step("MatMul", draw(4, 3))], [1, 2, 5])
-    with pytest.warns(UserWarning, match=r"the classes \[1, 2, 5\]"):
-        load_model(path)
+    assert load_model(path).classes == ("1", "2", "5")
 
 
 def test_same_padding_never_crops(path):

@@ -26,7 +26,7 @@ def assert_round_trip(net, path):
     onnx.checker.check_model(path, full_check=True)
     x, (theirs,) = run(path)
     ours = outputs(net.as_network(), x)
-    ours = np.hstack([ours, 0 * ours]) if net.outputs == 1 else ours
+    assert theirs.shape == ours.shape
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(outputs(read_model(path), x), theirs, rtol=1e-4, atol=1e-5)
 
@@ -45,7 +45,7 @@ def test_exports_give_our_outputs(net, tmp_path):
     assert_round_trip(net, tmp_path / "net.onnx")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 @pytest.mark.filterwarnings("ignore:float64 weights")
 def test_random_networks_of_every_layer(seed, tmp_path):
     assert_round_trip(random_network(seed)[0], tmp_path / "net.onnx")

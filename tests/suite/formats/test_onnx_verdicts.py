@@ -88,8 +88,8 @@ def test_a_single_sigmoid_is_the_probability_of_the_label_1(labels, command):
     x = np.random.default_rng(0).random((50, 4), np.float32)
     np.savez("data.npz", x=x, y=np.where(run(MODEL, x)[1][0][:, 0] > 0.5, *labels[::-1]))
     flags = "--data data.npz --eps 0 --backend numpy --format json"
-    assert "in the order 1, 0" in command(f"export {MODEL} --out copy.onnx").err
-    for words in MODEL, f"copy.onnx --classes 1 {labels[0]}":
+    command(f"export {MODEL} --out copy.onnx")
+    for words in MODEL, "copy.onnx":
         assert json.loads(command(f"certify {words} {flags}").out)["results"][0]["certified"] == 50
 
 
@@ -115,7 +115,7 @@ class TestADroppedSquashing:
             load_model(MODEL)
         x = np.random.default_rng(0).random((50, 4), np.float32)
         np.savez("data.npz", x=x, y=run(MODEL, x)[1][0].argmax(axis=1))
-        data = "--data data.npz --eps 0.0001 --backend numpy"
+        data = "--data data.npz --classes 0 1 2 --eps 0.0001 --backend numpy"
         printed = command(f"certify {MODEL} {data} --format json")
         assert set(json.loads(printed.out)["results"][0]["verdicts"]) == {"certified"}
         said = [printed.err]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.evaluation import labels_for
 from ibpbench.suite.training.schedule import epoch_steps
 from ibpbench.suite.training.status import LossTrend, judge
 
@@ -190,13 +189,6 @@ def test_a_silent_network_whose_loss_creeps_down_to_log_2_has_collapsed(method):
     loss = run.history["loss"]
     assert loss[len(loss) * 3 // 4] > 1.05 * loss[-1] > math.log(2)
     assert run.status == "collapsed"
-
-
-def test_a_sample_that_lacks_some_digits_keeps_their_numbers():
-    net = ib.Network(2, [ib.Dense(np.ones((10, 2)))])
-    assert labels_for(net, ib.Dataset.from_labels(np.ones((3, 2)), [9, 4, 9])).tolist() == [9, 4, 9]
-    with pytest.raises(ib.InputError, match="2 classes, but the network has 10 outputs"):
-        labels_for(net, ib.Dataset.from_labels(np.ones((2, 2)), ["cat", "dog"]))
 
 
 @pytest.mark.parametrize(

@@ -195,7 +195,7 @@ def test_what_does_not_suit_the_data_or_the_backend_is_refused():
         ib.train(
             TWO_LAYER, table, replace(RECIPE, objective="pgd"), backend=ib.get_backend("numpy")
         )
-    with pytest.raises(ib.InputError, match="held_out has the classes"):
+    with pytest.raises(ib.InputError, match="has the label"):
         ib.train(CNN, DATA, RECIPE, backend=TORCH, held_out=ib.Dataset.from_labels(X, Y + 1))
 
 
