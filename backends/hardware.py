@@ -1,11 +1,13 @@
 """Describing the processor and the part of it that a backend uses, to label timings with."""
 
 import functools
+import math
 import os
 from collections.abc import Iterable
 
 import psutil
 
+from ibpbench.backends import cgroups
 from ibpbench.text import counted
 
 
@@ -18,22 +20,27 @@ def describe_processor(threads: int) -> str:
     return f"{_brand()}, {share}"
 
 
-def usable_cores() -> int:
-    """The number of logical cores that this process is allowed to run on."""
+def allowed_cores() -> list[int]:
+    """The logical cores that this process may run on."""
     can_pin = hasattr(os, "sched_getaffinity")
-    return len(os.sched_getaffinity(0)) if can_pin else psutil.cpu_count() or 1
+    return sorted(os.sched_getaffinity(0) if can_pin else range(psutil.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy: those allowed, or fewer under a cgroup's quota."""
+    return math.ceil(min(len(allowed_cores()), cgroups.cores()))
 
 
 def threads_asked(variables: Iterable[str]) -> int:
     """The thread count in the first of the environment `variables` that sets one.
 
-    If none does, it is the number of usable cores.
+    If none does, it is the number of allowed cores, since the libraries know of no quota.
     """
     for name in variables:
         count = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP takes a list
         if count.isdecimal() and int(count):
             return int(count)
-    return usable_cores()
+    return len(allowed_cores())
 
 
 @functools.cache

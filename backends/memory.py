@@ -2,6 +2,7 @@
 
 import psutil
 
+from ibpbench.backends import cgroups
 from ibpbench.errors import UnavailableError
 from ibpbench.text import grouped
 
@@ -12,8 +13,13 @@ def blocks(total: int, size: int) -> list[slice]:
 
 
 def free_host_bytes() -> int:
-    """The main memory that can be taken without swapping."""
-    return psutil.virtual_memory().available
+    """The main memory that can be taken without swapping, and within any cgroup's limit."""
+    return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))
+
+
+def resident_bytes() -> int:
+    """The main memory that this process holds, as Dask counts it."""
+    return psutil.Process().memory_info().rss
 
 
 def own_host_bytes() -> int:

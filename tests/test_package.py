@@ -55,7 +55,7 @@ def test_the_wheel_holds_every_file_and_its_help_finds_the_manual(tmp_path, link
     expected = {f"ibpbench/{path.relative_to(ROOT).as_posix()}" for path in files}
     expected |= {f"ibpbench/{p.name}" for p in (ROOT / "ibpbench").glob("*.*")}
     assert shipped == expected
-    shown = python("from ibpbench.suite.cli.main import main; main(['--help'])", site, "-S").stdout
+    shown = python("from ibpbench.suite.cli.main import main; main(['--help'])", site).stdout
     assert shown.endswith(f"The manual is in {site.resolve() / 'ibpbench' / 'docs'}\n")
 
 

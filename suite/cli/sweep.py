@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     scheduler = None if args.dry_run else args.scheduler
     with plain_warnings("sweep", UserWarning):  # those of a saved model's file
         launch = prepare(experiment, args.out, args.workers, scheduler)
-    with closing(launch.pool):
+    with closing(launch.executor):
         if args.dry_run and experiment.options.get("tune"):
             say("These are the trials. Each method's best then runs on every seed.")
             return _dry_run(trials_of(launch, experiment.options, args.workers, None))
@@ -181,8 +181,8 @@ def _dry_run(launch: Launch) -> int:
     jobs, survey = launch.jobs, Survey(launch.folder, launch.data)
     print(describe(jobs, survey), flush=True)
     pending = [job.spec for job in jobs if survey.standing(job).task != "nothing"]
-    with closing(launch.pool):
-        launch.pool.ask(require_feasible, pending)
+    with closing(launch.executor):
+        launch.executor.ask(require_feasible, pending)
     return 0
 
 

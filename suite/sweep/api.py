@@ -41,7 +41,7 @@ def sweep(
     folder = None if out is None else Path(_path("out", out))
     chosen = chosen_experiment(source, given)
     launch = prepare(chosen, folder, workers, scheduler)
-    with closing(launch.pool):
+    with closing(launch.executor):
         return run_frame(tune_and_run(launch, chosen.options, workers, scheduler).records.values())
 
 

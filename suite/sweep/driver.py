@@ -1,21 +1,23 @@
 """The main loop of a sweep. Only this module locks runs and saves their results."""
 
+import warnings
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import sleep
 from typing import NamedTuple
 
 from filelock import BaseFileLock
 
+from ibpbench.suite.executor.interface import Ended, Executor, Task
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.encoding import DamagedError, decode, encode
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.sweep.data import SweepData
-from ibpbench.suite.sweep.job import Job, explain, failure
+from ibpbench.suite.sweep.job import Job, explain, failure, perform
 from ibpbench.suite.sweep.plan import Survey
-from ibpbench.suite.sweep.pool import Pool
 from ibpbench.suite.sweep.preflight import require_feasible
 from ibpbench.suite.sweep.progress import Progress
 
@@ -36,7 +38,7 @@ class Outcome:
             self.troubled.add(record.key)
 
 
-def run_sweep(jobs: list[Job], data: SweepData, folder: RunFolder, pool: Pool) -> Outcome:
+def run_sweep(jobs: list[Job], data: SweepData, folder: RunFolder, executor: Executor) -> Outcome:
     """Check and then do the `jobs` that `folder` lacks, and return every job's record."""
     outcome, pending, survey, to_score = Outcome(), [], Survey(folder, data), 0
     for job in jobs:
@@ -47,13 +49,13 @@ def run_sweep(jobs: list[Job], data: SweepData, folder: RunFolder, pool: Pool) -
             pending.append(job)
             to_score += task == "score"
     if pending:
-        pool.ask(require_feasible, [job.spec for job in pending])
+        executor.ask(require_feasible, [job.spec for job in pending])
         folder.path.mkdir(parents=True, exist_ok=True)
     trained = f", and {to_score} trained but still to be scored" if to_score else ""
     say(f"Runs: {len(jobs)} in {folder.path}; {len(outcome.records)} already finished{trained}.")
     if pending:
         with closing(Progress({job.key: _cost(job, data) for job in pending})) as progress:
-            _Driver(data, folder, pool, outcome, progress).run(pending)
+            _Driver(data, folder, executor, outcome, progress).run(pending)
     _warn_of_unscored(jobs, outcome, data)
     views = {job.key: job.scoring.view(outcome.records[job.key], data) for job in jobs}
     return replace(outcome, records=views)
@@ -69,7 +71,7 @@ class _Claim(NamedTuple):
 class _Driver:
     data: SweepData
     folder: RunFolder
-    pool: Pool
+    executor: Executor
     outcome: Outcome
     progress: Progress
     claims: dict[str, _Claim] = field(default_factory=dict)
@@ -81,21 +83,21 @@ class _Driver:
             while waiting or self.claims:
                 self._start_some(waiting)
                 if self.claims:
-                    for record in self.pool.collect(self.progress.advance):
-                        self._settle(record)
+                    for ended in self.executor.collect(self.progress.advance):
+                        self._settle(ended)
                 elif waiting:
                     self._wait_for_others(len(waiting))
         except KeyboardInterrupt:
             say("Finished runs are saved. Repeat the command to resume the others.")
             raise
         finally:
-            self.pool.close()  # first, so that nothing writes without its lock
+            self.executor.close()  # first, so that nothing writes without its lock
             for claim in self.claims.values():
                 claim.lock.release()
 
     def _start_some(self, waiting: deque[Job]) -> None:
         for _ in range(len(waiting)):
-            if not self.pool.has_room():
+            if not self.executor.has_room():
                 return
             job = waiting.popleft()
             if lock := self.folder.claim(job.key):
@@ -115,7 +117,8 @@ class _Driver:
         self.folder.weights(job.key).tidy()
         if task == "train":
             self._check_checkpoint(job)
-        self.pool.start(replace(job, finished=record if task == "score" else None))
+        function = partial(perform, replace(job, finished=record if task == "score" else None))
+        self.executor.start(Task(job.key, function, self.folder.weights(job.key).folder))
 
     def _check_checkpoint(self, job: Job) -> None:
         files = self.folder.weights(job.key)
@@ -127,13 +130,17 @@ class _Driver:
             _warn_of_damage(error)
             files.checkpoint.unlink()
 
-    def _settle(self, record: RunRecord) -> None:
-        job, lock, earlier = self.claims[record.key]
+    def _settle(self, ended: Ended) -> None:
+        job, lock, earlier = self.claims[ended.key]
+        files = self.folder.weights(job.key)
+        record = (
+            failure(job, self.data, explain(ended.error, files)) if ended.error else ended.result
+        )
         if record.status != "failed":
             try:
                 self.folder.save(record)
             except OSError as error:
-                reason = f"cannot save the result: {explain(error, self.folder.weights(job.key))}"
+                reason = f"cannot save the result: {explain(error, files)}"
                 record = failure(job, self.data, reason, record.environment)
         if record.status == "failed" and earlier is None:
             with suppress(OSError):  # it is still reported, and done again next time
@@ -155,7 +162,7 @@ def _cost(job: Job, data: SweepData) -> float:
 
 
 def _warn_of_damage(error: DamagedError) -> None:
-    say(f"warning: {error}: computing its run again")
+    warnings.warn(f"{error}: computing its run again", stacklevel=2)
 
 
 def _warn_of_unscored(jobs: list[Job], outcome: Outcome, data: SweepData) -> None:
@@ -164,7 +171,8 @@ def _warn_of_unscored(jobs: list[Job], outcome: Outcome, data: SweepData) -> Non
         job.key for job in succeeded if not job.scoring.is_met_by(outcome.records[job.key], data)
     ]
     if keys:
-        say(
-            f"warning: some scores are missing where no weights were kept ({len(keys)} of "
-            f"{len(jobs)} runs, such as {keys[0]}): delete a run's result to train it again"
+        warnings.warn(
+            f"some scores are missing where no weights were kept ({len(keys)} of "
+            f"{len(jobs)} runs, such as {keys[0]}): delete a run's result to train it again",
+            stacklevel=2,
         )

@@ -9,11 +9,12 @@ from tabulate import tabulate
 
 from ibpbench.backends.memory import format_bytes
 from ibpbench.errors import InputError
+from ibpbench.suite.executor.worker import Worker
+from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.plan import Survey
 from ibpbench.suite.sweep.preflight import footprint
 from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.recipe import Recipe, training_radius
 from ibpbench.text import plain
@@ -27,12 +28,12 @@ _SAMPLE = {"cpu": (1024, 4096), "cuda": (16_384, 131_072)}
 class Stopwatch:
     """Estimates the time of runs, by timing a short sample of each kind once and scaling it up."""
 
-    station: Station
+    worker: Worker[SweepData]
     _samples: dict[RunSpec, tuple[float, float]] = field(default_factory=dict)
 
     def seconds(self, job: Job) -> float | None:
         """The time to train and score `job`. None for a flow, whose number of steps is unknown."""
-        spec, recipe, data = job.spec, job.spec.recipe, self.station.data
+        spec, recipe, data = job.spec, job.spec.recipe, self.worker.data
         if not isinstance(recipe, Recipe):
             return None
         try:
@@ -45,7 +46,7 @@ class Stopwatch:
         return sum(count * epoch for count, epoch, _ in phases) + evaluations * phases[-1][2]
 
     def _epoch_and_evaluation(self, spec: RunSpec, brief: Recipe) -> tuple[float, float]:
-        data = self.station.data.train
+        data = self.worker.data.train
         examples, widest = _SAMPLE[spec.device.partition(":")[0]]
         architecture = spec.architecture
         if architecture.is_two_layer:
@@ -58,7 +59,7 @@ class Stopwatch:
         return scale * epoch, scale * evaluation
 
     def _measure(self, spec: RunSpec, recipe: Recipe, examples: int) -> tuple[float, float]:
-        whole, backend = self.station.data.train, self.station.backend(spec)
+        whole, backend = self.worker.data.train, self.worker.backend(spec)
         data = whole.take(slice(examples))
         training = RunInProgress(spec.initial_network(data), data, recipe, backend=backend)
         for _ in training.epochs():
@@ -91,7 +92,7 @@ def _phases(recipe: Recipe) -> list[tuple[float, Recipe]]:
 
 def describe(jobs: Sequence[Job], survey: Survey) -> str:
     """The text of a dry run: a table of the runs, and their total time."""
-    stopwatch, settings = Stopwatch(Station(survey.data)), [job.spec.settings() for job in jobs]
+    stopwatch, settings = Stopwatch(Worker(survey.data)), [job.spec.settings() for job in jobs]
     rows, times = [], []
     for job, shown in zip(jobs, _distinguishing(jobs, settings), strict=True):
         task, checkpoint = survey.standing(job).task, survey.folder.weights(job.key).checkpoint

@@ -4,19 +4,20 @@ import gc
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from ibpbench.backends.guard import FallbackWarning
 from ibpbench.errors import error_line
 from ibpbench.suite.diagnostics.probe import probe_for
+from ibpbench.suite.executor.interface import Context
+from ibpbench.suite.executor.worker import Worker
 from ibpbench.suite.runs.record import UNKNOWN, Environment, RunRecord
 from ibpbench.suite.runs.weights import WeightFiles
 from ibpbench.suite.sweep.data import SweepData
+from ibpbench.suite.sweep.environment import environment_of
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.flow import FlowInProgress, FlowRecipe, FlowRun
 from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.run import Checkpoint, Run
@@ -36,42 +37,26 @@ class Job:
     finished: RunRecord | None = None
 
 
-class Pause(BaseException):
-    """Stops a job just after a checkpoint, from which it can go on anywhere."""
-
-
-class _Watch(NamedTuple):
-    on_progress: Callable[[float], None]
-    pause: bool
-
-
-def perform(
-    job: Job,
-    station: Station,
-    files: WeightFiles,
-    on_progress: Callable[[float], None],
-    *,
-    pause: bool = False,
-) -> RunRecord:
+def perform(job: Job, worker: Worker[SweepData], context: Context) -> RunRecord:
     """Do `job` and return its record, whose status is "failed" if anything went wrong.
 
-    Training resumes from the checkpoint among `files`, if there is one, and saves new ones there.
-    `on_progress` is given the share that is done. With `pause`, it raises `Pause` after the first
-    checkpoint that it saves.
+    Training resumes from the checkpoint in the context's folder, and saves new ones there.
     """
+    assert context.folder, "a run has files"
+    files = WeightFiles(context.folder)
     environment = None
     try:
         if job.finished:
-            return job.scoring.complete(job.finished, files.read_final(), job.spec, station)
-        environment = station.environment(job.spec)
+            return job.scoring.complete(job.finished, files.read_final(), job.spec, worker)
+        environment = environment_of(job.spec, worker)
         # The record says it, in one line. A filter of the user's own still comes first.
         with warnings.catch_warnings(action="ignore", category=FallbackWarning, append=True):
-            return _train_and_score(job, station, files, _Watch(on_progress, pause))
+            return _train_and_score(job, worker, files, context)
     except Exception as error:  # whatever it is, the other runs must go on
-        return failure(job, station.data, explain(error, files), environment)
+        return failure(job, worker.data, explain(error, files), environment)
     finally:
         if environment:  # the card may be shared with other workers, or with the other framework
-            station.backend(job.spec).runtime.release_memory()
+            worker.backend(job.spec).runtime.release_memory()
 
 
 def failure(
@@ -91,16 +76,18 @@ def explain(error: Exception, files: WeightFiles) -> str:
     return error_line(error).replace(str(files.folder), files.folder.name)
 
 
-def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> RunRecord:
-    spec, environment = job.spec, station.environment(job.spec)
-    run, hardware = _train(job, station, files, watch)
+def _train_and_score(
+    job: Job, worker: Worker[SweepData], files: WeightFiles, context: Context
+) -> RunRecord:
+    spec, environment = job.spec, environment_of(job.spec, worker)
+    run, hardware = _train(job, worker, files, context)
     environment = replace(environment, hardware=" + ".join(hardware))
     if run.fallback:  # so that reports keep its timings apart
         environment = replace(environment, hardware=f"{environment.hardware}, plain path")
     record = RunRecord(
         key=job.key,
         settings=spec.settings() | {"eval_eps": [], "attack": False},
-        data=station.data.summary,
+        data=worker.data.summary,
         environment=replace(environment, fallback=run.fallback),
         status=run.status,
         reason="; ".join(filter(None, [_reason(run), _fallback_note(run)])) or None,
@@ -112,21 +99,23 @@ def _train_and_score(job: Job, station: Station, files: WeightFiles, watch: _Wat
         files.final.unlink(missing_ok=True)  # an earlier attempt's
     if run.net is None:
         return record
-    _free_large_garbage(spec, station)
-    return job.scoring.complete(record, run.net, spec, station)
+    _free_large_garbage(spec, worker)
+    return job.scoring.complete(record, run.net, spec, worker)
 
 
-def _train(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> tuple[Run, list[str]]:
+def _train(
+    job: Job, worker: Worker[SweepData], files: WeightFiles, context: Context
+) -> tuple[Run, list[str]]:
     """The trained run, and the hardware of each of its parts if it was resumed elsewhere."""
-    training, shares, hardware = _begin(job.spec, station, files)
+    training, shares, hardware = _begin(job.spec, worker, files)
     saved_at, has_advanced = time.monotonic(), False
 
     def save() -> None:
-        if _save_checkpoint(training, hardware, files) and watch.pause:
-            raise Pause
+        if _save_checkpoint(training, hardware, files):
+            context.checkpointed()
 
     for share in shares:
-        watch.on_progress(share)
+        context.report(share)
         has_advanced = True
         if share < 1 and time.monotonic() - saved_at >= job.checkpoint_seconds:
             save()
@@ -138,17 +127,17 @@ def _train(job: Job, station: Station, files: WeightFiles, watch: _Watch) -> tup
 
 
 def _begin(
-    spec: RunSpec, station: Station, files: WeightFiles
+    spec: RunSpec, worker: Worker[SweepData], files: WeightFiles
 ) -> tuple[RunInProgress | FlowInProgress, Iterator[float], list[str]]:
     """Start or resume a run. Its iterator advances it, and yields the share that is done.
 
     This is a separate function so that the host's copy of the weights is freed when it returns.
     """
-    _free_large_garbage(spec, station)
-    data, backend, recipe = station.data.train, station.backend(spec), spec.recipe
+    _free_large_garbage(spec, worker)
+    data, backend, recipe = worker.data.train, worker.backend(spec), spec.recipe
     saved = files.read_checkpoint() if files.checkpoint.exists() else None
     earlier = saved.progress["hardware"] if saved else ()
-    hardware = sorted({*earlier, station.environment(spec).hardware})
+    hardware = sorted({*earlier, environment_of(spec, worker).hardware})
     if isinstance(recipe, FlowRecipe):
         net, diagnostics, end = spec.initial_network(data), spec.diagnostics, recipe.time
         flow = FlowInProgress(
@@ -159,7 +148,7 @@ def _begin(
     if spec.diagnostics:
         initial = spec.initial_network(data) if isinstance(start, Checkpoint) else start
         probe = probe_for(spec.diagnostics, initial, data, recipe, backend)
-    held_out = station.data.held_out if spec.follow_held_out else None
+    held_out = worker.data.held_out if spec.follow_held_out else None
     training = RunInProgress(start, data, recipe, backend=backend, probe=probe, held_out=held_out)
     return training, (epoch / epochs for epoch in training.epochs()), hardware
 
@@ -189,6 +178,6 @@ def _fallback_note(run: Run) -> str | None:
     return run.fallback and f"the GPU's fast path was given up, because {run.fallback}"
 
 
-def _free_large_garbage(spec: RunSpec, station: Station) -> None:
-    if spec.parameter_count(station.data.train) > _MANY_PARAMETERS:
+def _free_large_garbage(spec: RunSpec, worker: Worker[SweepData]) -> None:
+    if spec.parameter_count(worker.data.train) > _MANY_PARAMETERS:
         gc.collect()

@@ -8,13 +8,13 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_splits
 from ibpbench.datasets.options import OPTION_CHECKS
 from ibpbench.errors import InputError
+from ibpbench.suite.executor.interface import Executor
 from ibpbench.suite.runs.encoding import DamagedError
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.sweep.data import SweepData, split_for_sweep
 from ibpbench.suite.sweep.experiment import Experiment
 from ibpbench.suite.sweep.job import Job
-from ibpbench.suite.sweep.pool import Pool
 from ibpbench.suite.sweep.preflight import settle_devices
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.settings import RIGOROUS_BOUNDS
@@ -39,11 +39,11 @@ def load_data(experiment: Experiment) -> SweepData:
 
 
 def plan_jobs(
-    experiment: Experiment, specs: list[RunSpec], data: SweepData, pool: Pool
+    experiment: Experiment, specs: list[RunSpec], data: SweepData, executor: Executor
 ) -> list[Job]:
     """One job for each distinct run among `specs`."""
     if any(spec.device == "auto" for spec in specs):
-        specs = pool.ask(settle_devices, specs)
+        specs = executor.ask(settle_devices, specs)
     options = experiment.options
     own_radii = tuple(sorted({spec.recipe.eps for spec in specs} - {0}))
     bound = options.get("bound", "ibp")

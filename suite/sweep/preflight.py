@@ -1,5 +1,6 @@
 """Checks that run on a worker before any run starts, to find what would make one fail."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ibpbench.backends.footprint import (
@@ -10,27 +11,26 @@ from ibpbench.backends.footprint import (
     training_footprint,
 )
 from ibpbench.backends.inputs import check_clip
-from ibpbench.backends.memory import own_host_bytes
+from ibpbench.backends.memory import own_host_bytes, require_memory, resident_bytes
 from ibpbench.backends.objectives.loss import PLAIN_IBP
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.probe import probe_for, require_room_for_spectrum
 from ibpbench.suite.evaluation import check_data, inputs_of, labels_for
+from ibpbench.suite.executor.worker import Worker
+from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.sweep.station import Station
 from ibpbench.suite.training.recipe import Recipe
 from ibpbench.suite.training.schedule import epoch_steps, step_shape
 
-_GPU_CONTEXT = (
-    500_000_000  # an allowance, not measured, for the bytes that a process holds on a card
-)
+_GPU_CONTEXT = 500_000_000  # an unmeasured allowance for the bytes that a process holds on a GPU
 
 
-def settle_devices(station: Station, specs: list[RunSpec]) -> list[RunSpec]:
+def settle_devices(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> list[RunSpec]:
     """`specs` with "auto" replaced by the kind of device that it means here."""
     return [
-        replace(spec, device=station.backend(spec).device.partition(":")[0])
+        replace(spec, device=worker.backend(spec).device.partition(":")[0])
         if spec.device == "auto"
         else spec
         for spec in specs
@@ -50,19 +50,19 @@ def footprint(spec: RunSpec, data: Dataset) -> Footprint:
     return Footprint(host + (4 * parameters if spec.diagnostics else 0), device)
 
 
-def require_feasible(station: Station, specs: list[RunSpec]) -> None:
+def require_feasible(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> None:
     """Refuse a missing device, settings that do not suit the data, or runs too large to fit."""
-    footprints = [footprint(spec, station.data.train) for spec in specs]
-    if station.data.held_out is None and any(spec.follow_held_out for spec in specs):
+    footprints = [footprint(spec, worker.data.train) for spec in specs]
+    if worker.data.held_out is None and any(spec.follow_held_out for spec in specs):
         raise InputError("follow_held_out needs a test set, and this data has none: set validation")
     for clip in {spec.clip for spec in specs}:
-        for split in station.data.splits.values():
+        for split in worker.data.splits.values():
             check_clip(clip, inputs_of(split).extremes())
-    for spec in {_kind(spec, station.data.train): spec for spec in specs}.values():
-        _rehearse(spec, station)
+    for spec in {_kind(spec, worker.data.train): spec for spec in specs}.values():
+        _rehearse(spec, worker)
     for spec in {(spec.backend, spec.device): spec for spec in specs}.values():
         alike = [f for s, f in zip(specs, footprints, strict=True) if s.device == spec.device]
-        _require_room(spec, sorted(alike, key=sum, reverse=True), station)
+        _require_room(spec, sorted(alike, key=sum, reverse=True), worker)
 
 
 def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
@@ -76,13 +76,13 @@ def _narrowest(spec: RunSpec) -> RunSpec:
     return replace(spec, architecture=spec.architecture.no_wider_than(1))
 
 
-def _rehearse(spec: RunSpec, station: Station) -> None:
+def _rehearse(spec: RunSpec, worker: Worker[SweepData]) -> None:
     """Set up the run at width 1 on one batch, so that it raises any error that it would later."""
     # An objective's faults show only when it is called, and it may count on a whole batch.
     recipe = spec.recipe
     stepped = recipe if isinstance(recipe, Recipe) and recipe.objective != "ibp" else None
-    data = station.data.train.take(slice(stepped.batch_size if stepped else 2))
-    backend = station.backend(spec)
+    data = worker.data.train.take(slice(stepped.batch_size if stepped else 2))
+    backend = worker.backend(spec)
     net, loss = _narrowest(spec).initial_network(data), spec.loss(data)
     check_data(net, data)
     examples = inputs_of(data), labels_for(net, data)
@@ -103,23 +103,28 @@ def _rehearse(spec: RunSpec, station: Station) -> None:
         probe_for(spec.diagnostics, net, data, spec.recipe, backend)
         groups = set(spec.diagnostics.record or ["drift"])
         if groups - {"movement", "layers"}:
-            count = len(station.data.train.labels[: spec.diagnostics.examples])
+            count = len(worker.data.train.labels[: spec.diagnostics.examples])
             require_room_for_spectrum(backend, count, drift="drift" in groups)
 
 
-def _require_room(spec: RunSpec, largest_first: list[Footprint], station: Station) -> None:
+def _require_room(spec: RunSpec, largest_first: list[Footprint], worker: Worker[SweepData]) -> None:
     """Refuse the sweep unless the largest runs fit side by side, one in each worker.
 
     This process has loaded the frameworks and the data, and its memory is no longer free. Each of
     the other workers, which have not started yet, will take as much again.
     """
-    runtime, sharers = station.backend(spec).runtime, station.sharers(spec)
-    if station.workers == 1:
+    runtime, sharers = worker.backend(spec).runtime, worker.sharers(spec)
+    if worker.memory_limit:
+        host, device = largest_first[0]
+        needed = host + (device if runtime.device == "cpu" else 0)
+        left = max(0, worker.memory_limit - resident_bytes())
+        require_memory(needed, "the largest run", "raise the workers' --memory-limit", free=left)
+    if worker.workers == 1:
         require_room(runtime, largest_first[0], "the largest run")
         return
-    host = sum(host for host, _ in largest_first[: station.workers])
+    host = sum(host for host, _ in largest_first[: worker.workers])
     device = sum(device for _, device in largest_first[:sharers])
-    host += (station.workers - 1) * own_host_bytes()
+    host += (worker.workers - 1) * own_host_bytes()
     device += 0 if runtime.device == "cpu" else (sharers - 1) * _GPU_CONTEXT
-    task = f"training the largest runs in {station.workers:,} processes at once"
+    task = f"training the largest runs in {worker.workers:,} processes at once"
     require_room(runtime, Footprint(host, device), task, "use fewer --workers, or smaller networks")

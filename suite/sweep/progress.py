@@ -27,18 +27,18 @@ class Progress:
             miniters=0,
         )
 
-    def advance(self, job: Job, share: float) -> None:
-        """Note that `share` of `job` is done. A flow that restarts does not move the bar back."""
-        gain = max(0.0, min(share, 1.0) - self._shares[job.key])
-        self._shares[job.key] += gain
-        self._bar.update(min(gain * self._costs[job.key], self._total - self._bar.n))
+    def advance(self, key: str, share: float) -> None:
+        """Note that `share` of a job is done. A flow that restarts does not move the bar back."""
+        gain = max(0.0, min(share, 1.0) - self._shares[key])
+        self._shares[key] += gain
+        self._bar.update(min(gain * self._costs[key], self._total - self._bar.n))
 
     def finish(self, job: Job, record: RunRecord) -> None:
         """Note that `job` has ended with `record`."""
         self._ended += 1
         count = f"{self._ended}/{len(self._costs)}"
         self._bar.set_description_str(f"{count} runs", refresh=False)
-        self.advance(job, 1)
+        self.advance(job.key, 1)
         if self._bar.disable or record.reason:
             ending = ": ".join(filter(None, [record.status, record.reason]))
             say(f"[{count}] {job.spec.trained_by} {job.key}: {ending}")

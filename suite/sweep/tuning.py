@@ -6,12 +6,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.executor.choice import executor_for
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.sweep.data import split_for_sweep
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
 from ibpbench.suite.sweep.job import Job
-from ibpbench.suite.sweep.launch import Launch, pool_for
+from ibpbench.suite.sweep.launch import Launch
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.spec import RunSpec
 
@@ -26,7 +27,7 @@ def trials_of(
 ) -> Launch:
     """The runs of `launch` for the first seed of each setting, on a validation split.
 
-    That split is the last `options["tune"]` training examples. The caller closes the pool.
+    That split is the last `options["tune"]` training examples. The caller closes the executor.
     """
     data = split_for_sweep(launch.data.train, None, options["tune"], asked_by="tune")
     for warning in data.lopsided():
@@ -42,7 +43,7 @@ def trials_of(
         for job in first.values()
     ]
     folder = RunFolder(launch.folder.path / FOLDER)
-    return Launch(jobs, data, folder, pool_for(data, folder, workers, scheduler))
+    return Launch(jobs, data, folder, executor_for(data, workers, scheduler))
 
 
 def tune_and_run(
@@ -51,7 +52,7 @@ def tune_and_run(
     """Run the sweep. With the option `tune`, run its trials first, and then only their winners."""
     if options.get("tune"):
         trials = trials_of(launch, options, workers, scheduler)
-        with closing(trials.pool):
+        with closing(trials.executor):
             chosen = _winners(trials.jobs, run_sweep(*trials), _bound(options))
         launch = launch._replace(jobs=[job for job in launch.jobs if _setting(job.spec) in chosen])
     return run_sweep(*launch)

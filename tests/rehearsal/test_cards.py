@@ -1,7 +1,5 @@
 """Which cards are opened, and what is taken to be free on them."""
 
-import os
-from contextlib import closing
 from types import SimpleNamespace
 
 import jax
@@ -12,15 +10,7 @@ from ibpbench.backends import cards
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.trainer import Trainer
 from ibpbench.errors import InputError, UnavailableError
-from ibpbench.suite.sweep.processes import ProcessPool
-from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.sweep.station import jax_variables
 from tests.backends.cases import two_layer_case
-from tests.backends.questions import cards_that_jax_would_open
-
-
-def specs_on(*devices, backend="jax"):
-    return [RunSpec.from_settings({"backend": backend, "device": device}) for device in devices]
 
 
 def only_card(monkeypatch, gpu, stats=None):
@@ -28,35 +18,6 @@ def only_card(monkeypatch, gpu, stats=None):
     card = SimpleNamespace(local_hardware_id=gpu, device_kind="card", memory_stats=lambda: stats)
     monkeypatch.setattr(cards, "count", lambda: 4)
     monkeypatch.setattr(jax, "devices", lambda kind: [card])
-
-
-@pytest.mark.parametrize(
-    ("devices", "opened"),
-    [(["cuda"], "0120"), (["auto", "cpu"], "0120"), (["cuda:2"], "2222")],
-    ids=str,
-)
-def test_a_worker_opens_only_its_own_card(monkeypatch, devices, opened):
-    monkeypatch.setattr(cards, "count", lambda: 3)
-    found = [jax_variables(specs_on(*devices), place) for place in range(4)]
-    assert found == [{"JAX_CUDA_VISIBLE_DEVICES": gpu} for gpu in opened]
-
-
-def test_jax_opens_no_card_for_runs_on_the_cpu_or_for_torchs(monkeypatch):
-    monkeypatch.setattr(cards, "count", lambda: 3)
-    specs = specs_on("cpu") + specs_on("cuda", backend="torch")
-    assert jax_variables(specs, 1) == {"JAX_PLATFORMS": "cpu"}
-
-
-@pytest.mark.parametrize(
-    ("device", "expected"), [("cpu", ("cpu", "all")), ("cuda:2", (None, "2"))], ids=["cpu", "cuda"]
-)
-def test_the_choice_reaches_jax_in_a_worker_and_only_there(monkeypatch, device, expected):
-    monkeypatch.setattr(cards, "count", lambda: 3)
-    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    before = dict(os.environ)
-    with closing(ProcessPool(None, None, 1)) as pool:
-        assert pool.ask(cards_that_jax_would_open, specs_on(device)) == expected
-    assert os.environ == before
 
 
 def test_a_card_keeps_its_number_when_it_is_the_only_one_open(monkeypatch):

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 import ibpbench as ib
-from ibpbench.suite.runs.weights import WeightFiles
+from ibpbench.suite.executor.interface import Context
+from ibpbench.suite.executor.worker import Worker
 from ibpbench.suite.sweep.data import split_for_sweep
 from ibpbench.suite.sweep.job import Job, perform
 from ibpbench.suite.sweep.preflight import footprint
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.sweep.station import Station
 
 # Few weights and few products, but many activations.
 CONV = [{"type": "conv", "channels": 8, "kernel": 1}, {"type": "batchnorm"}, {"type": "relu"}]
@@ -38,11 +38,11 @@ def measure(examples, classes, settings):
     x = np.random.default_rng(0).random((examples, 1, 28, 28), np.float32)
     data = ib.Dataset.from_labels(x, np.arange(examples) % classes)
     spec = RunSpec.from_settings({"eps": 0.01, "epochs": 1, "lr": 1e-3, **settings})
-    job, station = Job("run", spec, Scoring((), False), False), Station(split_for_sweep(data, None))
+    job, worker = Job("run", spec, Scoring((), False), False), Worker(split_for_sweep(data, None))
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before = status_bytes("VmRSS")
     with tempfile.TemporaryDirectory() as folder:
-        record = perform(job, station, WeightFiles(Path(folder)), lambda _: None)
+        record = perform(job, worker, Context(Path(folder), lambda _: None))
     assert record.status != "failed", record.reason
     return status_bytes("VmHWM") - before, sum(footprint(spec, data))
 

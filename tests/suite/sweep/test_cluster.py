@@ -2,20 +2,26 @@
 
 import json
 import os
+import platform
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
+from ibpbench.errors import InputError
+from ibpbench.suite.executor.choice import executor_for
+from ibpbench.suite.executor.interface import Task, WorkerDiedError
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep.progress import Progress
+from ibpbench.suite.training.imported import ImportedObjective
+from tests.suite.executor.tasks import add_up, die, refuse, run_all
 from tests.suite.sweep.commands import (
-    FRAMEWORK,
-    IDEAS,
     TINY,
     checkpoints,
     outcome,
@@ -78,10 +84,6 @@ def test_a_cluster_equals_a_serial_sweep_whatever_dies(cluster, tmp_path, monkey
                 worker.send_signal(signal.SIGKILL if busy else signal.SIGCONT)
                 killed.extend(busy)
 
-    status, _, said = sweep(f"{flags} {remote} --width 1000000000000")
-    assert status == 2
-    assert "on the cluster, the largest run needs" in said
-
     monkeypatch.setattr(Progress, "advance", kill_a_busy_worker)
     assert sweep(f"{flags} {remote}").status == 0
     assert killed
@@ -92,10 +94,11 @@ def test_a_cluster_equals_a_serial_sweep_whatever_dies(cluster, tmp_path, monkey
     assert sweep(f"{flags} {remote} --eval-eps 0.02").status == 0
     assert all(record.settings["eval_eps"] == [0.01, 0.02] for record in read_records(out))
 
-    ideas, own = tmp_path / "ideas.py", f"{FRAMEWORK} --objective ideas.py:Blend alpha=0.25"
-    ideas.write_text(IDEAS)  # which the workers cannot see
-    assert sweep(f"{own} {remote}").status == 0
-    sweep(own, tmp_path / "serial")
+    # The workers cannot see this file. They would take seconds to load a framework to train by it.
+    Path("ideas.py").write_text("def idea(batch): return batch + 1")
+    objective = ImportedObjective.from_path("ideas.py:idea").with_settings({})
+    with closing(executor_for(objective, None, cluster.client.scheduler.address)) as executor:
+        assert executor.ask(lambda worker, _: worker.data(1), []) == 2
 
     flags += " --seeds 3 --eval-eps 0.01 0.02"
     with monkeypatch.context() as patch, dask.config.set({"distributed.comm.timeouts.connect": 1}):
@@ -116,26 +119,50 @@ def _with_no_second_try(monkeypatch):
 
 
 @pytest.mark.usefixtures("_with_no_second_try")
-def test_a_run_that_kills_its_worker_fails_alone(cluster, out):
-    def make_the_first_seed_deadly():
-        from ibpbench.suite.sweep import cluster as module
+def test_any_task_runs_with_its_files_and_one_that_kills_its_worker_fails_alone(cluster, tmp_path):
+    def deadly(worker, context):
+        wait_until(lambda: distributed.get_worker().state.ready)  # others are queued here
+        die(worker, context)
 
-        perform = module.perform
+    address, shares = cluster.client.scheduler.address, []
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0/partial").write_text("1 100")
+    sums = [Task(str(k), add_up, tmp_path / str(k)) for k in range(6)]
+    tasks = [Task("deadly", deadly), Task("refused", refuse), *sums]
+    ended = run_all(executor_for([1, 2], None, address), tasks, lambda *news: shares.append(news))
+    assert isinstance(ended["deadly"].error, WorkerDiedError)
+    assert isinstance(ended["refused"].error, InputError)
+    assert [ended[task.key].result for task in sums] == [102, 3, 3, 3, 3, 3]
+    assert [share for key, share in shares if key == "1"] == [0.5, 1]
+    assert {path.name: path.read_text() for path in tmp_path.glob("0/*")} == {"total": "102"}
 
-        def deadly(job, *arguments, **options):
-            if job.spec.seed == 0:
-                wait_until(lambda: distributed.get_worker().state.ready)  # others are queued here
-                os._exit(1)
-            return perform(job, *arguments, **options)
 
-        module.perform = deadly
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the threshold is glibc's")
+def test_a_nannys_worker_heeds_its_limit_and_reuses_freed_memory(out):
+    def page_faults(*_):
+        def faults():
+            return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
-    cluster.client.run(make_the_first_seed_deadly)
-    flags = f"{TINY} --seeds 8 --scheduler {cluster.client.scheduler.address}"
-    assert sweep(flags, out).status == 1
-    failed = {r.settings["seed"]: r.reason for r in read_records(out) if r.status == "failed"}
-    assert failed == {0: "every worker that tried it died"}
-    assert len(read_records(out)) == 8
+        bytes(bytearray(2**20))
+        before = faults()
+        for _ in range(100):
+            bytes(bytearray(2**20))
+        return faults() - before
+
+    resource = pytest.importorskip("resource")
+    options = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": "1GB", "host": "127.0.0.1"}
+    with (
+        mock.patch.dict(os.environ),  # the nanny sets variables in this process too
+        distributed.LocalCluster(dashboard_address=None, **options) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        by_default = client.submit(page_faults).result()
+        with closing(executor_for(None, None, local.scheduler_address)) as executor:
+            assert executor.ask(page_faults, []) < by_default / 10
+        flags = f"{TINY} --width 2000000 --scheduler {local.scheduler_address}"
+        status, _, said = sweep(flags, out)
+    assert status == 2
+    assert "--memory-limit" in said
 
 
 def test_an_address_with_no_scheduler_is_refused(out):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
@@ -137,16 +136,6 @@ def test_following_needs_something_held_out(out):
     status, _, said = sweep(f"{TINY} --data alone.npz --follow-held-out", out)
     assert status == 2
     assert "set validation" in said
-
-
-@pytest.mark.parametrize(
-    ("flags", "splits"),
-    [("--limit 4", ["train"]), ("--validation 2", ["validation"]), ("--limit 5", [])],
-)
-def test_cutting_sorted_data_down_to_one_class_is_warned_of(out, flags, splits):
-    np.savez("sorted.npz", x=np.eye(8), y=[0] * 4 + [1] * 4)
-    said = sweep(f"{TINY} --data sorted.npz {flags}", out).err
-    assert re.findall(r"warning: every (\w+) example is of class", said) == splits
 
 
 def test_a_ramp_longer_than_its_run_is_warned_of(out):

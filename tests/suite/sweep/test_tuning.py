@@ -64,9 +64,9 @@ def test_trials_that_hold_out_one_class_of_sorted_data_get_a_warning(tmp_path, c
     assert "in the trials, every validation example is of class '-1'" in capsys.readouterr().err
 
 
-def test_an_option_that_lacks_its_partner_gets_a_warning(tmp_path, capsys):
+def test_an_option_that_lacks_its_partner_gets_a_warning(tmp_path, recwarn):
     ib.sweep(**SMALL, backend="numpy", tune_bound="crown", sample=9, out=tmp_path)
-    said = capsys.readouterr().err
+    said = " ".join(str(warning.message) for warning in recwarn)
     assert "tune_bound has no effect without tune" in said
     assert "sample saves no time without a slower bound" in said
 
