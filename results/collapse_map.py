@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ibpbench.suite.reports.diagnostics import sample
 from ibpbench.suite.reports.groups import Group, runs_of, split_by
 from ibpbench.suite.reports.panels import Sheet
 from ibpbench.suite.reports.settings import shown
@@ -60,12 +61,17 @@ def collapse_map() -> Figure:
     labels = [f"{same[0].settings['nonzeros'] or 'all'} nonzeros" for same in starts[0]]
     dots: dict[str, Any] = {"linestyle": "none", "markersize": 3, "alpha": 0.6}
     legend = {label: series_style(index) | dots for index, label in enumerate(labels)}
-    sheet = Sheet("Few helpful gates at the start mean a collapse", list(DATA.values()), legend)
+    heading = "Few helpful gates at the start mean a collapse"
+    footnote = (
+        f"Each dot is a run, at its own ε. Gates are counted {sample(runs_of(starts[0][0]))}, "
+        f"before training. The dotted line is the threshold of {THRESHOLD}."
+    )
+    sheet = Sheet(heading, list(DATA.values()), legend, footnote)
     for axes, by_start in zip(sheet.panels, starts, strict=True):
         for groups, style in zip(by_start, legend.values(), strict=True):
             histories = [run.history for run in runs_of(groups)]
             shares = [history["helpful_gates"][0] for history in histories]
             axes.plot(shares, [100 * h["certified_error"][-1] for h in histories], **style)
         axes.axvline(THRESHOLD, color="0.4", linestyle=":")
-        axes.set(xlabel="share of helpful gates open", ylabel="certified training error, %")
+        axes.set(xlabel="share of helpful gates open", ylabel="IBP-certified training error, %")
     return sheet.figure

@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ibpbench.suite.reports.groups import Group, split_by
+from ibpbench.suite.reports.diagnostics import titled
+from ibpbench.suite.reports.groups import Group, runs_of, split_by
 from ibpbench.suite.reports.measures import error
 from ibpbench.suite.reports.panels import (
     Sheet,
     TrainingStyles,
     draw_history,
+    draw_points,
     error_axis,
     progress_axis,
+    provenance,
     value_axis,
 )
 from ibpbench.suite.reports.style import series_style, width_axis
 from ibpbench.suite.reports.tuning import best
 from results.collapse_map import collapse_map
 from results.lazy_regime import lazy_regime
-from results.study import draw_spread, study, width_label
+from results.study import study, width_label
 
 TRAIN_ERROR = error("certified", "train")
 _NUDGE = 1.07  # between neighbouring lines, so that equal errors stay visible
@@ -47,7 +49,7 @@ def _errors() -> Figure:
         for (label, style), line in zip(trainings.legend(groups).items(), lines, strict=True)
     }
     heading = "At ε = 0.04, Adam with a ramp does what width cannot"
-    sheet = Sheet(heading, ["MNIST 2 v 5, after 70 epochs"], legend)
+    sheet = Sheet(heading, ["After 70 epochs, each at its own ε"], legend, provenance(groups))
     (axes,) = sheet.panels
     for index, (line, style) in enumerate(zip(lines, legend.values(), strict=True)):
         _draw_errors(axes, line, "width", style, _NUDGE ** (index - len(lines) // 2))
@@ -68,9 +70,9 @@ def _curves(column: str, label: str) -> Sheet:
     groups = study("paper")
     trainings, widths = TrainingStyles(groups), split_by(groups, ["width"])
     legend = trainings.legend(groups, markers=False)
-    sheet = Sheet(
-        f"The {label} in training", list(map(width_label, widths)), legend, panel=(2.1, 2.3)
-    )
+    heading = titled(f"The {label} in training", [column], runs_of(groups))
+    titles = list(map(width_label, widths))
+    sheet = Sheet(heading, titles, legend, provenance(groups), panel=(2.1, 2.3))
     for axes, same_width in zip(sheet.panels, widths, strict=True):
         for group in same_width:
             draw_history(axes, group, column, trainings.style(group, markers=False))
@@ -83,7 +85,9 @@ def _rates() -> Figure:
     groups = study("width")
     lines = split_by(groups, ["width"])
     legend = {width_label(line): series_style(index) for index, line in enumerate(lines)}
-    sheet = Sheet("Error against learning rate, at ε = 0.01", [""], legend)
+    sheet = Sheet(
+        "Error against learning rate, at ε = 0.01", ["After 70 epochs"], legend, provenance(groups)
+    )
     (axes,) = sheet.panels
     for line, style in zip(lines, legend.values(), strict=True):
         _draw_errors(axes, line, "lr", style)
@@ -97,5 +101,5 @@ def _draw_errors(
     """The certified training error against the setting `along`, moved sideways by `nudge`."""
     groups = sorted(groups, key=lambda group: group.settings[along])
     x = [nudge * group.settings[along] for group in groups]
-    draw_spread(axes, x, [np.mean(group.by_seed(TRAIN_ERROR), axis=1) for group in groups], style)
+    draw_points(axes, x, [group.values(TRAIN_ERROR) for group in groups], style)
     error_axis(axes, "IBP-certified training error")

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 import ibpbench as ib
 from ibpbench.suite.reports.columns import span_of
 from ibpbench.suite.reports.groups import Group, partition, runs_of, split_by
-from ibpbench.suite.reports.panels import Sheet
+from ibpbench.suite.reports.panels import Sheet, draw_points, provenance
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.reports.style import series_style
 from ibpbench.suite.reports.table import Table
 from ibpbench.suite.runs.record import RunRecord
-from results.study import draw_spread, study, width_label
+from results.study import study, width_label
 
 
 def largest_radii() -> Table:
@@ -51,14 +51,15 @@ def lazy_regime() -> Figure:
     lines, lambda0 = split_by(groups, ["width"]), ib.theory.lambda0(x)
     legend = {width_label(line): series_style(index) for index, line in enumerate(lines)}
     titles = ["Movement follows γ", "The drift of H follows ε"]
-    sheet = Sheet("Until the flow certifies every example", titles, legend)
+    footnote = f"{provenance(groups)} The dotted lines are at γ = 1 and at a drift of λ0 / 4."
+    sheet = Sheet(f"Until the flow certifies all {len(x)} examples", titles, legend, footnote)
     movement, drift = sheet.panels
     for line, style in zip(lines, legend.values(), strict=True):
         root = math.sqrt(line[0].settings["width"])
         radii = np.array([group.settings["eps"] for group in line])
         gammas = radii * x.shape[1] * root / math.sqrt(math.tau)
-        draw_spread(movement, gammas, [root * _peaks(g, "movement_max") for g in line], style)
-        draw_spread(drift, radii, [_peaks(g, "gram_drift") / lambda0 for g in line], style)
+        draw_points(movement, gammas, [_peaks(g, "movement_max", root) for g in line], style)
+        draw_points(drift, radii, [_peaks(g, "gram_drift", 1 / lambda0) for g in line], style)
     movement.axvline(1, color="0.4", linestyle=":")
     movement.set(xlabel="γ = ε d √(m / 2π)", ylabel="√m × largest movement", ylim=(0.3, 500))
     drift.axhline(1 / 4, color="0.4", linestyle=":")
@@ -72,5 +73,5 @@ def _examples(groups: Sequence[Group]) -> NDArray[Any]:
     return ib.load_dataset("synthetic", limit=groups[0].runs[0].data.train_size).x
 
 
-def _peaks(group: Group, column: str) -> NDArray[np.float64]:
-    return np.array([max(run.history[column]) for run in group.runs])
+def _peaks(group: Group, column: str, scale: float) -> list[float]:
+    return [scale * max(run.history[column]) for run in group.runs]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ibpbench.errors import InputError
+from ibpbench.suite.progress import say
 from ibpbench.suite.runs.record import RunRecord
 
 if TYPE_CHECKING:
@@ -134,7 +135,10 @@ def _report(records: list[RunRecord], args: argparse.Namespace) -> str:
 
     if args.show:
         table = compact.compact_table(records, request_of(args))
-        return table.booktabs() if args.format == "latex" else table.render(args.format)
+        if args.format == "csv":  # it has no place for them
+            for line in filter(None, [table.title, *table.notes]):
+                say(line)
+        return table.render(args.format)
     if args.best:
         winners, _ = compact.chosen_groups(records, request_of(args))
         records = [run for group in winners for run in group.timed]

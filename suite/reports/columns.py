@@ -1,61 +1,68 @@
-"""Tables with a row for each group of runs, and how their numbers are written."""
+"""The layout of every table of runs, and how its numbers are written."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
-from ibpbench.suite.reports.groups import Group, differing
-from ibpbench.suite.reports.measures import Measure
-from ibpbench.suite.reports.settings import NETWORK, TRAINING, shown
+from ibpbench.suite.reports.groups import Group, split_by
+from ibpbench.suite.reports.settings import NAMED_BY_VALUE, shown
 from ibpbench.suite.reports.table import Table, percent
 
 ABSENT = "-"
 
 
 class Column(NamedTuple):
-    """A cell for each group, under a header and a heading that neighbours may share.
+    """A header and each group's cell. Neighbours may share a `span`, and a `note` explains it."""
 
-    The `note` explains it in the table's legend.
-    """
-
-    span: str
     header: str
-    cells: list[str]
+    cell: Callable[[Group], object]
+    span: str = ""
     note: str = ""
 
 
-def label_columns(groups: Sequence[Group], among: Sequence[Group] = ()) -> list[Column]:
-    """What names the rows: each setting that varies in them or `among`, width, and training."""
-    names = differing([*among, *groups], ["width", *TRAINING])
-    names.sort(key=lambda name: name not in NETWORK)
-    if any(group.settings.get("width") for group in groups):
-        names.append("width")
-    return [Column("", n, [_setting_cell(g, n) for g in groups]) for n in [*names, "training"]]
+def table_of(
+    groups: Sequence[Group],
+    rows: Sequence[str],
+    columns: Sequence[Column],
+    across: Sequence[str] = (),
+    notes: Iterable[str] = (),
+) -> Table:
+    """A row for each value of the settings `rows`, and `columns` for each value of `across`.
+
+    No two `groups` may agree on all those settings. A cell without a group is blank.
+    """
+    labels = list(map(setting_column, rows))
+    blocks = [same[0] for same in split_by(groups, across)]
+    body = []
+    for row in split_by(groups, rows):
+        placed = {group.place(across): group for group in row}
+        found = [placed.get(block.place(across)) for block in blocks]
+        cells = [str(column.cell(group)) if group else "" for group in found for column in columns]
+        body.append([*(label.cell(row[0]) for label in labels), *cells])
+    title, headers = "", [column.header for column in columns] * len(blocks)
+    spans = [_block_title(b, across) or column.span for b in blocks for column in columns]
+    if across and len(columns) == 1:
+        title, headers, spans = headers[0].replace("\n", " "), spans, []
+    return Table(
+        [*(label.header for label in labels), *headers],
+        body,
+        title,
+        [*dict.fromkeys(column.note for column in columns if column.note), *notes],
+        [""] * len(rows) + spans if any(spans) else (),
+        len(rows),
+    )
 
 
-def table_of(labels: list[Column], columns: list[Column]) -> Table:
-    """A table of `labels` and `columns`, with a gap wherever any label but the last changes."""
-    spans, headers, cells, notes = zip(*labels, *columns, strict=True)
-    runs = groupby(zip(*cells, strict=True), lambda row: row[: len(labels) - 1])
-    blocks = [list(block) for _, block in runs]
-    gap = [()] if any(len(block) > 1 for block in blocks) else []
-    rows = [row for block in blocks for row in (*gap, *block)][len(gap) :]
-    legend = list(dict.fromkeys(filter(None, notes)))
-    if any(text.endswith(")") and " of " in text for column in columns for text in column.cells):
-        legend.append("(k of n): only k of the row's n runs have this figure.")
-    return Table(headers, rows, "", legend, spans if any(spans) else (), len(labels))
+def setting_column(name: str) -> Column:
+    """The column of a setting's values."""
 
+    def cell(group: Group) -> str:
+        value = group.settings.get(name)
+        return ABSENT if name == "batch_norm" and value is None else shown(name, value)
 
-def cell(group: Group, measure: Measure, *, share: bool = False, digits: int = 3) -> str:
-    """A figure of `group`, with a count of the runs behind it if some have no such figure."""
-    have, could = group.coverage(measure)
-    if not have:
-        return ABSENT
-    text = over_seeds(group.values(measure), share=share, digits=digits)
-    return text + f" ({have} of {could})" * (have < could)
+    return Column("ε" if name == "eps" else name.removeprefix("objective."), cell)
 
 
 def over_seeds(
@@ -71,11 +78,14 @@ def over_seeds(
     The ± is their sample standard deviation. A `share` is written as a percentage.
     """
 
-    def write(value: float) -> str:
-        sign = "-" if value < 0 else "+" * signed
-        return sign + (percent(abs(value)) if share else number(abs(value), digits))
+    def exact(value: float) -> float:  # so that rounding invents no spread and no difference
+        return round(value, 12) if share else value
 
-    if spread == "range" or len(set(values)) == 1:  # so that rounding cannot invent a spread
+    def write(value: float) -> str:
+        sign, size = "-" if exact(value) < 0 else "+" * signed, abs(exact(value))
+        return sign + (percent(size) if share else number(size, digits))
+
+    if spread == "range" or len(set(map(exact, values))) == 1:
         return span_of(values, write)
     mean = fmean(values)
     if spread == "none":
@@ -99,6 +109,8 @@ def span_of(values: Sequence[float], write: Callable[[float], str] = number) -> 
     return " to ".join(dict.fromkeys([write(min(values)), write(max(values))]))
 
 
-def _setting_cell(group: Group, name: str) -> str:
-    value = group.settings.get(name)
-    return ABSENT if name == "batch_norm" and value is None else shown(name, value)
+def _block_title(group: Group, names: Sequence[str]) -> str:
+    return ", ".join(
+        f"{column.header} = " * (name not in (*NAMED_BY_VALUE, "data")) + str(column.cell(group))
+        for name, column in zip(names, map(setting_column, names), strict=True)
+    )

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from ibpbench.suite.runs.record import RunRecord
+
 # For each column of the history: its heading and its header.
 GRAM = {
     "lambda_min": ("eigenvalues of H", "least"),
@@ -36,6 +38,23 @@ PROPAGATION_LEGEND = (
     "Tightness is 1 where IBP's interval of a margin is exact for fixed gates, and near 0 where it "
     "is far too wide. A helpful gate is a neuron that fires for an example and votes for its label."
 )
+
+
+def is_diagnostic(column: str) -> bool:
+    """Whether this column of the history is measured on the diagnostics' examples alone."""
+    return any(sections([column]))
+
+
+def sample(runs: Iterable[RunRecord]) -> str:
+    """Such as "on 256 examples": what the diagnostics of `runs` saw, if they have any."""
+    counts = {count for run in runs for count in run.history.get("diagnostic_examples", [])[:1]}
+    return f"on {' or '.join(f'{n:,.0f}' for n in sorted(counts))} examples" if counts else ""
+
+
+def titled(title: str, columns: Iterable[str], runs: Iterable[RunRecord]) -> str:
+    """`title`, with the `sample` if any of these `columns` rests on it."""
+    seen = sample(runs) if any(map(is_diagnostic, columns)) else ""
+    return f"{title}, measured {seen}" if seen else title
 
 
 def layer_numbers(columns: Iterable[str]) -> list[int]:

@@ -9,25 +9,25 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
-from ibpbench.suite.reports.groups import Group, differing, runs_of, split_by
+from ibpbench.suite.reports.groups import Group, runs_of, split_by
 from ibpbench.suite.reports.history_charts import draw_column
-from ibpbench.suite.reports.measures import OWN_ERROR, own_error
+from ibpbench.suite.reports.measures import final
 from ibpbench.suite.reports.panels import (
     Chart,
     TrainingStyles,
     chart,
     draw_points,
     error_axis,
-    judged_label,
-    own_error_name,
     shifts,
+    training_error,
 )
-from ibpbench.suite.reports.scores import Scored, common_radii, held_out, on_split, scored
+from ibpbench.suite.reports.scores import Metric, common_radii, held_out, metrics, on_split
 from ibpbench.suite.reports.settings import phrase, shown
 from ibpbench.suite.reports.sizes import SizeAxis, main_axis
 from ibpbench.suite.reports.style import COLOUR_MAP, literal
 from ibpbench.suite.reports.table import percent
 
+_OWN_RADIUS = "Each training error is at the ε that the legend gives."
 _SHADES = SymLogNorm(1e-3, linscale=0.6, vmin=0, vmax=1)
 _RING: dict[str, Any] = {"marker": "o", "ms": 11, "color": "0.3", "fillstyle": "none", "lw": 0}
 
@@ -44,7 +44,7 @@ def overview_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart:
         return found
 
     def curves(axes: Axes, row: Sequence[Group]) -> None:
-        draw_column(styles, OWN_ERROR, own_error_name(groups), axes, largest(axes, row))
+        draw_column(styles, *training_error(groups), axes, largest(axes, row))
 
     def robustness(axes: Axes, row: Sequence[Group]) -> None:
         found = largest(axes, row)
@@ -54,16 +54,19 @@ def overview_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart:
         _draw_against_radius(styles, radii, error, axes, found)
         error_axis(axes, f"{error.title} {on_split(error.split)}".replace(") ", ")\n"))
 
-    data = "" if "data" in differing(groups) else f" on {groups[0].settings['data']}"
     return chart(
         "overview",
-        f"Error by training{data}",
-        "At radius 0 the error is the clean one.",
+        "Error by training",
+        f"{_OWN_RADIUS} At radius 0, the error is the clean one.",
         groups,
         [partial(_draw_against_size, styles, axis), curves, *([robustness] if radii else [])],
         _legend(groups, styles),
         axis.inside,
-        subtitles=["After training, at own ε", "During training", "At common radii"],
+        subtitles=[
+            f"After training, {axis.only}".rstrip(", "),
+            "During training",
+            "At common radii",
+        ],
         panel=(2.9, 2.6),
     )
 
@@ -72,8 +75,8 @@ def size_chart(axis: SizeAxis, styles: TrainingStyles) -> Chart:
     """The final error against width, depth or model, with a line for each training."""
     return chart(
         f"error-by-{axis.name}",
-        f"Error against {axis.name}",
-        "Each run at its own ε, after training. A ring means that at least one run collapsed.",
+        f"Final error, {axis.only}" if axis.only else f"Final error against {axis.name}",
+        f"{_OWN_RADIUS} At ε = 0, the error is the clean one.",
         axis.groups,
         [partial(_draw_against_size, styles, axis)],
         _legend(axis.groups, styles),
@@ -85,24 +88,27 @@ def map_chart(axis: SizeAxis) -> Chart:
     """A cell for each size and training, shaded by its error and marked where runs went wrong."""
     kinds = split_by(axis.groups, ["training"])
     rows = {group: index for index, same in enumerate(kinds) for group in same}
-    labels = [literal(judged_label(same[0]), 52) for same in kinds]
+    labels = [literal(str(same[0].settings["training"]), 52) for same in kinds]
+    error, name = training_error(axis.groups)
 
     def draw(axes: Axes, groups: Sequence[Group]) -> None:
         shades = np.ones((len(kinds), len(axis.labels), 4))
         for group in groups:
             row, column = rows[group], axis.index[group]
-            shades[row, column] = _draw_cell(axes, group, (column + 0.5, row + 0.5))
+            shades[row, column] = _draw_cell(axes, group, error, (column + 0.5, row + 0.5))
         axes.grid(visible=False)
         axes.pcolormesh(shades, edgecolors="white", linewidth=1.5)
-        axes.set_xticks(np.arange(len(axis.labels)) + 0.5, axis.labels)
+        axes.set_xticks(
+            np.arange(len(axis.labels)) + 0.5,
+            [literal(axis.only, 40)] if axis.only else axis.labels,
+        )
         axes.set_yticks(np.arange(len(kinds)) + 0.5, labels, fontsize=9)
-        axes.set_xlabel("" if axis.name == "model" else axis.name)
+        axes.set_xlabel("" if axis.only or axis.name == "model" else axis.name)
 
     return chart(
         f"map-by-{axis.name}",
-        f"Final {own_error_name(axis.groups)} by {axis.name}",
-        "Darker where the error is higher. A cell says how many of its runs collapsed, diverged or "
-        "failed, unless all did. Blank cells were not run.",
+        f"Final {name}, at each row's ε",
+        "A cell counts its runs that went wrong, unless all did. A blank one was not run.",
         axis.groups,
         [draw],
         {},
@@ -118,14 +124,15 @@ def methods_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart | No
     if len(errors) < 2 or not radii:
         return None
 
-    def draw(error: Scored, axes: Axes, part: Sequence[Group]) -> None:
+    def draw(error: Metric, axes: Axes, part: Sequence[Group]) -> None:
         _draw_against_radius(styles, radii, error, axes, part)
         error_axis(axes, on_split(error.split))
 
     return chart(
         "methods",
         "Methods compared",
-        "The true robust error lies between that of an attack and any certified one.",
+        "The legend gives the ε of training. The true robust error lies between that of an attack "
+        "and any certified one.",
         groups,
         [partial(draw, each) for each in errors],
         styles.legend(groups),
@@ -134,28 +141,29 @@ def methods_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart | No
     )
 
 
-def _robust_errors(groups: Sequence[Group]) -> list[Scored]:
-    return [each for each in held_out(scored(runs_of(groups))) if each.kind != "clean"]
+def _robust_errors(groups: Sequence[Group]) -> list[Metric]:
+    return [each for each in held_out(metrics(runs_of(groups))) if each.kind != "clean"]
 
 
 def _legend(groups: Sequence[Group], styles: TrainingStyles) -> dict[str, dict[str, Any]]:
-    ring = {"collapsed": _RING} if any("collapsed" in g.statuses() for g in groups) else {}
-    return styles.legend(groups, judged=True) | ring
+    ring = {"a run collapsed": _RING} if any("collapsed" in g.statuses() for g in groups) else {}
+    return styles.legend(groups) | ring
 
 
 def _draw_against_size(
     styles: TrainingStyles, axis: SizeAxis, axes: Axes, groups: Sequence[Group]
 ) -> None:
-    for group, point in axis.draw(axes, groups, styles, lambda g: g.values(own_error)).items():
+    column, name = training_error(axis.groups)
+    for group, point in axis.draw(axes, groups, styles, lambda g: g.values(final(column))).items():
         if "collapsed" in group.statuses():
             axes.plot(*point, **_RING)
-    error_axis(axes, own_error_name(groups))
+    error_axis(axes, name)
 
 
 def _draw_against_radius(
-    styles: TrainingStyles, radii: list[float], error: Scored, axes: Axes, groups: Sequence[Group]
+    styles: TrainingStyles, radii: list[float], error: Metric, axes: Axes, groups: Sequence[Group]
 ) -> None:
-    errors = [Scored(error.split, "clean").at(), *map(error.at, radii)]
+    errors = [Metric(error.split, "clean").at(), *map(error.at, radii)]
     places = np.arange(len(errors))
     for group, shift in zip(groups, shifts(len(groups), len(radii)), strict=True):
         draw_points(axes, places + shift, list(map(group.values, errors)), styles.style(group))
@@ -164,9 +172,11 @@ def _draw_against_radius(
     axes.set_xlabel("radius of evaluation")
 
 
-def _draw_cell(axes: Axes, group: Group, centre: tuple[float, float]) -> Sequence[float]:
+def _draw_cell(
+    axes: Axes, group: Group, column: str, centre: tuple[float, float]
+) -> Sequence[float]:
     """Write the cell's text, and return its colour."""
-    value, counts = group.mean(own_error), group.statuses()
+    value, counts = group.mean(final(column)), group.statuses()
     marks = [
         status if counts[status] == len(group.runs) else f"{counts[status]} {status}"
         for status in ("collapsed", "diverged", "failed")

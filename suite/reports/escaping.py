@@ -2,7 +2,7 @@
 
 import re
 
-from ibpbench.text import plain as plain
+from ibpbench.text import plain
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?%?|-")

@@ -11,7 +11,7 @@ from ibpbench.suite.reports import measures
 from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.reports.settings import decimal
 from ibpbench.suite.reports.table import Table
-from ibpbench.suite.reports.trainings import yardstick
+from ibpbench.suite.reports.trainings import criterion
 from ibpbench.suite.runs.record import RunRecord, certifier_name
 
 _FIRST = ("backend", "width", "eps", "ramp", "seed")
@@ -51,14 +51,14 @@ def _object(run: RunRecord) -> dict[str, Any]:
         "status": run.status,
         **{name: measures.final(name)(run) if ended else None for name in _OUTCOMES},
         **{name: measures.final(name)(run) for name in _CLOCKS},
-        "bound": "IBP",
-        "judged_by": yardstick(run.settings),
+        "judged_by": criterion(run.settings),
         "seconds_per_epoch": None if flow else measures.pace(run),
         "epochs_to_zero": None if flow else measures.first_zero(run),
         "time_to_zero": measures.first_zero(run) if flow else None,
         "step_error": measures.step_error(run),
         "tol_missed": measures.missed_tol(run) if flow else None,
         "reason": run.reason,
+        "lost_classes": getattr(run, "lost_classes", []),
         **{name: value for name, value in settings.items() if name not in _FIRST},
         "data": run.data.name,
         "data_digest": run.data.digest,

@@ -18,7 +18,7 @@ from ibpbench.suite.reports.settings import (
     varying,
     with_batch_norm,
 )
-from ibpbench.suite.reports.trainings import OWN, labels, yardstick
+from ibpbench.suite.reports.trainings import OWN, criterion, labels
 from ibpbench.suite.runs.record import RunRecord
 
 # How a network was scored, or what its file was called, has no bearing on what it is.
@@ -70,25 +70,25 @@ class Group:
         """For each seed that several backends finished, the most that their figures differ."""
         return [max(found) - min(found) for found in self.by_seed(measure) if len(found) > 1]
 
+    def count(self, measure: Measure) -> int:
+        """How many runs have the figure."""
+        return sum(map(len, self.by_seed(measure)))
+
     def seed_count(self) -> int:
         """How many seeds have a run that neither failed nor diverged."""
-        return len(self.by_seed(lambda _: 0))
-
-    def coverage(self, measure: Measure) -> tuple[int, int]:
-        """How many runs have the figure, and how many could."""
-        return sum(map(len, self.by_seed(measure))), sum(map(succeeded, self.runs))
+        return len({run.settings["seed"] for run in self.runs if succeeded(run)})
 
     def statuses(self) -> Counter[str]:
         """How many runs ended each way."""
         return Counter(run.status for run in self.runs)
 
-    def judged_by(self) -> str:
-        """The runs' `yardstick`, or "clean" at ε = 0, where every yardstick gives that error."""
-        return yardstick(self.runs[0].settings) if self.settings["eps"] else "clean"
+    def criterion(self) -> str:
+        """What gave the runs their status, or "clean" at ε = 0, where every criterion is that."""
+        return criterion(self.runs[0].settings) if self.settings["eps"] else "clean"
 
-    def is_judged_by_ibp(self) -> bool:
-        """Whether the training error that gave the runs their status is the IBP-certified one."""
-        return self.judged_by() in ("clean", "IBP")
+    def place(self, names: Iterable[str]) -> tuple[object, ...]:
+        """The values of the settings `names`."""
+        return tuple(map(self.settings.get, names))
 
     def with_settings(self, more: Settings) -> "Group":
         """The same runs, with `more` added to their settings."""
@@ -118,7 +118,7 @@ def partition(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key
 
 def split_by(groups: Iterable[Group], names: Sequence[str]) -> list[list[Group]]:
     """The lists of groups that agree on the settings `names`, in the order of those."""
-    parts = partition(groups, lambda group: tuple(map(group.settings.get, names)))
+    parts = partition(groups, lambda group: group.place(names))
     return [parts[key] for key in sorted(parts, key=lambda key: tuple(map(sort_key, key)))]
 
 
@@ -143,11 +143,12 @@ def group_runs(records: Iterable[RunRecord]) -> list[Group]:
     records = sorted(records, key=lambda run: not succeeded(run))  # prefer a repeat that worked
     if not records:
         raise InputError("there are no runs to report")
-    described = zip(records, _settings(records), strict=True)
-    groups = [
-        _group(same[0][1], [run for run, _ in same])
-        for same in partition(described, lambda pair: frozenset(pair[1].items())).values()
-    ]
+    all_settings = list(_settings(records))
+    varied = varying(all_settings)
+    alike = partition(
+        zip(records, all_settings, strict=True), lambda p: tuple(map(p[1].get, varied))
+    )
+    groups = [_group(same[0][1], [run for run, _ in same]) for same in alike.values()]
     first = ["data", "method", *NETWORK[:-1]]
     order = [*first, *differing(groups, [*first, "width", *TRAINING]), "width", *TRAINING]
     return [group for part in split_by(groups, order) for group in part]

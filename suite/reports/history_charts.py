@@ -6,7 +6,7 @@ from functools import partial
 from matplotlib.axes import Axes
 
 from ibpbench.suite.reports import diagnostics, measures
-from ibpbench.suite.reports.groups import Group, differing, recorded
+from ibpbench.suite.reports.groups import Group, differing, partition, recorded, runs_of
 from ibpbench.suite.reports.panels import (
     Chart,
     TrainingStyles,
@@ -14,9 +14,8 @@ from ibpbench.suite.reports.panels import (
     draw_history,
     draw_points,
     error_axis,
-    judged_label,
-    own_error_name,
     progress_axis,
+    training_error,
     value_axis,
 )
 from ibpbench.suite.reports.settings import TRAINING
@@ -35,7 +34,7 @@ _ALONG_TRAINING = {
             "held_out_clean_error": "clean {split} error",
             "held_out_certified_error": "IBP-certified {split} error",
         },
-        "The tables report the last epoch, and never the best of these.",
+        "Certified errors are at the legend's ε. Tables report the last epoch, never the best.",
     ),
     "gram-diagnostics": (
         "Gram diagnostics",
@@ -63,15 +62,19 @@ _ALONG_TRAINING = {
 def curves_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart:
     """The error along training: a line for each training or, if there is only one, each width."""
     heading, inside = "Learning curves", list(TRAINING)
-    legend = styles.legend(groups, markers=False, judged=True)
     widths = {group.settings.get("width") for group in groups}
     if "training" not in differing(groups) and all(widths) and 1 < len(widths) <= len(COLOURS):
-        heading, inside = f"{heading}, {judged_label(groups[0])}", ["width"]
+        heading, inside = f"{heading}, {groups[0].settings['training']}", ["width"]
         styles = TrainingStyles(groups, inside)
-        legend = styles.legend(groups, markers=False)
-    draw = partial(draw_column, styles, measures.OWN_ERROR, own_error_name(groups))
-    caption = "Each run at its target ε, also during a ramp."
-    return chart("learning-curves", heading, caption, groups, [draw], legend, inside)
+    # After the error that all share, each other that some are judged by has a panel of its own.
+    panels = {training_error(groups): groups}
+    for criterion, same in partition(groups, Group.criterion).items():
+        if criterion != "clean":
+            panels.setdefault(training_error(same), same)
+    draws = [partial(draw_column, styles, *error, only=same) for error, same in panels.items()]
+    caption = "Each error is at its training's ε, also during a ramp."
+    legend = styles.legend(groups, markers=False)
+    return chart("learning-curves", heading, caption, groups, draws, legend, inside)
 
 
 def history_chart(groups: Sequence[Group], styles: TrainingStyles, name: str) -> Chart | None:
@@ -88,7 +91,8 @@ def history_chart(groups: Sequence[Group], styles: TrainingStyles, name: str) ->
     ]
     legend = styles.legend(groups, markers=False)
     legend |= {"noise floor": _FLOOR} if "lambda_min" in columns & labels.keys() else {}
-    return chart(name, f"{heading} along training", caption, groups, draws, legend)
+    heading = diagnostics.titled(f"{heading} along training", labels, runs_of(groups))
+    return chart(name, heading, caption, groups, draws, legend)
 
 
 def layer_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart | None:
@@ -104,15 +108,21 @@ def layer_chart(groups: Sequence[Group], styles: TrainingStyles) -> Chart | None
         (error_axis if measures.is_share(quantity) else value_axis)(axes, _LAYERS[quantity])
 
     groups = [group for group in groups if "layer1_width" in recorded([group])]
-    heading, draws = "Intervals by layer, after training", [partial(draw, q) for q in _LAYERS]
+    heading = diagnostics.titled("Final intervals by layer", ["layer1_width"], runs_of(groups))
+    draws = [partial(draw, quantity) for quantity in _LAYERS]
     return chart("layers", heading, diagnostics.LAYER_LEGEND, groups, draws, styles.legend(groups))
 
 
 def draw_column(
-    styles: TrainingStyles, column: str, label: str, axes: Axes, groups: Sequence[Group]
+    styles: TrainingStyles,
+    column: str,
+    label: str,
+    axes: Axes,
+    groups: Sequence[Group],
+    only: Sequence[Group] = (),
 ) -> None:
-    """Fill a panel with one column of the groups' histories, against the epoch or flow time."""
-    for group in groups:
+    """Fill a panel with one column of the histories of `groups`, or of those also in `only`."""
+    for group in (group for group in groups if not only or group in only):
         draw_history(axes, group, column, styles.style(group, markers=False))
         if column == "lambda_min":
             draw_history(axes, group, "noise_floor", _FLOOR)

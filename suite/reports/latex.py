@@ -1,33 +1,20 @@
-"""A table as a booktabs `tabular`, and an estimate of how wide LaTeX will set it."""
+"""A table as a booktabs `tabular`, whose headings may span columns."""
 
 from collections.abc import Sequence
 
 from ibpbench.suite.reports.escaping import latex
 
-PAGE_POINTS = 5.5 * 72.27  # the width of the text at NeurIPS and ICLR
-GAP_POINTS = 8
-# For each size of type in a 10 pt document, the width of Computer Modern against the normal size.
-SIZES = {"normalsize": 1.0, "small": 0.925, "footnotesize": 0.85, "scriptsize": 0.8}
-WITHOUT_BOOKTABS = (
+# The digits of Computer Modern that fit in 5.5 inches, the width of the text at NeurIPS and ICLR.
+SIZES = {"normalsize": 79, "small": 85, "footnotesize": 92, "scriptsize": 98}
+_WITHOUT_BOOKTABS = (
     r"\ifdefined\toprule\else\let\toprule\hline\let\midrule\hline\let\bottomrule\hline"
     r"\def\cmidrule(#1)#2{}\fi"
 )
-# Characters by their width in points, rounded up. Any other is taken for a capital, at 7.8.
-_WIDTHS = {
-    2.8: ".,:;il[]",
-    3.4: " -fj",
-    4.0: "()rst",
-    5.0: "0123456789acegoz_/ε",
-    5.6: "bdhknpquvxy",
-    8.4: "%#&m",
-    10.3: "MW",
-}
-_POINTS = {character: width for width, characters in _WIDTHS.items() for character in characters}
 
 
-def points(text: str) -> float:
-    """The width of one line of `text` at the normal size, or a little more."""
-    return sum(_POINTS.get(character, 7.8) for character in text)
+def digits(text: str) -> float:
+    """About how many digits would be as wide as `text`."""
+    return len(text) + 0.55 * sum(c.isupper() or c in "%±#=×+<>m" for c in text)
 
 
 def tabular(
@@ -46,14 +33,15 @@ def tabular(
         above = [rf"\multicolumn{{{count}}}{{c}}{{{_stacked(span)}}}" for span, count in spans]
         head[:0] = _line(above), " ".join(rules)
     return "\n".join([
-        rf"{{\{size}\setlength{{\tabcolsep}}{{{GAP_POINTS // 2}pt}}\noindent",
+        _WITHOUT_BOOKTABS,
+        rf"\smallskip{{\{size}\setlength{{\tabcolsep}}{{4pt}}\noindent",
         rf"\begin{{tabular}}{{{alignments}}}",
         r"\toprule",
         *head,
         r"\midrule",
         *(_line(list(map(_cell, row))) for row in rows),
         r"\bottomrule",
-        r"\end{tabular}}",
+        r"\end{tabular}\par}\smallskip",
     ])  # fmt: skip
 
 

@@ -10,7 +10,13 @@ from ibpbench.suite.runs.record import RunRecord
 Measure: TypeAlias = Callable[[RunRecord], float | None]
 
 SPLITS = ("train", "validation", "test")
-STATUSES = ("converged", "unfinished", "collapsed", "diverged", "failed")
+STATUSES = {
+    "converged": "no training error is left",
+    "unfinished": "some training error is left",
+    "collapsed": "training is stuck, with nearly all of a class in error",
+    "diverged": "the loss blew up, so the run is in no figure",
+    "failed": "stopped by an error, so the run is in no figure",
+}
 OWN_ERROR = "own_error"
 
 
@@ -66,7 +72,7 @@ def final(column: str) -> Measure:
     return lambda run: next(reversed(curve(run, column)), None)
 
 
-own_error, own_loss = final(OWN_ERROR), final("own_loss")
+own_error = final(OWN_ERROR)
 
 
 def latest(column: str) -> Measure:

@@ -14,16 +14,21 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ibpbench.suite.reports import measures
+from ibpbench.suite.reports.columns import span_of
 from ibpbench.suite.reports.groups import Group, differing, split_by
 from ibpbench.suite.reports.settings import NETWORK, TRAINING, phrase
 from ibpbench.suite.reports.style import DPI, literal, series_style, style_axes
 
 _MAX_PANELS = 20  # more would be illegible, and slow to draw
-_NEVER_IMPLIED = ("data", "method", "backend", "hardware", "dtype", "device", "model", "width")
+_NEVER_IMPLIED = (
+    *("data", "clip", "diagnostic_examples"),  # they decide what an axis measures
+    *("method", "backend", "hardware", "dtype", "device", "model", "width"),
+)
 _LEAST_SHARE = 1e-4  # below this, a logarithmic axis of errors turns linear
 # Inches. Placing panels by hand takes half the time of a layout engine, which measures every tick.
 _LEFT, _RIGHT, _BOTTOM, _LINE = 0.9, 0.1, 0.6, 0.19
 _CHARACTERS_PER_INCH = 12
+_FOOTNOTE: dict[str, Any] = {"fontsize": 8, "color": "0.35"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Chart:
 class Sheet:
     """A figure under construction: a heading, a legend, and a titled panel for each of `titles`.
 
+    `footnote` goes under the panels, so that the figure needs no caption.
     `row_labels` are those that the y axes will have for ticks, if they need room of their own.
     """
 
@@ -46,6 +52,7 @@ class Sheet:
         heading: str,
         titles: Sequence[str],
         legend: dict[str, dict[str, Any]],
+        footnote: str,
         *,
         columns: int | None = None,
         panel: tuple[float, float] | None = None,
@@ -65,10 +72,13 @@ class Sheet:
         abreast = max(1, int(width / (0.7 + max(map(len, ["", *legend])) / _CHARACTERS_PER_INCH)))
         legend_rows = math.ceil(len(legend) / abreast)
         above = 0.15 + 1.15 * _height([heading])
-        height = rows * pitch[1] + above + 1.15 * _LINE * legend_rows + 0.15
+        footnote = literal(footnote, int(1.35 * width * _CHARACTERS_PER_INCH))
+        below = 0.05 + 0.75 * _height([footnote])
+        height = rows * pitch[1] + above + 1.15 * _LINE * legend_rows + 0.15 + below
 
         self.figure = Figure(figsize=(width, height), dpi=DPI)
         self.figure.suptitle(heading, y=1 - 0.12 / height, fontsize=12, fontweight="bold")
+        self.figure.text(0.5, 0.06 / height, footnote, ha="center", va="bottom", **_FOOTNOTE)
         if legend:
             self.figure.legend(
                 [Line2D([], [], **style) for style in legend.values()],
@@ -83,7 +93,7 @@ class Sheet:
         self.panels: list[Axes] = []
         for index, title in enumerate(titles):
             row, column = divmod(index, columns)
-            left, bottom = column * pitch[0] + margin, (rows - 1 - row) * pitch[1] + _BOTTOM
+            left, bottom = column * pitch[0] + margin, (rows - 1 - row) * pitch[1] + _BOTTOM + below
             axes = self.figure.add_axes(
                 (left / width, bottom / height, across / width, down / height)
             )
@@ -105,24 +115,31 @@ class TrainingStyles:
         """Keywords for `Axes.plot`."""
         return series_style(self._order.index(phrase(group.settings, self._by)), markers=markers)
 
-    def legend(
-        self, groups: Sequence[Group], *, markers: bool = True, judged: bool = False
-    ) -> dict[str, dict[str, Any]]:
-        """The styles of `groups` by their labels. If `judged`, it is for lines of own errors."""
-        label = judged_label if judged else lambda group: phrase(group.settings, self._by)
-        return {label(g): self.style(g, markers=markers) for g, *_ in split_by(groups, self._by)}
+    def legend(self, groups: Sequence[Group], *, markers: bool = True) -> dict[str, dict[str, Any]]:
+        """The styles of `groups` by their labels."""
+        firsts = [same[0] for same in split_by(groups, self._by)]
+        return {phrase(g.settings, self._by): self.style(g, markers=markers) for g in firsts}
 
 
-def judged_label(group: Group) -> str:
-    """The training of `group`, and what it is judged by if that is not IBP."""
-    label = str(group.settings["training"])
-    return label if group.is_judged_by_ibp() else f"{label}, judged by {group.judged_by()}"
+def training_error(groups: Sequence[Group]) -> tuple[str, str]:
+    """The column and the name of one training error that all `groups` have, for a shared axis.
+
+    That is the one that they are all judged by, or else IBP's.
+    """
+    criteria = {group.criterion() for group in groups} - {"clean"}
+    criterion = criteria.pop() if len(criteria) == 1 else "IBP"
+    if criterion == "attack":
+        return measures.OWN_ERROR, "training error under attack"
+    column = "certified_error" if criterion == "IBP" else measures.OWN_ERROR
+    return column, f"{criterion}-certified training error"
 
 
-def own_error_name(groups: Sequence[Group]) -> str:
-    """What to call the training error that `groups` are judged by."""
-    by_ibp = all(group.is_judged_by_ibp() for group in groups)
-    return "IBP-certified training error" if by_ibp else "judged training error"
+def provenance(groups: Sequence[Group]) -> str:
+    """The data and the seeds behind a figure of `groups`."""
+    data = ", ".join(dict.fromkeys(group.settings["data"] for group in groups))
+    seeds = span_of([len({run.settings["seed"] for run in group.runs}) for group in groups])
+    spread = "One seed" if seeds == "1" else f"Means of {seeds} seeds; any bar or band spans them"
+    return f"Data: {data}. {spread}."
 
 
 def chart(
@@ -145,7 +162,8 @@ def chart(
     below = subtitles[: len(draws)] or [""] * len(draws)
     titles = [f"{title}\n{subtitle}".strip() for title, _ in parts for subtitle in below]
     columns = len(draws) if len(draws) > 1 else None
-    sheet = Sheet(heading + note, titles, legend, columns=columns, **layout)
+    caption = f"{provenance(groups)} {caption}"
+    sheet = Sheet(heading + note, titles, legend, caption, columns=columns, **layout)
     for axes, ((_, part), draw) in zip(sheet.panels, product(parts, draws), strict=True):
         draw(axes, part)
     return Chart(name, sheet.figure, caption)

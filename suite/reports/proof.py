@@ -26,10 +26,10 @@ def proof_table(proof: Proof, title: str = "") -> Table:
     for eps in grid.radii:
         rows += [[f"{eps:g}", f"{m:,}", *_cells(proof.flows[eps, m])] for m in grid.widths]
         exponents = [_exponent(proof.law(eps, name)) for name in SCALING]
-        rows += [[f"{eps:g}", "exponent", "", "", "", *exponents, ""], []]
+        rows += [[f"{eps:g}", "exponent", "", "", "", *exponents, ""]]
     headers = ["ε", "width", "mean\nloss", "certified\nerror", "least\nλ_min"]
     headers += [*("\n".join(GRAM[name]) for name in SCALING), "step\nerror"]
-    return Table(headers, rows[:-1], title, _notes(proof))
+    return Table(headers, rows, title, _notes(proof), labels=2)
 
 
 def history_table(proof: Proof) -> Table:

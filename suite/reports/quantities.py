@@ -1,4 +1,4 @@
-"""The figures that a compact table can show, and the names by which a user asks for them."""
+"""The figures that a table can show, and the names by which a user asks for them."""
 
 import math
 import re
@@ -8,9 +8,11 @@ from itertools import filterfalse
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.radius import radius
-from ibpbench.suite.reports import measures
-from ibpbench.suite.reports.measures import SPLITS, Measure
-from ibpbench.suite.reports.scores import Scored, on_split, scored, whole_split
+from ibpbench.suite.reports import diagnostics, measures
+from ibpbench.suite.reports.columns import ABSENT, Column, number, over_seeds
+from ibpbench.suite.reports.groups import OF_ONE_RUN, Group, runs_of
+from ibpbench.suite.reports.measures import SPLITS, Measure, succeeded
+from ibpbench.suite.reports.scores import Metric, metrics, on_split, whole_split
 from ibpbench.suite.reports.settings import bound_title, radius_label
 from ibpbench.suite.runs.record import RunRecord
 
@@ -31,50 +33,102 @@ _OVER_HISTORY: dict[str, Callable[[list[float]], float]] = {
 class Quantity:
     """A number that each run may have, with what a table must know to use it rightly."""
 
-    name: str
     header: str
     measure: Measure
     is_share: bool = False  # a fraction, which is written as a percentage
     is_time: bool = False  # it compares only within one backend and kind of hardware
     of_test_set: bool = False  # so no setting may be chosen by it
     at_own_radius: bool = False  # so it does not compare between runs of different ε
-    absent: str = "-"  # what to write where no run has it
+    of_whole_run: bool = False  # so it has no value at one evaluation
+    basis: Callable[[Group], str] = lambda _: ""  # what else it rests on, as "on 256 examples"
+    absent: Callable[[Group], str] = lambda _: ABSENT  # what to write where no run has it
+    digits: int = 3
+
+    def column(self, groups: Sequence[Group], spread: str = "deviation") -> Column:
+        """This figure's column. Its header states the `basis` if all `groups` share one."""
+        bases = {self.basis(group) for group in groups if group.seed_count()}
+        shared = bases.pop() if len(bases) == 1 else ""
+
+        def cell(group: Group) -> str:
+            if not group.seed_count():
+                return ", ".join(group.statuses())
+            values, have, count = self.values(group), group.count(self.measure), len(group.runs)
+            text = self.written(list(values.values()), spread) if values else self.absent(group)
+            text += f" ({have} of {count} runs)" * (0 < have < count)
+            return text if shared else f"{text} {self.basis(group)}".rstrip()
+
+        return Column(f"{self.header}\n{shared}".rstrip(), cell)
+
+    def values(self, group: Group) -> dict[int, float]:
+        """The figure of each seed of `group`."""
+        self.require_comparable_times([group])
+        return group.seed_means(self.measure)
+
+    def written(self, values: Sequence[float], spread: str, *, signed: bool = False) -> str:
+        """The text of a value for each seed."""
+        return over_seeds(values, spread, share=self.is_share, signed=signed, digits=self.digits)
+
+    def require_comparable_times(self, groups: Sequence[Group]) -> None:
+        """Refuse a time if `groups` ran on several backends or kinds of hardware."""
+        timed = [run for group in groups for run in group.timed if self.is_time and succeeded(run)]
+        for name in "backend", "hardware":
+            if len(set(map(OF_ONE_RUN[name], timed))) > 1:
+                raise InputError(
+                    f"times do not compare between runs that differ in {name}: add it to --rows "
+                    "or --columns, or keep one value with --where"
+                )
 
 
 def quantity(
-    name: str, runs: Sequence[RunRecord], *, accuracy: bool = False, others: Sequence[str] = ()
+    name: str, groups: Sequence[Group], *, accuracy: bool = False, others: Sequence[str] = ()
 ) -> Quantity:
-    """The figure of `runs` called `name`, such as "test.ibp@0.1" or "least.loss/first.loss".
+    """The figure of `groups` called `name`, such as "test.ibp@0.1" or "least.loss/first.loss".
 
     With `accuracy`, an error on a split becomes 1 minus that error. `others` are the further
     names that the caller knows, which the message for an unknown name suggests too.
     """
     if len(parts := re.split("/(?=[a-z])", name, maxsplit=1)) == 2:
-        return _ratio(name, *(quantity(part, runs, accuracy=accuracy) for part in parts))
+        return _ratio(*(quantity(part, groups, accuracy=accuracy) for part in parts))
     stem, _, at = name.partition("@")
+    runs, (prefix, _, rest) = runs_of(groups), stem.partition(".")
     errors, columns = _errors(runs), list(dict.fromkeys(c for run in runs for c in run.history))
-    prefix, _, rest = stem.partition(".")
     if whole_split(prefix) in SPLITS:
         require_known("figure", stem, errors)
         return _error(name, errors[stem], _number(at), runs, accuracy=accuracy)
     if prefix in _OVER_HISTORY and not at:
         require_known("column of the history", rest, columns)
-        return _history(name, rest, runs, _OVER_HISTORY[prefix])
+        return replace(_history(name, rest, runs, _OVER_HISTORY[prefix]), of_whole_run=True)
     if name in _CLOCKS:
-        return Quantity(name, *_CLOCKS[name], is_time=True)
+        return Quantity(*_CLOCKS[name], is_time=True)
     if name == "to_zero":
-        unit = "flow time" if all(map(measures.is_flow, runs)) else "epochs"
-        return Quantity(name, f"{unit}\nto 0%", measures.first_zero, absent="never")
+        return to_zero(runs)
     known = [*errors, *_CLOCKS, "to_zero", *columns, *others]
     require_known("figure", stem if stem in columns else name, dict.fromkeys(known))
     return _history(name, stem, runs, _OVER_HISTORY["last"], _number(at))
 
 
-def _errors(runs: Sequence[RunRecord]) -> dict[str, Scored]:
+def to_zero(runs: Sequence[RunRecord]) -> Quantity:
+    """The first evaluation with no training error. Runs that had none within N show ">N"."""
+
+    def beyond(group: Group) -> str:
+        ends = [end for run in group.runs if succeeded(run) for end in measures.positions(run)[-1:]]
+        return f">{number(min(ends))}" if ends else ABSENT
+
+    units = sorted({"flow time" if measures.is_flow(run) else "epochs" for run in runs})
+    found = Quantity(f"{' or '.join(units)}\nto 0%", measures.first_zero, absent=beyond)
+    return replace(found, at_own_radius=True, of_whole_run=True, basis=judged_by)
+
+
+def judged_by(group: Group) -> str:
+    """Such as "by attack", if a group's own error is not the IBP-certified one."""
+    return "" if group.criterion() in ("clean", "IBP") else f"by {group.criterion()}"
+
+
+def _errors(runs: Sequence[RunRecord]) -> dict[str, Metric]:
     """Each error that some run has, by its names."""
-    by_long: dict[str, Scored] = {}
-    by_short: dict[str, set[Scored]] = {}
-    for each in scored(runs, undecided=True):
+    by_long: dict[str, Metric] = {}
+    by_short: dict[str, set[Metric]] = {}
+    for each in metrics(runs, undecided=True):
         long = each.certifier.replace(" rigorous", "").replace(" ", "-") or each.kind
         short = each.certifier.partition(" ")[0] or each.kind
         if each.kind == "undecided":
@@ -93,10 +147,10 @@ def _number(text: str) -> float | None:
 
 
 def _error(
-    name: str, each: Scored, eps: float | None, runs: Sequence[RunRecord], *, accuracy: bool
+    name: str, metric: Metric, eps: float | None, runs: Sequence[RunRecord], *, accuracy: bool
 ) -> Quantity:
-    split, kind, certifier = each
-    error, title = each.at(eps), kind.replace("attack", "PGD")
+    split, kind, certifier = metric
+    error, title = metric.at(eps), kind.replace("attack", "PGD")
     if certifier:
         bound, *details = certifier.replace(" rigorous", "").split()
         title = bound_title(bound) + (f" ({' '.join(details)})" if details else "")
@@ -111,9 +165,13 @@ def _error(
     def complement(run: RunRecord) -> float | None:
         return None if (value := error(run)) is None else 1 - value
 
-    own, measure = eps is None and kind != "clean", complement if accuracy else error
-    of_test = whole_split(split) == "test"
-    return Quantity(name, header, measure, True, of_test_set=of_test, at_own_radius=own)
+    return Quantity(
+        header,
+        complement if accuracy else error,
+        is_share=True,
+        of_test_set=whole_split(split) == "test",
+        at_own_radius=eps is None and kind != "clean",
+    )
 
 
 def _history(
@@ -124,7 +182,7 @@ def _history(
     position: float | None = None,
 ) -> Quantity:
     def measure(run: RunRecord) -> float | None:
-        values = run.history.get(column, [])
+        values = measures.curve(run, column)
         if column == "lambda_min":  # below the noise floor, an eigenvalue cannot be told from 0
             floors = run.history.get("noise_floor", [0.0] * len(values))
             values = [0.0 if v <= floor else v for v, floor in zip(values, floors, strict=False)]
@@ -135,21 +193,34 @@ def _history(
         ]
         return None if not kept or math.isnan(found := summarise(kept)) else found
 
+    def basis(group: Group) -> str:
+        if diagnostics.is_diagnostic(column):
+            return diagnostics.sample(group.runs)
+        return judged_by(group) if column.startswith("own_") else ""
+
     if position is not None and all(measure(run) is None for run in runs):
         raise InputError(f"no run has {name}: none recorded {column} at {position:g}")
     header = name.replace("@", " at ") if "@" in name else name.replace(".", "\n")
-    header = header.replace("lambda_", "λ_")
-    of_test = column.startswith("held_out") and any(not r.data.validation_size for r in runs)
-    share, time = measures.is_share(column), column.endswith("seconds")
-    return Quantity(name, header, measure, share, time, of_test)
+    return Quantity(
+        header.replace("lambda_", "λ_"),
+        measure,
+        is_share=measures.is_share(column),
+        is_time=column.endswith("seconds"),
+        of_test_set="held_out" in column and any(not run.data.validation_size for run in runs),
+        at_own_radius=not column.endswith(("clean_error", "seconds", "epoch", "time")),
+        basis=basis,
+    )
 
 
-def _ratio(name: str, above: Quantity, below: Quantity) -> Quantity:
+def _ratio(above: Quantity, below: Quantity) -> Quantity:
     def measure(run: RunRecord) -> float | None:
         top, bottom = above.measure(run), below.measure(run)
         return top / bottom if top is not None and bottom else None
 
+    def basis(group: Group) -> str:
+        return " ".join(dict.fromkeys([above.basis(group), below.basis(group)])).strip()
+
     header = " /\n".join(part.header.replace("\n", " ") for part in (above, below))
-    flags = ("is_time", "of_test_set", "at_own_radius")
+    flags = "is_time", "of_test_set", "at_own_radius", "of_whole_run"
     either = {flag: getattr(above, flag) or getattr(below, flag) for flag in flags}
-    return replace(Quantity(name, header, measure), **either)
+    return Quantity(header, measure, basis=basis, **either)

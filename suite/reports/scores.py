@@ -11,7 +11,7 @@ from ibpbench.suite.runs.record import RunRecord
 _KINDS = ("clean", "certified", "attack", "undecided")
 
 
-class Scored(NamedTuple):
+class Metric(NamedTuple):
     """One of the `_KINDS` of error on one split. A bound's error names its `Score.certifier`."""
 
     split: str
@@ -31,7 +31,7 @@ class Scored(NamedTuple):
         return f"{bound_title(bound)}-{self.kind}" + f" ({', '.join(details)})" * bool(details)
 
 
-def scored(runs: Iterable[RunRecord], *, undecided: bool = False) -> list[Scored]:
+def metrics(runs: Iterable[RunRecord], *, undecided: bool = False) -> list[Metric]:
     """Each error that some run has, by kind and then by split. IBP is the first of the bounds."""
     found = {("train", "clean", ""), ("train", "certified", "ibp")}  # every history has these
     for score in (score for run in runs for score in run.scores):
@@ -41,12 +41,12 @@ def scored(runs: Iterable[RunRecord], *, undecided: bool = False) -> list[Scored
         if undecided and score.undecided is not None:
             found.add((score.split, "undecided", score.certifier))
     return sorted(
-        map(Scored._make, found),
+        map(Metric._make, found),
         key=lambda e: (_KINDS.index(e.kind), e.certifier != "ibp", e.certifier, _order(e.split)),
     )
 
 
-def held_out(errors: list[Scored]) -> list[Scored]:
+def held_out(errors: list[Metric]) -> list[Metric]:
     """The `errors` on the test split and its samples, or else on validation, or else on train."""
     last = whole_split(max((each.split for each in errors), key=_order))
     return [each for each in errors if whole_split(each.split) == last]

@@ -10,7 +10,7 @@ from ibpbench.errors import InputError, require_known
 from ibpbench.suite.radius import radius
 from ibpbench.suite.reports.groups import OF_ONE_RUN, named_settings
 from ibpbench.suite.reports.settings import Settings, frozen, shown, sort_key, with_batch_norm
-from ibpbench.suite.reports.trainings import CODE_DIGITS, is_standard
+from ibpbench.suite.reports.trainings import CODE_DIGITS, labels
 from ibpbench.suite.runs.record import RunRecord
 
 
@@ -20,14 +20,19 @@ def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunR
     for text in conditions:
         name, value = condition(text, "--where")
         wanted[name.removesuffix("!").strip(), name.endswith("!")].append(value)
-    rows = [(r, _searchable(r, s)) for r, s in zip(records, named_settings(records), strict=True)]
+    described = list(named_settings(records))
+    rows = list(zip(records, map(_searchable, records, described, labels(described)), strict=True))
     known = dict.fromkeys(key for _, row in rows for key in row)
     met: list[str] = []
     for (name, negated), texts in wanted.items():
         require_known("setting", name, known)
         asked = f"{name} {'other than ' * negated}{' or '.join(texts)}"
         present = sorted({frozen(row.get(name)) for _, row in rows}, key=sort_key)
-        rows = [(run, row) for run, row in rows if _has(row, name, texts) != negated]
+        rows = [
+            (run, row)
+            for run, row in rows
+            if any(matches(name, row.get(name), text) for text in texts) != negated
+        ]
         if not rows:
             found = ", ".join(shown(name, value) for value in present)
             among = f" with {' and '.join(met)}" if met else ""
@@ -44,15 +49,10 @@ def condition(text: str, flag: str) -> tuple[str, str]:
     return name.strip().replace("-", "_"), value.strip()
 
 
-def _searchable(run: RunRecord, settings: Settings) -> Settings:
+def _searchable(run: RunRecord, settings: Settings, labelled: Settings) -> Settings:
+    """The values that a table would show for `run`, so that a condition agrees with its rows."""
     outcome = {"status": run.status} | {name: read(run) for name, read in OF_ONE_RUN.items()}
-    return {"objective": "ibp", **with_batch_norm(settings), **outcome}  # a flow is IBP's
-
-
-def _has(row: Settings, name: str, texts: Sequence[str]) -> bool:
-    if name == "objective" and "standard" in texts and is_standard(row):
-        return True
-    return any(matches(name, row.get(name), text) for text in texts)
+    return {**with_batch_norm(settings), **labelled, **outcome}
 
 
 def matches(name: str, value: Any, text: str) -> bool:
@@ -61,10 +61,12 @@ def matches(name: str, value: Any, text: str) -> bool:
         if radius(text) == value:
             return True
     spellings = [str(value), shown(name, frozen(value))]
-    if name in ("data", "model"):  # without its digest, a name stands for all that share it
+    if name in ("data", "model", "objective"):  # a name without its digest stands for them all
         spellings.append(re.sub(r" #[0-9a-f]+$", "", str(value)))
     if name == "objective":  # as a sweep took it
-        spellings.append(str(value).replace(":", ".py:"))
+        spellings.append(spellings[-1].replace(":", ".py:"))
+    if name == "training":
+        spellings.append(str(value).removesuffix(" ε=0"))
     if name == "objective_code" and value:
         spellings += [value[:CODE_DIGITS], f"#{value[:CODE_DIGITS]}"]
     return text.lower() in map(str.lower, spellings)

@@ -31,6 +31,7 @@ class SizeAxis:
             self.labels = [re.sub(", | (?=#)", "\n", literal(phrase(s, shown))) for s in firsts]
         else:
             self.labels = [str(settings[name]) for settings in firsts]
+        self.only = phrase(firsts[0], self.settings) if len(firsts) == 1 else ""  # as "width 128"
         self._places = [math.log2(s[name]) if name == "width" else i for i, s in enumerate(firsts)]
 
     def draw(
@@ -44,26 +45,35 @@ class SizeAxis:
         """Plot each group's `values` along this axis, and return where each mean stands.
 
         A line joins the groups that differ in nothing but their size, and what follows from it.
-        Lines are moved a little sideways, unless `nudge` is 0.
+        Lines are moved a little sideways, unless `nudge` is 0. One size makes no axis, so the
+        trainings then stand side by side.
         """
-        extent = (self._places[-1] - self._places[0]) or 1.0
-        points: dict[Group, tuple[float, float]] = {}
         lines = split_by(groups, ["training", *panel_settings(groups, self.inside)])
-        for unsorted, shift in zip(lines, shifts(len(lines), nudge * extent), strict=True):
+        offsets = shifts(len(lines), nudge * (self._places[-1] - self._places[0]))
+        if self.only:
+            offsets = list(range(len(lines)))
+        points: dict[Group, tuple[float, float]] = {}
+        for unsorted, offset in zip(lines, offsets, strict=True):
             line = sorted(unsorted, key=self.index.__getitem__)
-            places = [self._places[self.index[group]] + shift for group in line]
+            places = [self._places[self.index[group]] + offset for group in line]
             style = styles.style(line[0]) | {"linestyle": "none" if self.name == "model" else "-"}
             means = draw_points(axes, places, list(map(values, line)), style)
             points |= zip(line, zip(places, means, strict=True), strict=True)
+        self._label(axes, len(lines))
+        return points
+
+    def _label(self, axes: Axes, lines: int) -> None:
+        first, last = self._places[0], self._places[-1]
+        if self.only:
+            axes.set(xticks=[], xlabel="training", xlim=(first - 0.5, first + lines - 0.5))
+            return
         crowding = math.ceil(len(self.labels) / _MAX_TICKS)
         if self.name == "model":  # a name that is left out could not be guessed
             axes.set_xticks(self._places, self.labels, fontsize=9 if crowding == 1 else 6)
         else:
             axes.set_xticks(self._places[::crowding], self.labels[::crowding])
             axes.set_xlabel(self.name)
-        margin = extent * (0.1 if len(self.labels) > 1 else 0.5)
-        axes.set_xlim(self._places[0] - margin, self._places[-1] + margin)
-        return points
+        axes.set_xlim(first - 0.1 * (last - first), last + 0.1 * (last - first))
 
 
 def size_axes(groups: Sequence[Group]) -> list[SizeAxis]:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from ibpbench.suite.reports.escaping import plain
+from ibpbench.text import plain
 
 DPI = 150
 _MOST_PIXELS_ACROSS = 1800

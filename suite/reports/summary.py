@@ -1,11 +1,11 @@
 """The written report: for each data set and method, the convergence table and what it shows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields, replace
 
 from ibpbench.suite.reports import convergence, diagnostics, measures
-from ibpbench.suite.reports.columns import Column, cell, label_columns, table_of
+from ibpbench.suite.reports.columns import table_of
 from ibpbench.suite.reports.groups import (
     Group,
     differing,
@@ -17,8 +17,9 @@ from ibpbench.suite.reports.groups import (
     split_by,
 )
 from ibpbench.suite.reports.measures import SPLITS, STATUSES
-from ibpbench.suite.reports.settings import TRAINING, phrase
-from ibpbench.suite.reports.table import paragraphs
+from ibpbench.suite.reports.quantities import Quantity
+from ibpbench.suite.reports.settings import NETWORK, TRAINING, phrase
+from ibpbench.suite.reports.table import Table, paragraphs
 from ibpbench.suite.reports.trainings import CODE_DIGITS, OWN
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.training.advice import ends_before_target
@@ -47,27 +48,59 @@ def findings(groups: Sequence[Group]) -> Iterator[str]:
         yield f"Of {counted(counts.total(), 'run')} of {name} training: {endings}."
 
 
-def _blocks(groups: Sequence[Group], form: str) -> Iterator[str]:
-    columns = list(convergence.convergence_columns(groups))
-    *others, training = labels = label_columns(groups)
-    # Where a study varies something else, its one training is stated once, to leave room.
-    stated = training.cells[0] if len(others) > 1 and len(set(training.cells)) == 1 else ""
-    yield paragraphs(_setting(groups, stated), form)
-    yield table_of(others if stated else labels, columns).render(form)
+def cases(groups: Sequence[Group], reason: Callable[[RunRecord], str | None]) -> Iterator[str]:
+    """A sentence for each `reason` that some runs have, which names the first few of them."""
+    varied = differing(groups, [*TRAINING, "chosen"])
+    found = [(why, group, run) for group in groups for run in group.runs if (why := reason(run))]
+    for why, same in partition(found, lambda case: case[0]).items():
+        names = [
+            phrase({**run.settings, **group.settings}, ["training", *varied, "backend", "seed"])
+            for _, group, run in same
+        ]
+        yield f"{counted(len(same), 'run')} {why} ({some(names, '; ', _RUNS_NAMED)})"
+
+
+def lost_classes(run: RunRecord) -> str | None:
+    """The reason, for `cases`, of a network that never predicts some class."""
+    if not (names := list(map(repr, getattr(run, "lost_classes", [])))):
+        return None
+    return f"never predicted the class{'es' * (len(names) > 1)} {some(names, ', ')}"
+
+
+def tables(groups: Sequence[Group]) -> Iterator[Table]:
+    """The default table of `groups`, and then one for each kind of diagnostic that they have."""
+    rows = sorted(differing(groups, ["width", *TRAINING]), key=lambda name: name not in NETWORK)
+    rows += ["width"] * any(group.settings.get("width") for group in groups)
+    rows += [] if _shared_training(groups) else ["training"]
+    yield table_of(groups, rows, list(convergence.default_columns(groups)))
     for title, headings, legend in diagnostics.sections(recorded(groups)):
-        rows = [group for group in groups if recorded([group]) & headings.keys()]
-        columns = []
-        for name, heading in headings.items():
-            cells = [cell(g, measures.latest(name), share=measures.is_share(name)) for g in rows]
-            columns.append(Column(*heading, cells, legend))
-        yield paragraphs([f"{title}, as last recorded:"], form)
-        yield table_of(label_columns(rows, among=groups), columns).render(form)
-    for title, sentences in ("Findings:", findings(groups)), ("Problems:", _problems(groups)):
+        having = [group for group in groups if recorded([group]) & headings.keys()]
+        columns = [
+            Quantity(header, measures.latest(name), measures.is_share(name))
+            .column(having)
+            ._replace(span=span)
+            for name, (span, header) in headings.items()
+        ]
+        title = diagnostics.titled(f"{title}, as last recorded", headings, runs_of(having)) + ":"
+        yield replace(table_of(having, rows, columns, notes=[legend]), title=title)
+
+
+def _shared_training(groups: Sequence[Group]) -> str:
+    """The one training of a study that varies something else. Stating it once leaves room."""
+    varied = differing(groups, ["width"])
+    return str(groups[0].settings["training"]) if varied and "training" not in varied else ""
+
+
+def _blocks(groups: Sequence[Group], form: str) -> Iterator[str]:
+    yield paragraphs(_setting(groups), form)
+    yield from (table.render(form) for table in tables(groups))
+    problems = [*cases(groups, _fault), *cases(groups, lost_classes)]
+    for title, sentences in ("Findings:", findings(groups)), ("Problems:", problems):
         if items := [f"- {sentence}" for sentence in sentences]:
             yield paragraphs([title, *items], form)
 
 
-def _setting(groups: Sequence[Group], training: str) -> list[str]:
+def _setting(groups: Sequence[Group]) -> list[str]:
     """What all the rows share. Of the recipe, that is the main settings and any unusual ones."""
     settings, runs = groups[0].settings, runs_of(groups)
     defaults = {field.name: field.default for field in fields(Recipe)} | {"nonzeros": None}
@@ -84,7 +117,7 @@ def _setting(groups: Sequence[Group], training: str) -> list[str]:
     data, name = runs[0].data, settings["data"]
     counts = zip((data.train_size, data.validation_size, data.test_size), SPLITS, strict=True)
     sizes = " and ".join(f"{size:,} {split}" for size, split in counts if size) + " examples"
-    recipe = ", ".join(filter(None, [training, phrase(settings, shared)]))
+    recipe = ", ".join(filter(None, [_shared_training(groups), phrase(settings, shared)]))
     return [
         f"Data: {data.description}" + ("" if data.description.startswith(name) else f" ({name})"),
         f"{counted(len(runs), kind)} on {sizes}, {tally}: {recipe}",
@@ -118,19 +151,7 @@ def _machines(groups: Sequence[Group]) -> Iterator[str]:
         yield f"Repeats on other hardware ({repeats}) add timings, and nothing to the errors."
 
 
-def _problems(groups: Sequence[Group]) -> Iterator[str]:
-    """Runs that went wrong, with those of one reason together."""
-    varied = differing(groups, TRAINING)
-    wrong = [(why, g, run) for g in groups for run in g.runs if (why := _what_went_wrong(run))]
-    for why, cases in partition(wrong, lambda case: case[0]).items():
-        names = [
-            phrase({**run.settings, **group.settings}, ["training", *varied, "backend", "seed"])
-            for _, group, run in cases
-        ]
-        yield f"{counted(len(cases), 'run')} {why} ({some(names, '; ', _RUNS_NAMED)})"
-
-
-def _what_went_wrong(run: RunRecord) -> str | None:
+def _fault(run: RunRecord) -> str | None:
     if measures.missed_tol(run):
         return f"did not reach tol {run.settings['tol']:g}, so the flow's figures are less exact"
     if run.status == "unfinished" and ends_before_target(run.settings):

@@ -8,18 +8,16 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
-from typing import TypeAlias
 
 from tabulate import tabulate
 
 from ibpbench.errors import require_known
 from ibpbench.suite.reports import escaping, latex
+from ibpbench.text import plain
 
 FORMATS = ("table", "markdown", "latex", "csv", "html")
 PAGE_WIDTH = 120
 _WIDEST_TEXT = PAGE_WIDTH + 6  # a little over reads better than a second table of one column
-
-_Length: TypeAlias = Callable[[str], float]  # the width of a line of text
 _FIGURE = re.compile(r"[-+<>≤≥~ ]*(\d|\.\d|inf\b|nan\b|$)")
 
 
@@ -28,11 +26,11 @@ class Table:
     """Rows of cells under headers. Every cell is shown as `str` gives it, and None as empty.
 
     Nothing is parsed as a number or as markup. A column whose cells mostly begin with a number is
-    aligned to the right. A newline in a header breaks it where the format can. An empty row is a
-    gap between groups of rows in text, and is left out elsewhere. CSV has no `title` or `notes`.
-    `spans`, if given, has a heading for each column, and equal neighbours share theirs.
-    `labels`, if given, is the number of leading columns that name a row. Text and LaTeX that are
-    too wide for a page are then cut into several tables, which each repeat those columns.
+    aligned to the right. A newline in a header breaks it where the format can. CSV has no `title`
+    or `notes`. `spans`, if given, has a heading for each column, and equal neighbours share theirs.
+    `labels`, if given, is the number of leading columns that name a row. Text then has a gap where
+    any but the last of them changes. Text and LaTeX that are too wide for a page are cut into
+    several tables, which each repeat those columns.
     """
 
     headers: Sequence[str]
@@ -50,61 +48,27 @@ class Table:
         require_known("format", form, FORMATS)
         if form == "csv":
             return self._csv()
-        if form == "latex":  # documents that include it need not have loaded booktabs
-            return f"{latex.WITHOUT_BOOKTABS}\n{self.booktabs()}"
-        if form == "table":
-            grids = [page._text() for page in self._pages(len, 2, _WIDEST_TEXT + 2)]
-        else:
-            grids = [self._markdown() if form == "markdown" else self._html()]
+        draw = {"table": self._text, "markdown": self._markdown, "latex": self._latex}
         title = paragraphs([self.title] if self.title else [], form)
-        return "\n\n".join(filter(None, [title, *grids, paragraphs(self.notes, form)]))
+        parts = title, draw.get(form, self._html)(), paragraphs(self.notes, form)
+        return "\n\n".join(filter(None, parts))
 
-    def booktabs(self) -> str:
-        """LaTeX in the largest type at which it fits the page. The title and notes are comments."""
-        columns, widths = range(len(self.headers)), self._widths(latex.points)
-        for size in latex.SIZES:
-            room, gap = latex.PAGE_POINTS / latex.SIZES[size], latex.GAP_POINTS / latex.SIZES[size]
-            if self._width(columns, widths, latex.points, gap) <= room:
-                break
-        grids = [
-            latex.tabular(
-                page._runs_of_spans(),
-                page.headers,
-                page._cells(str),
-                "".join(side[0] for side in page._alignments()),
-                size,
-            )
-            for page in self._pages(latex.points, gap, room)
-        ]
-        comments = paragraphs([text for text in (self.title, *self.notes) if text], "latex")
-        return "\n".join(filter(None, [comments, "\n\n\\medskip\n".join(grids)]))
-
-    def _widths(self, length: _Length) -> list[float]:
-        """The width of each column by itself."""
-        columns = zip(self.headers, *self._cells(str), strict=True)
-        return [max(map(length, [*header.split("\n"), *cells])) for header, *cells in columns]
-
-    def _width(
-        self, columns: Sequence[int], widths: list[float], length: _Length, gap: float
-    ) -> float:
-        """The width of a table of these `columns`, with a `gap` for each."""
-        return sum(
-            max(sum(widths[i] + gap for i in run), max(map(length, span.split("\n"))) + gap)
-            for span, run in groupby(columns, lambda i: self.spans[i] if self.spans else "")
-        )
-
-    def _pages(self, length: _Length, gap: float, room: float) -> list["Table"]:
+    def _pages(self, length: Callable[[str], float], room: float) -> list["Table"]:
         """Tables no wider than `room`. Columns that share a heading stay together if they can."""
-        if self.labels is None:
-            return [self]
-        labels, widths = list(range(self.labels)), self._widths(length)
+        labels, spans = list(range(self.labels or 0)), self.spans or [""] * len(self.headers)
+        widths = [
+            2 + max(map(length, [*header.split("\n"), *cells]))
+            for header, *cells in zip(self.headers, *self._cells(str), strict=True)
+        ]
 
         def fits(columns: list[int]) -> bool:
-            return self._width(labels + columns, widths, length, gap) <= room
+            return room >= sum(
+                max(sum(widths[i] for i in run), 2 + max(map(length, span.split("\n"))))
+                for span, run in groupby(labels + columns, spans.__getitem__)
+            )
 
         pages: list[list[int]] = [[]]
-        others = range(self.labels, len(self.headers))
-        for _, run in groupby(others, lambda i: (self.spans and self.spans[i]) or i):
+        for _, run in groupby(range(len(labels), len(spans)), lambda i: spans[i] or i):
             block = list(run)
             for piece in [block] if fits(block) else [[column] for column in block]:
                 if pages[-1] and not fits(pages[-1] + piece):
@@ -114,18 +78,17 @@ class Table:
 
     def _only(self, columns: Sequence[int]) -> "Table":
         headers, spans, *rows = (
-            [row[i] for i in columns if row] for row in (self.headers, self.spans, *self.rows)
+            [row[i] for i in columns if row]
+            for row in (self.headers, self.spans, *self._cells(str))
         )
-        return Table(
-            list(map(str, headers)), rows, spans=list(map(str, spans)) if any(spans) else ()
-        )
+        return Table(headers, rows, spans=spans if any(spans) else (), labels=self.labels)
 
     def _alignments(self) -> list[str]:
         blank = [""] * len(self.headers)
         return [_alignment(column) for column in zip(blank, *self._cells(str), strict=True)]
 
     def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
-        return [["" if c is None else escape(str(c)) for c in row] for row in self.rows if row]
+        return [["" if c is None else escape(str(c)) for c in row] for row in self.rows]
 
     def _tabulate(self, rows: list[list[str]], headers: Sequence[str], style: str) -> str:
         rows = rows or [[""] * len(self.headers)]
@@ -139,23 +102,27 @@ class Table:
         return [(span, len(list(run))) for span, run in groupby(self.spans)]
 
     def _text(self) -> str:
+        pages = [self] if self.labels is None else self._pages(len, _WIDEST_TEXT + 2)
+        return "\n\n".join(page._text_page() for page in pages)
+
+    def _text_page(self) -> str:
         # Headers go in as rows: tabulate would pad each by two columns, which wide tables miss.
         stacks = [header.split("\n")[::-1] for header in self.headers]
-        heads = [list(map(escaping.plain, row)) for row in zip_longest(*stacks, fillvalue="")][::-1]
-        body = self._cells(escaping.plain)
+        heads = [list(map(plain, row)) for row in zip_longest(*stacks, fillvalue="")][::-1]
+        body = self._cells(plain)
         widths = [max(map(len, column)) for column in zip(*heads, *body, strict=True)]
         above = self._span_lines(widths)
-        rule = ["-" * width for width in widths]
-        lines = self._tabulate([*heads, rule, *body], (), "plain").split("\n")
-        rest = iter(lines[len(heads) + 1 :])
-        shown = [next(rest) if row else "" for row in self.rows]
-        return "\n".join(line.rstrip() for line in [*above, *lines[: len(heads) + 1], *shown])
+        blocks = [list(b) for _, b in groupby(body, lambda row: row[: (self.labels or 1) - 1])]
+        gap = [[""] * len(widths)] * (len(blocks) < len(body))
+        body = [row for block in blocks for row in (*gap, *block)][len(gap) :]
+        grid = self._tabulate([*heads, ["-" * width for width in widths], *body], (), "plain")
+        return "\n".join(line.rstrip() for line in [*above, *grid.split("\n")])
 
     def _span_lines(self, widths: list[int]) -> list[str]:
         """The lines above the headers. `widths` grow where a heading needs the room."""
         stacks, start = [], 0
         for span, count in self._runs_of_spans():
-            lines = list(map(escaping.plain, span.split("\n")))
+            lines = list(map(plain, span.split("\n")))
             room = sum(widths[start : start + count]) + 2 * (count - 1)
             for extra in range(max(map(len, lines)) - room):
                 widths[start + extra % count] += 1
@@ -167,6 +134,22 @@ class Table:
             "  ".join("".join(lines[level : level + 1]).center(room) for room, lines in stacks)
             for level in reversed(range(depth))
         ]
+
+    def _latex(self) -> str:
+        """In the largest type at which it fits the page, or else in several parts."""
+        for size, room in latex.SIZES.items():  # noqa: B007
+            if len(pages := self._pages(latex.digits, room)) == 1:
+                break
+        return "\n\n".join(
+            latex.tabular(
+                page._runs_of_spans(),
+                page.headers,
+                page._cells(str),
+                "".join(side[0] for side in page._alignments()),
+                size,
+            )
+            for page in ([self] if self.labels is None else pages)
+        )
 
     def _markdown(self) -> str:
         escape = escaping.markdown
@@ -187,16 +170,18 @@ class Table:
 
 
 def paragraphs(texts: Sequence[str], form: str = "table") -> str:
-    """Sentences in any of `FORMATS` but CSV, each item a paragraph or, in LaTeX, a comment."""
+    """Sentences in any of `FORMATS` but CSV, each item a paragraph."""
     if form == "table":
         wrapper = textwrap.TextWrapper(
             PAGE_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
         )
-        return "\n".join(wrapper.fill(escaping.plain(text)) for text in texts)
+        return "\n".join(wrapper.fill(plain(text)) for text in texts)
     if form == "html":
         return "\n".join(f"<p>{_html(text)}</p>" for text in texts)
     if form == "latex":
-        return "\n".join(f"% {escaping.latex(text)}" for text in texts)
+        return "\n".join(
+            rf"{{\footnotesize\noindent {escaping.latex(text)}\par}}" for text in texts
+        )
     return "\n\n".join(map(escaping.markdown, texts))
 
 
@@ -209,7 +194,7 @@ def percent(share: float) -> str:
 
 
 def _html(text: str) -> str:
-    return html.escape(escaping.plain(text))
+    return html.escape(plain(text))
 
 
 def _broken(heading: str) -> str:

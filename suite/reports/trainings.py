@@ -40,8 +40,7 @@ def labels(all_settings: Sequence[Settings]) -> Iterator[dict[str, Label]]:
         text = " ".join([title, *(f"{n}={own[n]}" for n in own if n in varied[version])])
         if standard := is_standard(settings):
             text = "standard" if text == "IBP" else f"standard ({text})"
-        text += f" {radius_label(eps)}" if eps or not standard else ""
-        text += f" ramp {shown('ramp', ramp)}" if ramp else ""
+        text += f" {radius_label(eps)}" + (f" ramp {shown('ramp', ramp)}" if ramp else "")
         values = tuple((n, sort_key(settings[OWN + n])) for n in sorted(own))
         yield {
             "objective": Label((), "standard") if standard else Label(version, title),
@@ -54,8 +53,8 @@ def is_standard(settings: Settings) -> bool:
     return has_no_radius(settings) and not settings.get("objective_code")
 
 
-def yardstick(settings: Settings) -> str:
-    """The training error that gave a run its status, as `Loss.yardstick` chose it.
+def criterion(settings: Settings) -> str:
+    """The training error that gave a run its status.
 
     That is "IBP" or "CROWN-IBP" if the bound itself was trained, and otherwise "attack".
     """

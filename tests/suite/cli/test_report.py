@@ -197,12 +197,11 @@ def test_where_leaves_runs_out(report, condition, seeds):
     assert [run["seed"] for run in found] == seeds
 
 
-def test_a_compact_table_in_latex_is_nothing_else(report):
-    flags = ["--show", "train.ibp", "--rows", "batch-size", "--accuracy", "--format", "latex"]
-    comment, *lines = report([record((1, 0.25))], flags=flags).splitlines()
-    assert (comment, lines[-1]) == ("% One seed.", r"\end{tabular}}")
-    assert lines[0].startswith(r"{\normalsize")
-    assert r"128 & 75.00\% \\" in lines
+def test_latex_says_in_print_that_it_shows_paired_differences(report):
+    flags = "--show train.ibp --columns batch-size --baseline batch_size=8 --format latex"
+    text = report([record((1, 0.25)), record((1, 0.5), batch_size=8)], flags=flags.split())
+    assert re.search(r"(?m)^[^%]*IBP train error", text)
+    assert re.search(r"(?m)^[^%]*difference from batch\\_size 8, paired by seed", text)
 
 
 def test_folders_can_be_rows(report, tmp_path):

@@ -81,7 +81,7 @@ def test_each_figure(figure, text):
 def test_accuracy_and_the_ways_to_show_a_spread():
     runs = seeds(0.1, 0.3)
     table = asked(runs, "train.ibp", accuracy=True)
-    assert (table.headers, table.rows) == (["IBP\ntrain accuracy"], [["80.00±14.14%"]])
+    assert (table.headers, table.rows) == (["IBP\ntrain accuracy\nat ε=0"], [["80.00±14.14%"]])
     assert cells(runs, "train.ibp", spread="range") == [["10.00% to 30.00%"]]
     assert cells(runs, "train.ibp", spread="none") == [["20.00%"]]
 
@@ -114,7 +114,7 @@ def test_methods_are_rows_in_their_usual_order_at_one_radius():
     with pytest.raises(InputError, match=r"own ε.*test.ibp@0.1"):
         asked(runs, "test.ibp", rows="objective")
     labels = [row[0] for row in cells(runs, "test.ibp", rows="training")]
-    assert labels == ["standard", "IBP ε=0.1", "SABR ε=0.1"]
+    assert labels == ["standard ε=0", "IBP ε=0.1", "SABR ε=0.1"]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_runs_that_went_wrong_are_owned_up_to():
     runs = [record((1, 0.1)), record((1, 1), seed=1, status="diverged")]
     runs += [record((1, 0.5), seed=2, status="collapsed"), record((), status="failed", lr=20.0)]
     table = asked(runs, "train.ibp to_zero")
-    assert table.rows == [["10", "30.00±28.28% (2 of 3 runs)", "never"], ["20", "failed", "failed"]]
+    assert table.rows == [["10", "30.00±28.28% (2 of 3 runs)", ">1"], ["20", "failed", "failed"]]
     assert table.notes[-1] == "The figures include 1 collapsed run."
 
 
@@ -181,6 +181,8 @@ def test_a_row_for_each_epoch():
         ("test.ibp@0.3", {}, "--eval-eps 0.3"),
         ("test.ibp@x", {}, "@ takes a radius"),
         ("loss@99", {}, "none recorded loss at 99"),
+        ("to_zero", {"rows": "epoch"}, "of a whole run"),
+        ("loss/first.loss", {"rows": "epoch"}, "of a whole run"),
         ("seeds", {"rows": "widht"}, "did you mean 'width'"),
         ("seeds", {"baseline": "lr=10"}, "needs lr among --rows"),
         ("seeds", {"baseline": "lr=3", "rows": "lr"}, "the table's values: 10"),
@@ -230,12 +232,58 @@ def test_radii_compete_only_at_a_common_one():
     assert cells(runs, "eps", best="train.ibp@0.3", rows="width") == [["128", "0.3"]]
 
 
+def test_rounding_breaks_no_tie_and_invents_no_spread():
+    assert 0.1 + 0.2 > 0.15 + 0.15
+    runs = [record((0, e), lr=1.0, seed=seed) for seed, e in enumerate([0.1, 0.2])]
+    runs += [record((1, 0.15), lr=2.0, seed=seed) for seed in range(2)]
+    assert cells(runs, "lr", best="train.ibp first.loss") == [["1"]]
+    runs = [record((1, 0.1)), record((1, 0.2), backend="jax"), record((1, 0.15), seed=1)]
+    assert cells(runs, "train.ibp") == [["15.00%"]]
+
+
+def with_eigenvalue(examples, **settings):
+    columns = {"lambda_min": [2.0] * 3, "diagnostic_examples": [examples] * 3}
+    return record(columns=columns, diagnostic_examples=examples, **settings)
+
+
+@pytest.mark.parametrize(
+    ("other", "criteria", "cause"),
+    [
+        (record(eps=0.1, clip=[0, 1]), "train.ibp", "clip"),
+        (record(eps=0.2, eval_eps=[0.3]), "train.ibp@0.3 train.ibp", "eps"),
+        (trained("pgd"), "to_zero", "by attack"),
+        (record(eps=0.1, method="flow"), "to_zero", "method"),
+        (record(eps=0.1, lr=1.0, hardware="Fast"), "seconds", "hardware"),
+        (with_eigenvalue(4096, eps=0.1), "lambda_min", "on 256 examples, on 4,096"),
+    ],
+)
+def test_the_best_is_chosen_only_among_runs_that_were_judged_alike(other, criteria, cause):
+    runs = [with_eigenvalue(256, eps=0.1, eval_eps=[0.3]), other]
+    with pytest.raises(InputError, match=f"differ in .*{cause}"):
+        asked(runs, "lr", best=criteria, rows="width")
+
+
+def test_by_default_each_box_has_its_own_best():
+    runs = [record((1, 0.2), eps=0.1), record((1, 0.1), eps=0.1, clip=[0, 1])]
+    assert cells(runs, "train.ibp", best="train.ibp") == [["0 1", "10.00%"], ["-", "20.00%"]]
+
+
+def test_a_diagnostic_says_how_many_examples_it_saw():
+    few, many = with_eigenvalue(256), with_eigenvalue(4096, lr=20.0)
+    assert "on 256 examples" in asked([few], "least.lambda_min/first.lambda_min").headers[0]
+    assert "on 256 examples" in convergence_text([few])
+    assert cells([few, many], "lambda_min", rows="lr") == [
+        ["10", "2 on 256 examples"],
+        ["20", "2 on 4,096 examples"],
+    ]
+
+
 def test_a_network_that_died_has_no_last_tightness():
     runs = [
         record(seed=s, columns={"tightness": [0.1, 0.5, v]}) for s, v in enumerate([0.9, math.nan])
     ]
     assert cells(runs, "last.tightness least.tightness") == [["0.9 (1 of 2 runs)", "0.1"]]
-    assert "0.9 (1 of 2)" in convergence_text(runs)
+    assert "0.9 (1 of 2 runs)" in convergence_text(runs)
 
 
 def test_a_seed_that_diverged_on_both_sides_is_a_missing_pair():

@@ -4,19 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from ibpbench.suite.reports.columns import label_columns
-from ibpbench.suite.reports.convergence import convergence_columns
 from ibpbench.suite.reports.groups import group_runs
-from ibpbench.suite.reports.summary import convergence_text
+from ibpbench.suite.reports.summary import convergence_text, tables
 from tests.suite.reports.records import DATA, default_sweep, record
 
 TRAIN, TEST = "IBP-certified error, own ε train", "IBP-certified error, own ε test"
 
 
 def table(records):
-    groups = group_runs(records)
-    columns = label_columns(groups) + list(convergence_columns(groups))
-    return {" ".join(f"{span} {header}".split()): cells for span, header, cells, _ in columns}
+    found = next(tables(group_runs(records)))
+    columns = zip(found.spans, found.headers, *found.rows, strict=True)
+    return {" ".join(f"{span} {header}".split()): cells for span, header, *cells in columns}
 
 
 def prose(records):
@@ -51,7 +49,7 @@ def test_the_default_sweep_is_one_table_that_fits_a_page():
     lines = convergence_text(default_sweep()).splitlines()
     assert sum(line.startswith("-----") for line in lines) == 1
     assert max(map(len, lines)) <= 126
-    trainings = ["standard", "IBP ε=0.001", "IBP ε=0.01", "IBP ε=0.04", "IBP ε=0.04 ramp 2"]
+    trainings = ["standard ε=0", "IBP ε=0.001", "IBP ε=0.01", "IBP ε=0.04", "IBP ε=0.04 ramp 2"]
     assert table(default_sweep()[::-1])["training"] == trainings * 3
 
 
@@ -139,8 +137,8 @@ def test_failed_and_diverged_runs_stay_visible_and_out_of_the_means():
     ]
     found = table(runs)
     assert found["status"] == ["unfinished ×1, diverged ×1, failed ×1"]
-    assert (found["seeds"], found[TRAIN]) == (["1"], ["10.00%"])
-    assert "1 run failed: out of memory (standard, torch, seed 2)" in prose(runs)
+    assert (found["seeds"], found[TRAIN]) == (["1"], ["10.00% (1 of 3 runs)"])
+    assert "1 run failed: out of memory (standard ε=0, torch, seed 2)" in prose(runs)
     assert "1 run diverged" in prose(runs)
     assert "out of memory" in prose(runs[2:])
 
@@ -152,8 +150,8 @@ def test_only_the_first_few_failures_of_one_reason_are_named():
 
 def test_a_figure_that_only_some_runs_have_says_so():
     found = table([record((1, 0, 0), eval_eps=[0.01]), record((1, 1, 0.5), seed=1)])
-    assert found["epochs to 0%"] == ["1 (1 of 2)"]
-    assert found["IBP-certified test error at ε=0.01"] == ["2.00% (1 of 2)"]
+    assert found["epochs to 0%"] == ["1 (1 of 2 runs)"]
+    assert found["IBP-certified test error at ε=0.01"] == ["2.00% (1 of 2 runs)"]
     assert table([record((1, 1, 0.5))])["epochs to 0%"] == [">2"]
 
 
@@ -182,10 +180,10 @@ def test_diagnostics_are_tabulated_as_last_recorded():
     columns = {"lambda_min": [5, 4.25, math.nan], "layer2_unstable": [1, 0.5, 0.125]}
     columns |= {"tightness": [0.1, 0.2, 0.875], "helpful_gates": [1, 1, 0.5]}
     text = prose([record(columns=columns), record(width=256)])
-    assert "128 standard 4.25 H is" in text
-    assert "128 standard 0.875 50.00% Tightness is" in text
+    assert "128 standard ε=0 4.25 H is" in text
+    assert "128 standard ε=0 0.875 50.00% Tightness is" in text
     assert "layer 2 width training unstable" in text
-    assert "128 standard 12.50% A layer's" in text
+    assert "128 standard ε=0 12.50% A layer's" in text
 
 
 def test_a_failure_on_unknown_hardware_is_neither_a_machine_nor_a_repeat():

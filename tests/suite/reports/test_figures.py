@@ -6,6 +6,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.text import Text
 
 from ibpbench.errors import InputError
 from ibpbench.suite.reports import backend_charts, error_charts, history_charts
@@ -43,6 +44,17 @@ def test_the_overview_plots_the_tables_numbers():
     assert heights(curves)[4] == pytest.approx([1, 0.3, 0.06])
     assert heights(by_radius)[0] == pytest.approx([0.01, 0.011, 0.02, 0.05])
     assert "width 2048" in curves.get_title()
+
+
+def test_every_figure_says_what_it_shows_and_one_width_is_no_axis():
+    columns = {"lambda_min": [3, 2, 1], "diagnostic_examples": [256] * 3}
+    runs = [record(eps=e, backend=b, columns=columns) for e in (0, 0.1) for b in ("jax", "torch")]
+    for chart in charts(group_runs(runs)):
+        text = " ".join(found.get_text() for found in chart.figure.findobj(Text))
+        assert "Data: digits" in text
+        assert "standard ε=0" in text or chart.name == "speed"
+        assert ("on 256 examples" in text) == (chart.name == "gram-diagnostics")
+        assert "width" not in [axes.get_xlabel() for axes in chart.figure.axes]
 
 
 def test_the_map_marks_what_went_wrong():
@@ -148,7 +160,7 @@ def test_the_papers_width_figure_is_one_panel_with_a_line_for_each_radius():
     )
     (axes,) = figure.axes
     assert [len(line) for line in heights(axes) if len(line) > 1] == [4, 3, 3, 4]
-    assert figure.get_suptitle() == "Error against width (each with its own lr)"
+    assert figure.get_suptitle() == "Final error against width (each with its own lr)"
 
 
 @pytest.mark.parametrize(

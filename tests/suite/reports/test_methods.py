@@ -10,13 +10,13 @@ import pytest
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS, CrownIBP
 from ibpbench.suite.cli.main import main
-from ibpbench.suite.reports import backend_charts, error_charts, history_charts
+from ibpbench.suite.reports import error_charts, history_charts
 from ibpbench.suite.reports.export import csv_text, json_text
 from ibpbench.suite.reports.figures import charts
 from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.reports.selection import select
 from ibpbench.suite.reports.summary import convergence_text
-from ibpbench.suite.reports.trainings import yardstick
+from ibpbench.suite.reports.trainings import criterion
 from ibpbench.suite.sweep.objectives import objective_settings
 from tests.suite.reports.records import record, trained, validated
 from tests.suite.reports.test_convergence import TEST, TRAIN, prose, table
@@ -50,7 +50,7 @@ def legend_of(figure):
 
 @pytest.mark.parametrize("method", [*(kind() for kind in METHODS.values()), CrownIBP(beta_end=0.5)])
 def test_the_yardstick_is_the_one_that_training_used(method):
-    assert yardstick(objective_settings(method)).lower() == Loss(method).yardstick
+    assert criterion(objective_settings(method)).lower() == Loss(method).yardstick
 
 
 def test_rows_are_named_for_their_methods_whose_settings_are_no_columns():
@@ -58,7 +58,7 @@ def test_rows_are_named_for_their_methods_whose_settings_are_no_columns():
     found = table(runs[::-1])
     assert list(found)[:3] == ["width", "training", "status"]
     assert found["training"] == [
-        "standard",
+        "standard ε=0",
         "PGD ε=0.1",
         "SABR shrink=0.2 ε=0.1",
         "SABR shrink=0.6 ε=0.1",
@@ -74,8 +74,8 @@ def test_a_pgd_run_that_ibp_cannot_certify_has_converged():
     runs = [trained("pgd", (1, 0, 0)), record((1, 1, 0))]
     found = table(runs)
     assert found[TRAIN] == ["0%", "100%"]
-    assert found["judged on train by"] == ["clean", "attack"]
-    assert (found["judged on train error"], found["epochs to 0%"]) == (["0%", "0%"], ["2", "1"])
+    assert found["judged on train error"] == ["0%", "0% by attack"]
+    assert found["epochs to 0%"] == ["2", "1 by attack"]
     _, pgd = json.loads(json_text(runs))
     assert (pgd["objective"], pgd["judged_by"], pgd["epochs_to_zero"]) == ("pgd", "attack", 1)
 
@@ -97,7 +97,7 @@ def test_versions_and_settings_are_never_pooled(changes, labels):
 
 def test_only_a_built_in_objective_is_standard_training_at_radius_0():
     runs = [record(), trained("pgd", eps=0.0), trained("m:f", code="a" * 16, eps=0.0)]
-    assert table(runs)["training"] == ["standard", "standard (PGD)", "m:f ε=0"]
+    assert table(runs)["training"] == ["standard ε=0", "standard (PGD) ε=0", "m:f ε=0"]
 
 
 def test_each_bound_has_its_own_figures():
@@ -105,8 +105,8 @@ def test_each_bound_has_its_own_figures():
     runs = [also_by_crown_ibp(record((1, 0.19), **shared)), record((1, 0.19), seed=1, **shared)]
     found = table(runs)
     assert (found[TRAIN], found[TEST]) == (["19.00%"], ["20.00%"])
-    assert found["CROWN-IBP-certified error, own ε train"] == ["9.50% (1 of 2)"]
-    assert found["CROWN-IBP-certified error, own ε test"] == ["10.00% (1 of 2)"]
+    assert found["CROWN-IBP-certified error, own ε train"] == ["9.50% (1 of 2 runs)"]
+    assert found["CROWN-IBP-certified error, own ε test"] == ["10.00% (1 of 2 runs)"]
     assert found["PGD attack error, own ε test"] == ["15.00%"]
     row = next(csv.DictReader(io.StringIO(csv_text(runs))))
     errors = row["test_certified_error"], row["test_crown_ibp_certified_error@0.1"]
@@ -122,33 +122,33 @@ def test_a_run_in_two_folders_keeps_the_scores_of_both_bounds():
     assert (found[TEST], found["CROWN-IBP-certified error, own ε test"]) == (["20.00%"], ["10.00%"])
 
 
-def test_methods_with_their_own_settings_share_a_panel():
-    (axes,) = drawn(history_charts.curves_chart, study())
-    assert heights(axes)[:3] == [[1, 0, 0], [1, 0.5, 0], [1, 0.5, 0.25]]
-    assert axes.figure.get_suptitle() == "Learning curves (each with its own l1)"
-    assert legend_of(axes.figure)[:3] == [
-        "standard",
-        "IBP ε=0.1",
-        "PGD ε=0.1, judged by attack",
-    ]
-    assert len(drawn(history_charts.curves_chart, [*study(), *study(lr=1.0)])) == 2
-    (speed,) = backend_charts.speed_chart(group_runs(study())).figure.axes
-    assert legend_of(speed.figure)[2:4] == ["torch, PGD", "torch, SABR"]
+def test_methods_with_their_own_settings_share_panels_but_a_bound_and_an_attack_do_not():
+    certified, attack = drawn(history_charts.curves_chart, study())
+    assert certified.get_ylabel() == "IBP-certified training error"
+    assert heights(certified) == [[1, 0, 0], *[[1, 1, 1]] * 4, [1, 0.4, 0.2]]
+    assert attack.get_ylabel() == "training error under attack"
+    assert heights(attack) == [[1, 0.5, 0], *[[1, 0.5, 0.25]] * 3]
+    assert legend_of(attack.figure)[:3] == ["standard ε=0", "IBP ε=0.1", "PGD ε=0.1"]
+    assert "each with its own l1" in attack.figure.get_suptitle()
 
 
-def test_an_axis_names_the_error_that_it_shows():
-    (axes,) = drawn(history_charts.curves_chart, [trained("pgd")])
-    assert (axes.get_ylabel(), heights(axes)) == ("judged training error", [[1, 0.5, 0.25]])
-    assert legend_of(axes.figure) == ["PGD ε=0.1, judged by attack"]
-    (axes,) = drawn(history_charts.curves_chart, [record((1, 0.3), eps=0.1)])
-    assert (axes.get_ylabel(), heights(axes)) == ("IBP-certified training error", [[1, 0.3]])
+@pytest.mark.parametrize(
+    ("other", "label", "errors"),
+    [
+        (record((1, 1, 0.3), eps=0.1), "IBP-certified training error", [0.3, 1]),
+        (record((1, 1, 0.3)), "training error under attack", [0.3, 0.25]),
+    ],
+)
+def test_the_overview_has_one_kind_of_error_on_an_axis(other, label, errors):
+    for axes in drawn(error_charts.overview_chart, [other, trained("pgd")]):
+        assert (axes.get_ylabel(), [line[-1] for line in heights(axes)]) == (label, errors)
 
 
 def test_methods_are_compared_at_the_same_radii():
     shared = {"eval_eps": [0.1], "attack": True}
     runs = [record((1, 1, 0.1), **shared), trained("pgd", certified=(1, 1, 0.6), **shared)]
     certified, attack = drawn(error_charts.methods_chart, runs)
-    assert legend_of(attack.figure) == ["standard", "PGD ε=0.1"]
+    assert legend_of(attack.figure) == ["standard ε=0", "PGD ε=0.1"]
     assert (certified.get_title(), certified.get_ylabel()) == ("IBP-certified", "test error")
     assert heights(certified) == [pytest.approx([0.06, 0.21]), pytest.approx([0.31, 0.61])]
     assert heights(attack)[1] == pytest.approx([0.31, 0.4575])
@@ -218,6 +218,9 @@ def test_a_saved_model_is_known_by_its_contents_and_named_by_its_file():
     ("condition", "count"),
     [
         ("objective=SABR", 2),
+        ("objective=ibp", 1),
+        ("objective!=ibp", 5),
+        ("training=standard", 1),
         ("objective.shrink=0.2", 1),
         ("objective_code=cccccccc", 1),
         ("objective=ideas.py:CCIBP", 1),
@@ -254,7 +257,7 @@ def test_a_radius_in_levels_of_a_byte_reads_as_a_fraction(eps, text):
 
 def test_one_method_can_have_two_yardsticks():
     runs = [trained("crown-ibp", using={"beta_end": end}) for end in (0.0, 1.0)]
-    assert table(runs)["judged on train by"] == ["IBP", "CROWN-IBP"]
+    assert table(runs)["judged on train error"] == ["25.00%", "25.00% by CROWN-IBP"]
 
 
 def test_a_digest_that_tells_two_versions_apart_is_not_stated_again():

@@ -45,7 +45,7 @@ def sampled(split="test50", timeout=5.0, **settings):
 )
 def test_each_figure_of_a_sample(whole, figure, header, text):
     found = asked([sampled(f"{whole}50")], f"{whole}50.{figure} train.ibp test.ibp")
-    assert found.headers[0].replace("\n", " ") == header.format(whole)
+    assert found.headers[0].replace("\n", " ").removesuffix(" at ε=0.1") == header.format(whole)
     assert found.rows == [[text, "20.00%", "21.00%"]]
 
 

@@ -19,18 +19,21 @@ def texts_and_tags(page):
 
 
 def test_text_has_shared_headings_gaps_and_aligned_numbers():
-    rows = [["one", "1.5", 7], [], ["three", "<0.01%", None]]
-    table = Table(["name", "a", "b\nc"], rows, "Title", ["Note."], ["", "errors", "errors"])
+    rows = [["one", "x", "1.5", 7], ["one", "y", "2", 8], ["three", "x", "<0.01%", None]]
+    table = Table(
+        ["name", "n", "a", "b\nc"], rows, "Title", ["Note."], ["", "", *["errors"] * 2], 2
+    )
     assert str(table).splitlines() == [
         "Title",
         "",
-        "         errors",
-        "               b",
-        "name        a  c",
-        "-----  ------  -",
-        "one       1.5  7",
+        "            errors",
+        "                  b",
+        "name   n       a  c",
+        "-----  -  ------  -",
+        "one    x     1.5  7",
+        "one    y       2  8",
         "",
-        "three  <0.01%",
+        "three  x  <0.01%",
         "",
         "Note.",
     ]
@@ -74,30 +77,16 @@ def test_markup_stays_text_in_markdown():
 
 
 def test_commands_stay_text_in_latex():
-    assert paragraphs([r"\input{x} 5% a_b & $ [1] ε±", "two\nlines"], "latex").splitlines() == [
-        r"% \textbackslash{}input\{x\} 5\% a\_b \& \$ {[}1{]} $\varepsilon$$\pm$",
-        r"% two\textbackslash{}nlines",
-    ]
+    text = paragraphs([r"\input{x} 5% a_b & $ [1] ε±"], "latex")
+    assert r"\textbackslash{}input\{x\} 5\% a\_b \& \$ {[}1{]} $\varepsilon$$\pm$" in text
 
 
-def test_latex_is_only_a_booktabs_table():
+def test_latex_typesets_the_title_and_the_notes():
     table = Table(["n", "a", "b"], [["x", "-1.5%", 2]], "Title", ["Note."], ["", "50%", "50%"])
-    assert table.booktabs().splitlines() == [
-        "% Title",
-        "% Note.",
-        r"{\normalsize\setlength{\tabcolsep}{4pt}\noindent",
-        r"\begin{tabular}{lrr}",
-        r"\toprule",
-        r"\multicolumn{1}{c}{} & \multicolumn{2}{c}{50\%} \\",
-        r"\cmidrule(lr){2-3}",
-        r"n & a & b \\",
-        r"\midrule",
-        r"x & $-$1.5\% & 2 \\",
-        r"\bottomrule",
-        r"\end{tabular}}",
-    ]
-    fallback, rest = table.render("latex").split("\n", 1)
-    assert (fallback.startswith(r"\ifdefined\toprule"), rest) == (True, table.booktabs())
+    text = table.render("latex")
+    assert not re.search(r"(?<!\\)%", text)
+    assert re.search(r"(?s)Title.*\{lrr\}.*\\multicolumn\{2\}.*\{2-3\}.*Note", text)
+    assert r"x & $-$1.5\% & 2 \\" in text
 
 
 @pytest.mark.parametrize(
@@ -106,7 +95,7 @@ def test_latex_is_only_a_booktabs_table():
 )
 def test_latex_shrinks_and_then_splits_to_fit_the_page(count, size, tables):
     cells = [f"{1_000_000_000 + index}" for index in range(count)]  # 50 pt at the normal size
-    text = Table(["name", *"h" * count], [["label", *cells]], labels=1).booktabs()
+    text = Table(["name", *"h" * count], [["label", *cells]], labels=1).render("latex")
     assert re.findall(r"\{\\(\w+)\\setlength", text) == [size] * tables
     assert text.count("label") == tables
     assert re.findall(r"\d{10}", text) == cells
