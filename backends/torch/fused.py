@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_FEATURES, _NEURONS, _EXAMPLES, _WARPS = 64, 128, 64, 4
+# With 128 neurons, a block's sums would spill from the registers.
+LAUNCH = {"feature_block": 64, "neuron_block": 64, "example_block": 64, "num_warps": 4}
 
 
 def descend(
@@ -25,12 +26,10 @@ def descend(
     `weighted` (n, d) and `shrink` (n,) or None. All must be contiguous.
     """
     dim, width = w.shape
-    grid = (triton.cdiv(width, _NEURONS) * triton.cdiv(dim, _FEATURES),)
+    blocks = triton.cdiv(width, LAUNCH["neuron_block"]) * triton.cdiv(dim, LAUNCH["feature_block"])
     arrays = w, a, gates.view(torch.uint8), weighted, shrink
     kernel: Any = _descend
-    kernel[grid](
-        *arrays, len(gates), dim, width, proximal, _FEATURES, _NEURONS, _EXAMPLES, num_warps=_WARPS
-    )
+    kernel[(blocks,)](*arrays, len(gates), dim, width, proximal, **LAUNCH)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

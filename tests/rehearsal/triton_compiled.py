@@ -1,6 +1,7 @@
 """The Triton kernel compiles for real cards. This needs Triton, so only `.ci/run` names it."""
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -57,3 +58,18 @@ def test_the_kernel_compiles(capability, product, case, monkeypatch, tmp_path):
 
     # An index is multiplied by a row's length in 64 bits.
     assert not re.search(r"arith\.muli .* : tensor<\S*xi32>", kernel.asm["ttir"])
+
+
+def stack_bytes(kernel, folder):
+    """A thread's local memory, which holds the values that spill from its registers."""
+    (cubin := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+@pytest.mark.parametrize("shrinks", [True, False])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_wide_step_spills_no_register(capability, shrinks, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel = compiled(monkeypatch, capability, (128, 784, 2048), shrinks, proximal=False)
+    assert stack_bytes(kernel, tmp_path) == 0
