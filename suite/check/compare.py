@@ -1,12 +1,17 @@
 """Running each operation on each backend, and judging the differences."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from ibpbench.backends.guard import FallbackWarning
 from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.registry import BACKENDS, get_backend
+from ibpbench.errors import error_line
 from ibpbench.suite.check.operations import Operation
 from ibpbench.suite.check.tolerances import TOLERANCES, relative_error
 from ibpbench.suite.reports.table import Table
@@ -14,17 +19,36 @@ from ibpbench.suite.reports.table import Table
 
 @dataclass(frozen=True)
 class Finding:
-    """One operation on one backend. `first_bad_step` counts a trajectory's steps from 1."""
+    """One operation on one backend.
+
+    `first_bad_step` counts a trajectory's steps from 1. If either side of the comparison `raised`
+    an exception, the error is infinite.
+    """
 
     operation: Operation
     backend: Backend
     error: float
     tolerance: float
     first_bad_step: int | None = None
+    raised: str | None = None
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
+
+    @property
+    def verdict(self) -> str:
+        if self.raised:
+            return f"RAISED {self.raised}"
+        if self.first_bad_step:
+            return f"MISMATCH from step {self.first_bad_step}"
+        return "ok" if self.passed else "MISMATCH"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.backend.name} {self.backend.dtype}  {self.operation!s:<42}  error "
+            f"{self.error:.1e} of {self.tolerance:.0e} against {_oracle_name(self)}: {self.verdict}"
+        )
 
 
 def backends_to_check(names: Sequence[str], device: str) -> list[Backend]:
@@ -34,92 +58,82 @@ def backends_to_check(names: Sequence[str], device: str) -> list[Backend]:
 
 
 def compare(operation: Operation, backends: Sequence[Backend]) -> list[Finding]:
-    """`operation` on each of `backends` whose dtype has a tolerance for it."""
+    """`operation` on each of `backends` whose dtype has a tolerance for it. It never raises."""
     checked = [b for b in backends if (operation.kind, b.dtype) in TOLERANCES]
-    if operation.peer:
-        return [f for b in checked for f in _compare(operation, _peer(b), [b])]
-    return _compare(operation, get_backend(REFERENCE), checked)
+    # A GPU's plain path would give the right numbers in place of the fast one.
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        if operation.peer:
+            return [f for b in checked for f in _compare(operation, _peer(b), [b])]
+        return _compare(operation, REFERENCE, checked)
 
 
-def imprecise(backends: Iterable[Backend]) -> list[str]:
-    """A sentence for each backend whose products keep fewer bits than its dtype has."""
-    probed = [(backend, probe_precision(backend)) for backend in backends]
-    return [f"{b.name} multiplies {b.dtype} in {found}." for b, found in probed if found != b.dtype]
-
-
-def findings_table(findings: Sequence[Finding], title: str = "") -> Table:
-    """A row for each finding."""
-    headers = [
-        "backend",
-        "dtype",
-        "operation",
-        "problem",
-        "against",
-        "error",
-        "tolerance",
-        "result",
-    ]
-    rows = [
-        [
-            f.backend.name,
-            f.backend.dtype,
-            f.operation.name,
-            f.operation.problem,
-            _compared_with(f),
-            f"{f.error:.1e}",
-            f"{f.tolerance:.0e}",
-            _verdict(f),
-        ]
-        for f in findings
-    ]
-    return Table(headers, rows, title)
+def precision_fault(backend: Backend) -> str | None:
+    """A sentence, unless the backend's products are found to keep all the bits of its dtype."""
+    try:
+        found = probe_precision(backend)
+    except Exception as error:
+        return f"{backend.name} cannot multiply {backend.dtype}: {error_line(error)}"
+    if found == backend.dtype:
+        return None
+    return f"{backend.name} multiplies {backend.dtype} in {found}."
 
 
 def worst_table(findings: Sequence[Finding]) -> Table:
     """For each backend and dtype, the finding whose error is the largest share of its tolerance."""
     ascending = sorted(findings, key=lambda f: f.error / f.tolerance)
     worst = {(f.backend.name, f.backend.dtype): f for f in ascending}
+    rows = [
+        [*place, str(f.operation), f"{f.error:.1e}", f"{f.tolerance:.0e}", f.verdict]
+        for place, f in sorted(worst.items())
+    ]
     title = (
         "The worst error for each backend and dtype, as measured against its tolerance. An error "
         "is the largest difference, over the largest magnitude of the expected result."
     )
-    return findings_table([worst[key] for key in sorted(worst)], title)
+    return Table(["backend", "dtype", "comparison", "error", "tolerance", "result"], rows, title)
 
 
-def _compare(operation: Operation, oracle: Backend, backends: Sequence[Backend]) -> list[Finding]:
-    streams = [_steps((operation.expected or operation.compute)(oracle))]
-    streams += [_steps(operation.compute(backend)) for backend in backends]
+def _compare(operation: Operation, oracle: str, backends: Sequence[Backend]) -> list[Finding]:
+    expect = operation.expected or operation.compute
+    expected = _Results(lambda: expect(get_backend(oracle, "cpu", "float64")))
+    found = [_Results(partial(operation.compute, backend)) for backend in backends]
     # In lockstep, so that no trajectory is ever held whole.
-    errors = [
-        [relative_error(result, expected) for result in results]
-        for expected, *results in zip(*streams, strict=True)
-    ]
+    errors: list[list[float]] = [[] for _ in backends]
+    for wanted in expected.steps:
+        for results, by_step in zip(found, errors, strict=True):
+            by_step.append(relative_error(next(results.steps, math.nan), wanted))
     findings = []
-    for backend, by_step in zip(backends, zip(*errors, strict=True), strict=True):
+    for backend, results, by_step in zip(backends, found, errors, strict=True):
         tolerance = TOLERANCES[operation.kind, backend.dtype]
-        bad = [step for step, error in enumerate(by_step, 1) if not error <= tolerance]
+        raised = results.raised or (expected.raised and f"by {oracle}: {expected.raised}")
+        bad = [step for step, error in enumerate(by_step, 1) if error > tolerance]
         step = bad[0] if bad and len(by_step) > 1 else None
-        findings.append(Finding(operation, backend, max(by_step), tolerance, step))
+        worst = math.inf if raised else max(by_step)
+        findings.append(Finding(operation, backend, worst, tolerance, step, raised))
     return findings
 
 
-def _steps(result: Any) -> Iterator[Any]:
-    return result if isinstance(result, Iterator) else iter([result])
+class _Results:
+    """What `compute` gives, as `steps`. An exception ends them, and is described in `raised`."""
+
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self.raised: str | None = None
+        self.steps = self._steps(compute)
+
+    def _steps(self, compute: Callable[[], Any]) -> Iterator[Any]:
+        try:
+            result = compute()
+            yield from result if isinstance(result, Iterator) else [result]
+        except Exception as error:  # compilers and drivers have no class of error in common
+            self.raised = error_line(error)
 
 
-def _peer(backend: Backend) -> Backend:
-    """Another framework, on the CPU."""
-    name = next(name for name in BACKENDS if name not in (REFERENCE, backend.name))
-    return get_backend(name, "cpu", "float64")
+def _peer(backend: Backend) -> str:
+    """The name of another framework."""
+    return next(name for name in BACKENDS if name not in (REFERENCE, backend.name))
 
 
-def _compared_with(finding: Finding) -> str:
+def _oracle_name(finding: Finding) -> str:
     if finding.operation.peer:
-        return _peer(finding.backend).name
+        return _peer(finding.backend)
     return "differences" if finding.operation.kind in ("differences", "objective") else REFERENCE
-
-
-def _verdict(finding: Finding) -> str:
-    if finding.first_bad_step:
-        return f"MISMATCH from step {finding.first_bad_step}"
-    return "ok" if finding.passed else "MISMATCH"

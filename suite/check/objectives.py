@@ -78,10 +78,10 @@ def augmented_epoch(p: Problem, backend: Backend) -> NDArray[Any]:
 
 
 def _after(p: Problem, loss: Loss, steps: Steps, backend: Backend) -> Net | None:
-    """The network after `steps`; None if it is not finite or the fast path did not make it."""
+    """The network after `steps`; None if it is not finite."""
     trainer = Trainer(backend, p.net, p.x, p.y, Optimizer(), loss=loss, clip=p.clip)
     trainer.advance(steps)
-    return None if trainer.fallback else trainer.network()
+    return trainer.network()
 
 
 def _flat(net: Net | None, select: ArraySelector) -> NDArray[Any]:

@@ -39,7 +39,7 @@ def optimizer_of(operation):
     return found[0] if found else None
 
 
-OPERATIONS = {f"{operation.problem}: {operation.name}": operation for operation in operations()}
+OPERATIONS = {str(operation): operation for operation in operations()}
 TRAINING = {name: rule for name in OPERATIONS if (rule := optimizer_of(OPERATIONS[name]))}
 OTHER_RULES = [
     (name, rule)

@@ -17,10 +17,9 @@ from ibpbench.suite.check import problems
 from ibpbench.suite.check.compare import Finding, backends_to_check, compare, worst_table
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.check.tolerances import relative_error
-from ibpbench.suite.cli import check
 from ibpbench.suite.cli.main import main
 
-OPERATIONS = {f"{operation.problem}: {operation.name}": operation for operation in operations()}
+OPERATIONS = {str(operation): operation for operation in operations()}
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -30,26 +29,40 @@ def test_the_backends_agree(name):
     assert [finding for finding in findings if not finding.passed] == []
 
 
-def run_check(monkeypatch, capsys, *names, flags=()):
-    monkeypatch.setattr(check, "operations", lambda: [OPERATIONS[name] for name in names])
-    return main(["check", "--backend", "torch", *flags]), capsys.readouterr().out
-
-
-def test_agreement_exits_0(monkeypatch, capsys):
-    status, text = run_check(monkeypatch, capsys, "dense: margins")
-    assert status == 0
-    assert "2 of 2 comparisons agree" in text
+def run_check(capsys, *names, flags=()):
+    return main(["check", "--backend", "torch", "--only", *names, *flags]), capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("flags", "listed"), [([], 0), (["--all"], 4)])
-def test_every_comparison_is_listed_only_on_request(monkeypatch, capsys, flags, listed):
-    _, text = run_check(monkeypatch, capsys, "dense: margins", "dense: gradient", flags=flags)
-    rows = [line.split()[:2] for line in text.splitlines() if line.endswith(" ok")]
-    assert len(rows) == listed + 2
-    assert [line.split()[:2] for line in text.splitlines()[-2:]] == [
-        ["torch", "float32"],
-        ["torch", "float64"],
-    ]
+def test_agreement_exits_0_and_is_listed_on_request(capsys, flags, listed):
+    status, text = run_check(capsys, "dense: margins*", flags=flags)
+    assert (status, text.count(": ok\n")) == (0, listed)
+    assert "4 of 4 comparisons agree" in text
+
+
+def test_what_was_found_outlives_an_interruption(monkeypatch, capsys):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ib.Backend, "gram", interrupted)
+    status, text = run_check(capsys, "dense: margins", "dense: Gram matrix", flags=["--all"])
+    assert (status, text.count(": ok\n")) == (130, 2)
+
+
+@pytest.mark.parametrize(("culprit", "agreeing"), [("float32", 3), ("numpy", 2)])
+def test_a_comparison_that_raises_is_a_finding(monkeypatch, capsys, culprit, agreeing):
+    margins = ib.Backend.margins
+
+    def failing(backend, *arguments, **options):
+        if culprit in (backend.name, backend.dtype):
+            raise RuntimeError("no kernel image")
+        return margins(backend, *arguments, **options)
+
+    monkeypatch.setattr(ib.Backend, "margins", failing)
+    status, text = run_check(capsys, "dense: margins", "dense: Gram matrix")
+    assert status == 1
+    listed, _ = text.split(f"{agreeing} of 4 comparisons agree")
+    assert listed.count("RuntimeError: no kernel image") == 4 - agreeing
 
 
 def test_the_worst_error_is_the_largest_share_of_its_tolerance():
@@ -74,7 +87,7 @@ def test_a_nan_on_either_side_is_an_infinite_error():
 def test_a_lost_sign_exits_1(monkeypatch, capsys):
     right = two_layer._row_sums
     monkeypatch.setattr(two_layer, "_row_sums", lambda activations, a: right(activations, a.abs()))
-    status, text = run_check(monkeypatch, capsys, "dense: margins")
+    status, text = run_check(capsys, "dense: margins")
     assert status == 1
     listed, worst = text.split("0 of 2 comparisons agree")
     assert (listed.count("MISMATCH"), worst.count("MISMATCH")) == (2, 2)
@@ -88,7 +101,7 @@ def test_the_first_step_that_differs_is_named(monkeypatch, capsys):
         return right(self, batch, sums, scale, eps, rate * (1.001 if len(calls) >= 37 else 1))
 
     monkeypatch.setattr(two_layer.Kernels, "pull", pull)
-    status, text = run_check(monkeypatch, capsys, "dense: 100 SGD steps")
+    status, text = run_check(capsys, "dense: 100 SGD steps")
     assert status == 1
     assert "MISMATCH from step 37" in text
 
@@ -141,11 +154,16 @@ def test_the_problems_reach_both_kinds_of_product():
     assert min(len(problems.mnist().y), len(problems.dense().y)) >= 700
 
 
+def test_no_two_comparisons_share_a_name():
+    assert len(OPERATIONS) == len(list(operations()))
+
+
 def test_one_problem_holds_every_layer():
     layers = problems.every_layer().net.layers
     assert {type(layer) for layer in [*layers, *leaves(layers)]} == set(KINDS.values())
 
 
-def test_a_missing_device_exits_2(capsys):
-    assert main(["check", "--device", "cuda:99"]) == 2
-    assert "'cuda:99' is not available" in capsys.readouterr().err
+@pytest.mark.parametrize(("flag", "value"), [("--device", "cuda:99"), ("--only", "dense: margin")])
+def test_a_missing_device_or_comparison_exits_2(capsys, flag, value):
+    assert main(["check", flag, value]) == 2
+    assert repr(value) in capsys.readouterr().err
