@@ -1,11 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+EXTRAS := dev
+# With an NVIDIA driver, JAX gets its CUDA plugin. torch's usual build for Linux needs none.
+ifneq ($(shell command -v nvidia-smi),)
+EXTRAS := dev,cuda
+endif
+INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: run test lint results install
 
 run: install
-	$(BIN)/ibpbench sweep
+	$(BIN)/ibpbench sweep --device auto
 
 # The tests start dozens of processes, which share the compiled sources.
 test: install
@@ -25,5 +30,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import warnings
 
 import numpy as np
 
@@ -21,7 +22,8 @@ def get_backend(name: str = "torch", device: str = "cpu", dtype: str | None = No
     """The backend `name` on `device`: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
 
     `dtype` is "float32" or "float64", and defaults to float32 except on the NumPy reference.
-    What is missing is an error: there is no fall-back to another framework or device.
+    What is missing is an error. Only "auto" falls back to the CPU, with a warning that names the
+    cause if a GPU is there but cannot be used.
     """
     require_known("backend", name, BACKENDS)
     dtype = BACKENDS[name][0] if dtype is None else dtype
@@ -47,7 +49,13 @@ def _gpu(name: str, device: str, framework: Framework) -> int | None:
     """The index of the GPU that `device` means, or None for the CPU."""
     if device == "cpu":
         return None
-    count = framework.gpu_count()
+    try:
+        count = framework.gpu_count()
+    except UnavailableError as error:
+        if device != "auto":
+            raise UnavailableError(f"device {device!r} is not available: {error}") from error
+        warnings.warn(f"{name} runs on the CPU, because {error}", RuntimeWarning, stacklevel=3)
+        return None
     if device == "auto":
         return 0 if count else None
     index = int(device.partition(":")[2] or 0)

@@ -7,10 +7,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("PJRT_NPROC", "1")  # XLA ignores OMP_NUM_THREADS
 # JAX compiles thousands of programs here and runs each only briefly, so XLA does not optimise its
 # machine code. Set XLA_FLAGS, even to nothing, to compile as a user's JAX does.
-_QUICK_COMPILATION = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if version("jaxlib").startswith("0.10."):  # later ones lack this flag, and abort on an unknown one
-    _QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILATION)
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    # Later versions lack this flag, and abort on one that they do not know.
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+)
 
 import pytest
 

@@ -1,7 +1,8 @@
 """Repeating a step on a GPU as one XLA loop: one launch a call, and no waiting for the device."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.optimizers import State
 from ibpbench.backends.seam import Examples, Settings, Step
+
+# Otherwise XLA picks kernels by timing them, and adds in any order, so a resumed run would differ.
+COMPILER_OPTIONS = {"xla_gpu_deterministic_ops": True}
 
 
 @jax.jit
@@ -30,10 +34,17 @@ class ScanLoop:
     def __call__(
         self, state: State, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
     ) -> State:
-        return scan_steps(self.step, state, self.fixed, self.examples, rows, settings)
+        scan = _compiled_scan(**COMPILER_OPTIONS)
+        return scan(self.step, state, self.fixed, self.examples, rows, settings)
 
 
-@partial(jax.jit, static_argnames="step", donate_argnames="state")
+@functools.cache
+def _compiled_scan(**options: Any) -> Callable[..., State]:
+    return jax.jit(
+        scan_steps, static_argnames="step", donate_argnames="state", compiler_options=options
+    )
+
+
 def scan_steps(
     step: Step,
     state: State,

@@ -1,8 +1,10 @@
 """JAX on one device."""
 
+import functools
+import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -23,7 +25,7 @@ from ibpbench.backends.seam import (
     device_dtype,
     gpu_tiling,
 )
-from ibpbench.errors import UnavailableError
+from ibpbench.errors import UnavailableError, error_line
 from ibpbench.extras import install_command
 
 NO_GPU_REMEDY = f"use the device cpu, or on a machine with a GPU run {install_command('cuda')}"
@@ -31,13 +33,24 @@ NO_GPU_REMEDY = f"use the device cpu, or on a machine with a GPU run {install_co
 # XLA multiplies large tiles faster, but malloc returns much larger ones to the system at each call.
 _CPU_TILE_BYTES = 2048 * 784 * 4
 _THREAD_VARIABLES = "PJRT_NPROC", "NPROC"  # XLA takes no notice of OMP_NUM_THREADS
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_PLUGIN_LOG = logging.getLogger("jax._src.xla_bridge")
+_START_ERRORS = RuntimeError, AssertionError  # the second if JAX_PLATFORMS leaves it no platform
 
 
 def gpu_count() -> int:
-    """The number of CUDA devices, if JAX can use them. It may have opened only some."""
+    """The number of CUDA devices, of which JAX may have opened only some.
+
+    If JAX cannot use them, an `UnavailableError` says why.
+    """
     try:
         _devices("cuda")
-    except RuntimeError:  # how JAX says that it has no such platform
+    except UnavailableError as error:
+        if _start():
+            raise
+        if cards.count():
+            remedy = f"unset JAX_PLATFORMS, or run {install_command('cuda')}"
+            raise UnavailableError(f"{error}: {remedy}") from error
         return 0
     return cards.count()
 
@@ -51,17 +64,41 @@ def _card(gpu: int) -> Any:
 
 
 def _devices(platform: str) -> Sequence[Any]:
-    """JAX's devices. If this starts JAX, it is told not to take most of each card at once."""
-    if visible := os.environ.get("JAX_CUDA_VISIBLE_DEVICES"):  # JAX has it only as a flag
-        jax.config.update("jax_cuda_visible_devices", visible)
-    setting = "XLA_PYTHON_CLIENT_PREALLOCATE"
-    if setting in os.environ:
-        return jax.devices(platform)
-    os.environ[setting] = "false"
+    failure = _start()
     try:
         return jax.devices(platform)
-    finally:
-        del os.environ[setting]
+    except _START_ERRORS as error:
+        cause = failure or error_line(error)
+        raise UnavailableError(f"JAX cannot start its {platform} platform ({cause})") from error
+
+
+@functools.cache
+def _start() -> str | None:
+    """Start JAX, told not to take most of each card at once. Return what failed, if anything.
+
+    JAX tells of a plugin's failure only now, by raising or logging it. Later it just lacks the
+    platform.
+    """
+    failures: list[BaseException] = []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if error := record.exc_info and record.exc_info[1]:
+            failures.append(error)
+        return not error
+
+    if visible := os.environ.get("JAX_CUDA_VISIBLE_DEVICES"):  # JAX has it only as a flag
+        jax.config.update("jax_cuda_visible_devices", visible)
+    with ExitStack() as stack:
+        if _PREALLOCATE not in os.environ:
+            os.environ[_PREALLOCATE] = "false"
+            stack.callback(os.environ.pop, _PREALLOCATE)
+        _PLUGIN_LOG.addFilter(passes)
+        stack.callback(_PLUGIN_LOG.removeFilter, passes)
+        try:
+            jax.devices()
+        except _START_ERRORS as error:
+            failures.append(error)
+    return error_line(failures[0]) if failures else None
 
 
 class Runtime:
@@ -76,7 +113,8 @@ class Runtime:
     def scope(self, *, tf32: bool = False) -> Iterator[None]:
         with (
             jax.enable_x64(self.dtype == np.float64),
-            jax.default_matmul_precision("tensorfloat32" if tf32 else "highest"),
+            # A GPU's default is TF32. XLA's own kernels take "tensorfloat32" to forbid it.
+            jax.default_matmul_precision("default" if tf32 else "highest"),
             jax.default_device(self._device),
         ):
             yield

@@ -1,5 +1,6 @@
 """Repeating a step on a GPU as a CUDA graph: one launch a step, and no waiting for the device."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,13 +53,17 @@ class GraphLoop:
     def _step_and_capture(self) -> torch.cuda.CUDAGraph:
         """Take one real step, so that libraries set themselves up, and then record one."""
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        pool = torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):  # restores the stream even if the capture fails
                 self._step_in_place()
                 # JAX's threads may use the card meanwhile, and do not concern the capture.
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     self._step_in_place()
+        except Exception:
+            _leave_capture_mode(pool)
+            raise
         finally:
             torch.cuda.current_stream().wait_stream(stream)
         return graph
@@ -67,6 +72,17 @@ class GraphLoop:
         scalars, *rows = self._inputs
         batch = take(self._examples, rows[0]) if rows else self._examples
         _overwrite(self._state, self._step(self._state, self._fixed, batch, Settings(*scalars)))
+
+
+def _leave_capture_mode(pool: Any) -> None:
+    """After a failed capture, torch 2.11 leaves its allocator recording, unable to free memory.
+
+    See pytorch#180395. No public function ends the recording.
+    """
+    device = torch.cuda.current_device()
+    with suppress(RuntimeError):  # it had already ended, or never began
+        torch.cuda.memory._cuda_endAllocateToPool(device, pool)
+        torch.cuda.memory._cuda_releasePool(device, pool)
 
 
 def _overwrite(target: State, source: State) -> None:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ibpbench.backends import cards
 from ibpbench.backends.hardware import describe_processor
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
@@ -23,6 +24,7 @@ from ibpbench.backends.seam import (
 )
 from ibpbench.backends.torch.loops import GraphLoop, take
 from ibpbench.backends.torch.precision import products_in
+from ibpbench.errors import UnavailableError, error_line
 
 NO_GPU_REMEDY = "use the device cpu, or a CUDA build of torch on a machine with a GPU"
 
@@ -30,8 +32,15 @@ _CPU_TILE_BYTES = 800_000  # for each thread: about what its second-level cache 
 
 
 def gpu_count() -> int:
-    """The number of CUDA devices that torch can use."""
-    return torch.cuda.device_count()
+    """The number of CUDA devices. If torch cannot use them, an `UnavailableError` says why."""
+    # torch counts by NVML, which also sees cards whose driver is too old for this build.
+    if not (count := torch.cuda.device_count() or cards.count()):
+        return 0
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        raise UnavailableError(f"torch cannot start CUDA ({error_line(error)})") from error
+    return count
 
 
 class Runtime:

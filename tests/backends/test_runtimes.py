@@ -97,6 +97,14 @@ def test_an_explicit_precision_is_overruled_and_put_back():
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def test_cudnn_is_deterministic_within_a_gpus_scope_only(monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    with products_in("ieee", on_cpu=False):
+        assert (cudnn.deterministic, cudnn.benchmark) == (True, False)
+    assert (cudnn.deterministic, cudnn.benchmark) == (False, True)
+
+
 def test_threads_that_overlap_each_get_their_precision_and_leave_the_callers():
     before, seen = global_settings(), []
     entered, first_has_left = threading.Event(), threading.Event()
@@ -186,7 +194,8 @@ def test_jax_asks_a_gpu_for_full_precision_unless_told_otherwise(case, tf32):
         program = exporter().mlir_module()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program)
     assert len(products) >= 2
-    assert {"HIGHEST" in line for line in products} == {not tf32}
+    asked = {name for line in products for name in re.findall(r"HIGH\w*", line) or ["DEFAULT"]}
+    assert asked == {"DEFAULT" if tf32 else "HIGHEST"}
 
 
 @pytest.mark.parametrize(("count", "on_tensor_cores"), [(512, True), (513, False)])

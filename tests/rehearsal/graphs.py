@@ -54,7 +54,7 @@ class Graph:
 
 
 @contextmanager
-def capture(graph, **options):
+def capture(graph, pool=None, stream=None, capture_error_mode=None):
     """Stands in for `torch.cuda.graph`."""
     recorder = _Recorder(graph)
     try:

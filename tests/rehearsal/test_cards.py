@@ -17,7 +17,7 @@ def only_card(monkeypatch, gpu, stats=None):
     """A machine with four cards, of which JAX has opened one."""
     card = SimpleNamespace(local_hardware_id=gpu, device_kind="card", memory_stats=lambda: stats)
     monkeypatch.setattr(cards, "count", lambda: 4)
-    monkeypatch.setattr(jax, "devices", lambda kind: [card])
+    monkeypatch.setattr(jax, "devices", lambda kind=None: [card])
 
 
 def test_a_card_keeps_its_number_when_it_is_the_only_one_open(monkeypatch):

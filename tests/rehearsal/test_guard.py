@@ -69,6 +69,14 @@ def test_a_kernel_that_does_not_compile(card, monkeypatch):
     assert fallback_of(card) == "it raised RuntimeError: Failed to find C compiler."
 
 
+def test_a_failed_capture_ends_the_allocators_recording(card, monkeypatch):
+    with_kernel(monkeypatch, lambda pull: pull._replace(shrink=pull.shrink[pull.shrink >= 0]))
+    ended = []
+    monkeypatch.setattr(torch.cuda.memory, "_cuda_endAllocateToPool", lambda *at: ended.append(at))
+    assert "GraphError" in fallback_of(card)
+    assert ended == [(0, torch.cuda.graph_pool_handle())]
+
+
 @pytest.mark.parametrize("factor", [0, 0.5, np.nan])
 def test_a_kernel_with_a_wrong_shrinkage(card, monkeypatch, factor):
     with_kernel(monkeypatch, lambda pull: pull._replace(shrink=factor * pull.shrink))

@@ -18,7 +18,10 @@ class Stream:
 def install(patch, total_bytes):
     """Make `torch.cuda` show one card, until `patch` is undone."""
     answers = {
+        "init": None,
         "device_count": 1,
+        "current_device": 0,
+        "graph_pool_handle": (0, 1),
         "get_device_capability": (7, 5),  # too old for Triton: see `triton_interpreted`
         "get_device_name": "rehearsed card",
         "get_device_properties": SimpleNamespace(total_memory=total_bytes),
@@ -41,6 +44,8 @@ def install(patch, total_bytes):
     }
     for name, stand_in in stand_ins.items():
         patch.setattr(torch.cuda, name, stand_in)
+    for name in "_cuda_endAllocateToPool", "_cuda_releasePool":
+        patch.setattr(torch.cuda.memory, name, lambda device, pool: None)
     patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     patch.setattr(torch.Tensor, "to", _to)
 
