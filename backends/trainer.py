@@ -13,7 +13,9 @@ from ibpbench.backends.guard import FallbackWarning, Trial, copy_to_host
 from ibpbench.backends.inputs import Clip, Inputs, check_examples_and_labels
 from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.layered import LayeredModel
+from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net, TwoLayerNet, rebuilder
+from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer, State, map_arrays
 from ibpbench.backends.seam import Examples, Loop, Settings, StepKind
@@ -55,7 +57,9 @@ class Trainer:
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
         if optimizer.name == "proximal" and not (isinstance(net, TwoLayerNet) and clip is None):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
-        _require_room(backend, net, x, clip, optimizer, loss, step or StepShape(len(labels)))
+        step = step or StepShape(len(labels))
+        _require_room(backend, net, x, clip, optimizer, loss, step)
+        self._clip, self._batch_size = clip, step.batch_size
         self._runtime, self._optimizer, self._loss = backend.runtime, optimizer, loss
         self._plain, self._tf32 = plain or backend.device == "cpu", tf32
         self._rebuild = rebuilder(net)
@@ -95,11 +99,13 @@ class Trainer:
             return self._model.margins(self._examples, radii)
 
     def own_margins(self, eps: float) -> NDArray[Any]:
-        """(n, rivals): the training examples' margins by the `yardstick` of the loss."""
+        """(n, rivals): the training examples' margins by the `criterion` of the loss."""
         with self._runtime.scope():
-            if isinstance(self._model, LayeredModel):
-                return self._model.margins_by(self._loss.yardstick, self._examples, eps)
-            return self._model.margins(self._examples, [eps])[0]
+            if not isinstance(self._model, LayeredModel):
+                return self._model.margins(self._examples, [eps])[0]
+            if self._loss.is_users_own:
+                return self._attacked_in_own_boxes(self._model, eps)
+            return self._model.margins_by(self._loss.criterion, self._examples, eps)
 
     def gram(self, rows: NDArray[np.int64], eps: float) -> NDArray[Any]:
         """(k, k): the Gram matrix of the k training examples with the indices `rows`."""
@@ -140,6 +146,18 @@ class Trainer:
                 moments.append(self._model.to_device(arrays))
             steps_taken = self._runtime.put(state["steps_taken"])
         self._adopt(self._state._replace(moments=moments, steps_taken=steps_taken))
+
+    def _attacked_in_own_boxes(self, model: LayeredModel, eps: float) -> NDArray[Any]:
+        """(n, rivals): the least margins that an attack finds in the objective's own boxes."""
+        ops, layers, radius = model.kernels.ops, model.layers, self._runtime.put(np.array(eps))
+        boxes_of, parts = ops.compile(boxes_used_by, 3, False), []
+        for rows in blocks(len(self._examples.y), self._batch_size):
+            stored, y = self._examples.block(rows)
+            x = model.fixed.floats(ops, stored)
+            boxes = boxes_of(self._loss.objective, ops, self._clip, layers, x, y, radius)
+            found = [model.kernels.attacked_margins(layers, *box, y) for box in boxes]
+            parts.append(np.min(model.to_host(found), axis=0))
+        return np.concatenate(parts)
 
     def _adopt(self, state: State) -> None:
         self._state = state

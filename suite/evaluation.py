@@ -132,7 +132,12 @@ def error_rate(margins: NDArray[Any]) -> float:
     return float(np.mean(~is_certified(margins)))
 
 
-def mean_loss(margins: NDArray[Any]) -> float:
-    """The mean over examples of log(1 + Σ_k exp(-margin_k)), for `margins` (n, rivals)."""
+def losses(margins: NDArray[Any]) -> NDArray[np.float64]:
+    """(n,): each example's log(1 + Σ_k exp(-margin_k)), for `margins` (n, rivals)."""
     with np.errstate(invalid="ignore"):
-        return float(np.logaddexp.reduce(-margins.astype(np.float64), axis=1, initial=0).mean())
+        return np.logaddexp.reduce(-margins.astype(np.float64), axis=1, initial=0)
+
+
+def mean_loss(margins: NDArray[Any]) -> float:
+    """The mean of the `losses`."""
+    return float(losses(margins).mean())

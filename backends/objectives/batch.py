@@ -55,6 +55,7 @@ class Batch:
         self.ops, self.x, self.y, self.eps = ops, x, y, eps
         self.progress, self.ramping = progress, ramping
         self._clip, self._noise_key, self._streams = clip, noise_key, count(1)
+        self.used_boxes: list[Box] = []  # those that were bounded or attacked
         layers = (*layers[:-1], as_logits(head_of(layers), ops.concatenate))
         if arrays_of(layers, tracked):
             self.layers, logits, self.statistics = clean_pass(ops, layers, channels_last(ops, x))
@@ -81,8 +82,10 @@ class Batch:
             raise InputError("box must be one pair (lower, upper); name a bound as bound=...")
         require_known("bound", bound, BOUNDS)
         if box is None:
+            self._note(self.box)
             return self.propagation.margins(self.y, bound)
         lower, upper = (self._like_x("a box's corners", corner) for corner in box)
+        self._note((lower, upper))
         return Propagation(self.ops, self.layers, (lower, upper)).margins(self.y, bound)
 
     def attack(self, steps: int = 5, step_size: float = 0.4) -> Array:
@@ -92,6 +95,7 @@ class Batch:
         """
         margins_at = partial(point_margins, self.ops, self.constant(self.layers), labels=self.y)
         effort = whole_number("steps", steps), positive("step_size", step_size)
+        self._note(self.box)
         return attack(self.ops, margins_at, self.box, self.noise(), *effort)
 
     def noise(self, shape: Shape | None = None) -> Array:
@@ -122,6 +126,10 @@ class Batch:
         constants = list(map(self.ops.stop_gradient, arrays_of(layers, held)))
         return with_arrays(layers, held, constants)
 
+    def _note(self, box: Box) -> None:
+        if not any(used[0] is box[0] and used[1] is box[1] for used in self.used_boxes):
+            self.used_boxes.append(box)
+
     def _like_x(self, name: str, array: Array) -> Array:
         if (shape := tuple(getattr(array, "shape", ()))) != tuple(self.x.shape):
             raise InputError(f"{name} must be shaped like x, {tuple(self.x.shape)}, not {shape}")
@@ -130,3 +138,18 @@ class Batch:
 
 # A batch → the loss to minimise, as an array without axes.
 Objective: TypeAlias = Callable[[Batch], Array]
+
+
+def boxes_used_by(
+    objective: Objective, ops: Ops, clip: Clip, layers: Layers, x: Array, y: Array, eps: Array
+) -> list[Box]:
+    """The boxes that `objective` bounds or attacks after the ramp; the ε-boxes if there are none.
+
+    Batch norm has its stored statistics, as in any evaluation.
+    """
+    zero = 0 * eps
+    after_ramp = {"progress": zero + 1, "ramping": False, "noise_key": zero}
+    batch = Batch(ops, folded(ops, layers), x, y, eps=eps, clip=clip, **after_ramp)
+    objective(batch)
+    used = batch.used_boxes or [batch.box]
+    return [(ops.stop_gradient(lower), ops.stop_gradient(upper)) for lower, upper in used]

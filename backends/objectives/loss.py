@@ -12,7 +12,8 @@ from ibpbench.backends.objectives.methods import IBP, CrownIBP, Method
 from ibpbench.backends.objectives.penalties import penalised_weights, shi_penalty
 from ibpbench.errors import InputError
 
-Yardstick: TypeAlias = Literal["ibp", "crown-ibp", "attack"]
+Criterion: TypeAlias = Literal["ibp", "crown-ibp", "attack"]
+Yardstick = Criterion  # until backends/layered.py takes the new name
 
 _LEAST_RADIUS_FOR_SHI = 1e-6  # as in Shi et al.'s code
 
@@ -33,7 +34,7 @@ class Loss:
     augmentation: Augmentation | None = None
 
     @property
-    def yardstick(self) -> Yardstick:
+    def criterion(self) -> Criterion:
         """Which margins tell whether training is succeeding: a bound's, or an attack's.
 
         IBP and CROWN-IBP are judged by the bound that they train on after the ramp. Every other
@@ -54,11 +55,16 @@ class Loss:
         """Whether steps during the ε ramp and after it may differ, and so are compiled apart."""
         return self.objective != IBP() or self.shi > 0
 
+    @property
+    def is_users_own(self) -> bool:
+        """Whether the objective is the user's code, of which nothing is known until it is run."""
+        return not isinstance(self.objective, Method)
+
     def may_use_linear_bounds(self, *, ramping: bool = True) -> bool:
         """Whether a step takes CROWN-IBP's bounds, or runs the user's own code, which could."""
         if isinstance(self.objective, CrownIBP):
             return ramping or self.objective.beta_end > 0
-        return not isinstance(self.objective, Method)
+        return self.is_users_own
 
     def radius(self, eps: Array, ramping: bool) -> Array:
         """The ε of a step. Shi's penalty sets a floor, as its ratios are rounding noise near 0."""
@@ -70,7 +76,7 @@ class Loss:
         The weight penalties are taken on `layers`, in which no batch norm is folded. `robust` is
         false if ε is 0, and `kappa` is None if the clean loss has no part.
         """
-        if robust or not isinstance(self.objective, Method):
+        if robust or self.is_users_own:
             loss = _checked(self.objective(batch))
         else:
             loss = batch.loss(batch.clean_margins)

@@ -6,7 +6,7 @@ each of `step_size` times the box's half-width.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from ibpbench.backends.layers import Array
@@ -14,12 +14,10 @@ from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.objectives.latent import classifier_start, latent_margins
 from ibpbench.checks import fraction, non_negative, positive, whole_number
 
-_CHECKS: dict[str, Callable[[str, object], Any]] = {
-    **dict.fromkeys(["steps", "dense_layers"], whole_number),
-    **dict.fromkeys(["step_size", "connector"], positive),
-    **dict.fromkeys(["alpha", "beta_end", "shrink"], fraction),
-    "gradient_scale": non_negative,
-}
+
+def _setting(default: float, check: Callable[[str, object], Any]) -> Any:
+    """A field with its own check, so that a subclass may give the name another meaning."""
+    return field(default=default, metadata={"check": check})
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,9 @@ class Method(ABC):
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if check := _CHECKS.get(field.name):  # a user's subclass may have other fields
-                object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
+        for spec in fields(self):
+            if check := spec.metadata.get("check"):
+                object.__setattr__(self, spec.name, check(spec.name, getattr(self, spec.name)))
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Array:
@@ -53,8 +51,8 @@ class PGD(Method):
     """Adversarial training: the cross-entropy at PGD's adversarial example (Madry et al., 2018)."""
 
     name = "pgd"
-    steps: int = 5
-    step_size: float = 0.4
+    steps: int = _setting(5, whole_number)
+    step_size: float = _setting(0.4, positive)
 
     def __call__(self, batch: Batch) -> Array:
         return batch.loss(batch.margins_at(batch.attack(self.steps, self.step_size)))
@@ -69,7 +67,7 @@ class CrownIBP(Method):
     """
 
     name = "crown-ibp"
-    beta_end: float = 0.0
+    beta_end: float = _setting(0.0, fraction)
 
     def __call__(self, batch: Batch) -> Array:
         margins = batch.margin_bounds()
@@ -87,9 +85,9 @@ class SABR(Method):
     """
 
     name = "sabr"
-    shrink: float = 0.6
-    steps: int = 5
-    step_size: float = 0.4
+    shrink: float = _setting(0.6, fraction)
+    steps: int = _setting(5, whole_number)
+    step_size: float = _setting(0.4, positive)
 
     def __call__(self, batch: Batch) -> Array:
         lower, upper = batch.box
@@ -106,9 +104,9 @@ class MtlIBP(Method):
     """
 
     name = "mtl-ibp"
-    alpha: float = 0.5
-    steps: int = 1
-    step_size: float = 2.0
+    alpha: float = _setting(0.5, fraction)
+    steps: int = _setting(1, whole_number)
+    step_size: float = _setting(2.0, positive)
 
     def __call__(self, batch: Batch) -> Array:
         adversarial = PGD(steps=self.steps, step_size=self.step_size)(batch)
@@ -125,11 +123,11 @@ class TAPS(Method):
     """
 
     name = "taps"
-    dense_layers: int = 2
-    connector: float = 0.5
-    gradient_scale: float = 4.0
-    steps: int = 5
-    step_size: float = 0.4
+    dense_layers: int = _setting(2, whole_number)
+    connector: float = _setting(0.5, positive)
+    gradient_scale: float = _setting(4.0, non_negative)
+    steps: int = _setting(5, whole_number)
+    step_size: float = _setting(0.4, positive)
 
     def __call__(self, batch: Batch) -> Array:
         split = classifier_start(batch.layers, self.dense_layers)  # first, to be refused early

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ibpbench.backends.layer_tree import arrays_of, held, with_arrays
-from ibpbench.backends.layers import Sigmoid, example_shape
+from ibpbench.backends.layers import example_shape
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Arrays, Net, Network
 from ibpbench.backends.numpy.rules import forward
@@ -41,12 +41,6 @@ def from_torch(module: Any, input_shape: Sequence[int]) -> Network:
         warnings.warn(
             "the network has the module's function, but will not train as the module does: "
             + "; ".join(differences),
-            stacklevel=2,
-        )
-    if net.outputs == 1 and isinstance(net.layers[-1], Sigmoid):
-        warnings.warn(
-            "a single output is classified by its sign, which after a sigmoid is always "
-            "positive: to classify, leave the sigmoid out",
             stacklevel=2,
         )
     return net

@@ -65,6 +65,7 @@ class RunRecord:
     `attack` and `diagnostics`. `status` is a training status, or "failed" with a `reason` and
     perhaps no `history` or `scores`. `history` is that of `Run`, with an `epoch` column for steps
     and a `time` column for the flow. `scores` covers each split at `eps` and at each `eval_eps`.
+    `lost_classes` is that of `Run`, and is empty in runs that did not record it.
     """
 
     key: str
@@ -75,3 +76,4 @@ class RunRecord:
     reason: str | None = None
     history: dict[str, list[float]] = field(default_factory=dict)
     scores: list[Score] = field(default_factory=list)
+    lost_classes: list[str] = field(default_factory=list)

@@ -92,6 +92,7 @@ def _train_and_score(
         status=run.status,
         reason="; ".join(filter(None, [_reason(run), _fallback_note(run)])) or None,
         history={name: column.tolist() for name, column in run.history.items()},
+        lost_classes=list(run.lost_classes),
     )
     if run.net and job.keep_weights:
         files.write_final(run.net)

@@ -23,7 +23,7 @@ from ibpbench.suite.training.history import History
 from ibpbench.suite.training.mesh import Mesh
 from ibpbench.suite.training.recipe import check_settings, setting
 from ibpbench.suite.training.run import Checkpoint, Run
-from ibpbench.suite.training.status import LATE, LossTrend, judge
+from ibpbench.suite.training.status import LATE, LossTrend, judge, lost_classes
 from ibpbench.suite.training.trajectory import Course, Pair
 
 MAX_EVALUATIONS = 1_000_000
@@ -205,14 +205,16 @@ class FlowInProgress:
         margins = fine.margins(sorted({0.0, self._recipe.eps}))  # as in the last row
         trend = LossTrend(rows[0]["loss"], self._late_loss)
         status = judge(margins[-1], margins[0], self._data.labels, trend)
+        status = "diverged" if net is None else status
         return FlowRun(
             net,
-            "diverged" if net is None else status,
+            status,
             course.history.arrays() | {"step_error": np.full(len(rows), course.error)},
             course.step,
             course.error,
             course.error <= self._recipe.tol,
             fallback=course.fallback,
+            lost_classes=() if status == "diverged" else lost_classes(margins[0], self._data),
         )
 
     def _new_pair(self, nets: tuple[Net, Net], course: Course) -> Pair:

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,8 @@ from ibpbench.suite.training.held_out import held_out_probe
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
 from ibpbench.suite.training.run import Checkpoint, Run
-from ibpbench.suite.training.schedule import epoch_steps, step_shape
-from ibpbench.suite.training.status import LATE, LossTrend, judge
+from ibpbench.suite.training.schedule import drops_last_batch, epoch_steps, step_shape
+from ibpbench.suite.training.status import LATE, LossTrend, class_losses, judge, lost_classes
 
 
 def train(
@@ -95,8 +96,11 @@ class RunInProgress:
             plain=recipe.plain,
             step=step,
         )
-        self._labels, self._recipe, self._yardstick = data.labels, recipe, loss.yardstick
+        self._data, self._recipe, self._criterion = data, recipe, loss.criterion
+        drop_last = drops_last_batch(recipe, len(data), net)
+        self._steps_of = partial(epoch_steps, recipe, examples=len(data), drop_last=drop_last)
         self.epoch, self.history, self._late_loss = 0, History(), math.nan
+        self._recent: list[list[float]] = []  # see `LossTrend`
         self._margins: NDArray[Any] | None = None  # see `_own_margins`
         self._earlier_fallback: str | None = None
         if isinstance(start, Checkpoint):
@@ -104,6 +108,7 @@ class RunInProgress:
             progress = copy.deepcopy(start.progress)
             self.epoch, self._late_loss = progress["epoch"], progress["late_loss"]
             self.history = History(**progress["history"])
+            self._recent = progress.get("class_losses", [])
             self._earlier_fallback = progress.get("fallback")
 
     def epochs(self) -> Iterator[int]:
@@ -111,7 +116,7 @@ class RunInProgress:
         if not self.history.rows:
             self._observe(train_eps=0.0)
         while not self._is_over():
-            steps = epoch_steps(self._recipe, self.epoch, len(self._labels))
+            steps = self._steps_of(self.epoch)
             with self.history.timing("compile_seconds"):
                 self._trainer.compile(steps)
             with self.history.timing("seconds"):
@@ -127,20 +132,27 @@ class RunInProgress:
             return None
         history = asdict(self.history)
         progress = {"epoch": self.epoch, "late_loss": self._late_loss, "history": history}
-        progress["fallback"] = self._fallback()
+        progress |= {"class_losses": list(self._recent), "fallback": self._fallback()}
         return Checkpoint(net, self._trainer.optimizer_state(), progress)
 
     def result(self) -> Run:
         """The run, once `epochs` has ended."""
         recipe, net = self._recipe, self._trainer.network()
-        trend = LossTrend(_own_loss(self.history.rows[0]), self._late_loss)
+        trend = LossTrend(_own_loss(self.history.rows[0]), self._late_loss, self._recent)
         at_target = recipe.eps == 0 or recipe.warmup + recipe.ramp <= self.epoch
         radius = self.history.rows[-1]["train_eps"]
         trained = self._trainer.own_margins(radius) if radius < recipe.eps else None
         margins, clean = self._own_margins(), self._trainer.margins([0.0])[0]
-        status = judge(margins, clean, self._labels, trend, at_target=at_target, trained=trained)
-        history, fallback = self.history.arrays(), self._fallback()
-        return Run(net, "diverged" if net is None else status, history, fallback=fallback)
+        labels = self._data.labels
+        status = judge(margins, clean, labels, trend, at_target=at_target, trained=trained)
+        status = "diverged" if net is None else status
+        return Run(
+            net,
+            status,
+            self.history.arrays(),
+            fallback=self._fallback(),
+            lost_classes=() if status == "diverged" else lost_classes(clean, self._data),
+        )
 
     def _fallback(self) -> str | None:
         return self._trainer.fallback or self._earlier_fallback
@@ -155,15 +167,18 @@ class RunInProgress:
         if self.epoch % recipe.eval_every == 0 or self.epoch == recipe.epochs:
             self._evaluate(train_eps)
         # Taken whether or not this epoch is recorded, so that eval_every cannot sway the status.
-        if self.epoch == int(LATE * recipe.epochs):
+        late = int(LATE * recipe.epochs)
+        if self.epoch in (late, recipe.epochs - 1):
             with self.history.timing("eval_seconds"):
-                self._late_loss = mean_loss(self._own_margins())
+                self._recent.append(class_losses(self._own_margins(), self._data.labels))
+                if self.epoch == late:
+                    self._late_loss = mean_loss(self._own_margins())
 
     def _evaluate(self, train_eps: float) -> None:
         measured: dict[str, float] = {}
         with self.history.timing("eval_seconds"):
             margins = self._trainer.margins(sorted({0.0, self._recipe.eps}))
-            if self._yardstick == "ibp":
+            if self._criterion == "ibp":
                 self._margins = margins[-1]
             else:
                 own = self._own_margins()
@@ -175,7 +190,7 @@ class RunInProgress:
         self.history.record(position, margins[-1], margins[0]).update(measured)
 
     def _own_margins(self) -> NDArray[Any]:
-        """The present margins (n, rivals) at the target ε, by the loss's `yardstick`."""
+        """The present margins (n, rivals) at the target ε, by the loss's `criterion`."""
         if self._margins is None:
             self._margins = self._trainer.own_margins(self._recipe.eps)
         return self._margins

@@ -22,12 +22,14 @@ class Run:
             training set. `seconds`, `compile_seconds` and `eval_seconds` are running totals that do
             not overlap: `seconds` is the training steps alone.
         fallback: why a GPU's fast path was given up for the plain one; None if it was not.
+        lost_classes: the classes of which the network gets no training example right.
     """
 
     net: Net | None
     status: Status
     history: dict[str, NDArray[np.float64]]
     fallback: str | None = field(default=None, kw_only=True)
+    lost_classes: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

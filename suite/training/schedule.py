@@ -7,17 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import StepShape
+from ibpbench.backends.layer_tree import arrays_of, tracked
+from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.noise import KEYS
 from ibpbench.backends.steps import Steps
 from ibpbench.suite.training.recipe import Recipe, training_radius
 
 _STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is divided by 10
+_FEWEST_FOR_STATISTICS = 32  # examples
 
 
-def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
+def epoch_steps(recipe: Recipe, epoch: int, examples: int, *, drop_last: bool = False) -> Steps:
     """The steps of `epoch`, counted from 0. They depend on no earlier one, so a run can resume."""
     size = step_shape(recipe, examples).batch_size
-    count = math.ceil(examples / size)
+    count = examples // size if drop_last else math.ceil(examples / size)
     elapsed = epoch + np.arange(count) / count  # in epochs, at the start of each step
     progress = ramp_progress(recipe, elapsed)
     radius = training_radius(recipe)
@@ -28,11 +31,22 @@ def epoch_steps(recipe: Recipe, epoch: int, examples: int) -> Steps:
         eps=radius * progress,
         lr=recipe.lr * share,
         kappa=recipe.kappa + (recipe.kappa_end - recipe.kappa) * progress,
-        order=shuffle(examples) if count > 1 else None,
+        order=shuffle(examples)[: count * size] if size < examples else None,
         batch_size=size,
         progress=progress,
         noise_key=np.random.default_rng([recipe.seed, epoch, 2]).integers(KEYS, size=count),
     )
+
+
+def drops_last_batch(recipe: Recipe, examples: int, net: Net) -> bool:
+    """Whether each epoch leaves out its last batch, as too small for a batch norm's statistics.
+
+    That is one of fewer than 32 examples, and fewer than half a batch. Each epoch is shuffled
+    anew, so no example is left out for long.
+    """
+    size = step_shape(recipe, examples).batch_size
+    has_batch_norm = isinstance(net, Network) and bool(arrays_of(net.layers, tracked))
+    return has_batch_norm and 0 < examples % size < min(_FEWEST_FOR_STATISTICS, size / 2)
 
 
 def step_shape(recipe: Recipe, examples: int) -> StepShape:

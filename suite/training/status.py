@@ -1,12 +1,14 @@
 """The verdict on a finished run."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.suite.evaluation import error_rate, is_certified, mean_loss
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.evaluation import error_rate, is_certified, losses, mean_loss
 
 Status: TypeAlias = Literal["converged", "unfinished", "collapsed", "diverged"]
 
@@ -15,13 +17,30 @@ _NEARLY_ALL = 0.98
 _BLOWN_UP = 100  # times the initial loss
 _SLOW = 0.02  # a late fall of less than this share of the loss ...
 _STALLED = 0.025  # ... and of the whole fall, of which a steady descent makes a quarter
+_SWING = 0.1  # the share of the loss by which the classes' losses may move in a run that stalled
 
 
 class LossTrend(NamedTuple):
-    """The mean loss at the target ε: at the start, and once `LATE` of the run had passed."""
+    """The losses at the target ε before the end of a run.
+
+    `initial` is the mean at the start, and `late` that once `LATE` of the run had passed. `recent`
+    has the `class_losses` of some late epochs, which show whether the run oscillates.
+    """
 
     initial: float
     late: float
+    recent: Sequence[Sequence[float]] = ()
+
+
+def class_losses(margins: NDArray[Any], labels: NDArray[np.int64]) -> list[float]:
+    """Each class's part of the mean loss of `margins` (n, rivals), for `labels` (n,)."""
+    return [float(loss) for loss in np.bincount(labels, losses(margins)) / len(labels)]
+
+
+def lost_classes(clean: NDArray[Any], data: Dataset) -> tuple[str, ...]:
+    """The classes of which the `clean` margins (n, rivals) on `data` get no example right."""
+    lost = np.setdiff1d(data.labels, data.labels[is_certified(clean)])
+    return tuple(data.classes[index] for index in lost)
 
 
 def judge(
@@ -42,7 +61,7 @@ def judge(
     - diverged: the loss is not finite, or is 100 times what it was at the start. A run that was
       training at a smaller radius is held to the loss of its margins there, `trained`: sound
       training at one radius can raise the loss at a larger one without limit.
-    - collapsed: 98% of some class is not certified, and either the loss has stopped falling, or
+    - collapsed: 98% of some class is not certified, and either the loss has come to rest, or
       the network is blind to that class, however its loss creeps on. A run that was not yet
       training `at_target` has not had the chance to collapse there.
     - unfinished: anything else.
@@ -54,7 +73,9 @@ def judge(
     if not np.isfinite(margins).all() or own_loss > _BLOWN_UP * max(trend.initial, math.log(2)):
         return "diverged"
     late_fall, whole_fall = trend.late - loss, abs(trend.initial - loss)
-    stalled = late_fall <= min(_SLOW * loss, _STALLED * whole_fall)
+    final = np.array(class_losses(margins, labels))
+    oscillates = any(np.abs(final - earlier).sum() > _SWING * loss for earlier in trend.recent)
+    stalled = late_fall <= min(_SLOW * loss, _STALLED * whole_fall) and not oscillates
 
     def is_lost(members: NDArray[np.bool_]) -> bool:
         is_uncertified = np.mean(~certified[members]) >= _NEARLY_ALL

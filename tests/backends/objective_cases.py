@@ -1,6 +1,4 @@
-"""A small CNN and its data, both for the product and for `plain_objectives`."""
-
-from functools import partial
+"""A small CNN and its data, on which the objectives are tested."""
 
 import numpy as np
 import torch
@@ -8,32 +6,33 @@ from torch import nn
 
 import ibpbench as ib
 from ibpbench.backends.layer_tree import arrays_of, held
-from ibpbench.backends.noise import uniform
-from ibpbench.backends.torch import ops
-from tests.backends import plain_objectives as plain
 
-X = np.random.default_rng(0).uniform(-0.1, 1.1, (12, *plain.SHAPE)).clip(0, 1)
-Y = np.arange(len(X)) % plain.CLASSES
+SHAPE, CLASSES, EPS = (2, 5, 4), 3, 0.03
+X = np.random.default_rng(0).uniform(-0.1, 1.1, (12, *SHAPE)).clip(0, 1)
+Y = np.arange(len(X)) % CLASSES
 DATA = ib.Dataset.from_labels(X, Y)
-EPS = 0.03
 
 
-def network_of(model):
-    return ib.Network(plain.SHAPE, list(map(_layer_of, model)))
-
-
-def _layer_of(module):
-    arrays = [tensor.numpy().copy() for tensor in module.state_dict().values()]
-    match module:
-        case plain.Scaling():
-            return ib.Normalize(plain.MEAN, plain.STD)
-        case nn.Conv2d():
-            return ib.Conv(*arrays, stride=module.stride, padding=module.padding)
-        case nn.Linear():
-            return ib.Dense(*arrays)
-        case nn.BatchNorm1d() | nn.BatchNorm2d():
-            return ib.BatchNorm(*arrays[:4], epsilon=module.eps, momentum=module.momentum)
-    return {nn.ReLU: ib.ReLU, nn.Flatten: ib.Flatten}[type(module)]()
+def small_cnn(batch_norm=True):
+    """Its batch norms have scales of both signs, and each ReLU has stable and unstable neurons."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        model = nn.Sequential(
+            nn.Conv2d(2, 3, 3, stride=2, padding=1),
+            nn.BatchNorm2d(3),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(18, 7),
+            nn.BatchNorm1d(7),
+            nn.ReLU(),
+            nn.Linear(7, CLASSES),
+        ).double()
+        for norm in model[1], model[5]:
+            nn.init.normal_(norm.weight)
+            nn.init.normal_(norm.bias, mean=0.5)
+    if not batch_norm:
+        del model[5], model[1]
+    return ib.Network(SHAPE, [ib.Normalize(0.4, 0.3), *ib.from_torch(model, SHAPE).layers])
 
 
 def flat(parts):
@@ -43,9 +42,3 @@ def flat(parts):
 def state_of(net):
     """Every array of the network, with batch norm's statistics."""
     return flat(arrays_of(net.as_network().layers, held))
-
-
-def plain_step(model, rows, eps, progress, key):
-    """Its attacks start where the product's do."""
-    noise = partial(uniform, ops, torch.tensor(float(key), dtype=torch.float64), 1)
-    return plain.Step(model, torch.tensor(X[rows]), Y[rows].tolist(), eps, progress, noise)

@@ -15,9 +15,8 @@ from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
 from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.schedule import epoch_steps
-from tests.backends import plain_objectives as plain
 from tests.backends.cases import assert_close, retiled
-from tests.backends.objective_cases import DATA, EPS, X, Y, flat, network_of, state_of
+from tests.backends.objective_cases import DATA, EPS, X, Y, flat, small_cnn, state_of
 from tests.rehearsal import graphs, rehearsal
 
 TORCH = ib.get_backend("torch", dtype="float64")
@@ -65,15 +64,15 @@ def residual_trainer(backend, optimizer):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_standard_training_gives_pytorchs_weights_statistics_and_outputs(name):
-    x, recipe = torch.tensor(X), ib.Recipe(epochs=2, batch_size=5, lr=0.1)
+    x, recipe = torch.tensor(X), ib.Recipe(epochs=2, batch_size=7, lr=0.1)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         body = nn.Sequential(*MODULES[name](), nn.Flatten()).double().eval()
         model = nn.Sequential(*body, nn.Linear(body(x).shape[1], 3), nn.BatchNorm1d(3)).double()
-    run = ib.train(ib.from_torch(model, plain.SHAPE), DATA, recipe, backend=TORCH)
+    run = ib.train(ib.from_torch(model, DATA.shape), DATA, recipe, backend=TORCH)
     optimizer = torch.optim.SGD(model.train().parameters(), recipe.lr)
     for epoch in range(recipe.epochs):
-        for rows in np.split(epoch_steps(recipe, epoch, len(Y)).order, [5, 10]):
+        for rows in np.split(epoch_steps(recipe, epoch, len(Y)).order, [7]):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x[rows]), torch.tensor(Y[rows])).backward()
             optimizer.step()
@@ -85,7 +84,7 @@ def test_standard_training_gives_pytorchs_weights_statistics_and_outputs(name):
 
 @pytest.mark.parametrize(("frozen", "batch_size"), [(False, 1), (True, None)])
 def test_a_frozen_layer_or_a_lone_example_uses_the_stored_statistics(frozen, batch_size):
-    net, count = network_of(plain.small_cnn()), batch_size or len(Y)
+    net, count = small_cnn(), batch_size or len(Y)
     stored = {"mean": 0.2, "variance": 0.5, "frozen": frozen}
     layers = [replace(k, **stored) if isinstance(k, ib.BatchNorm) else k for k in net.layers]
     net = ib.Network(net.input_shape, layers)
@@ -97,7 +96,7 @@ def test_a_frozen_layer_or_a_lone_example_uses_the_stored_statistics(frozen, bat
 
 
 def test_the_size_of_a_block_changes_nothing(monkeypatch):
-    recipe, net = ib.Recipe(eps=EPS, epochs=2, lr=0.01), network_of(plain.small_cnn())
+    recipe, net = ib.Recipe(eps=EPS, epochs=2, lr=0.01), small_cnn()
     whole = ib.train(net, DATA, recipe, backend=TORCH)
     backend = retiled(ib.get_backend("torch", dtype="float64"), monkeypatch, workspace=1)
     assert backend.loader.layered(net)._block_size == 1
@@ -131,7 +130,7 @@ def test_a_trial_that_fails_leaves_no_trace(monkeypatch):
 
 
 def test_adam_resumes_bit_for_bit_in_float32_and_no_network_shares_memory_with_another():
-    net, backend = network_of(plain.small_cnn()), ib.get_backend("torch")
+    net, backend = small_cnn(), ib.get_backend("torch")
     recipe = ib.Recipe(eps=EPS, epochs=3, batch_size=11, lr=0.01, ramp=2, optimizer="adam")
     recipe = replace(recipe, objective="sabr", crop=1, flip=True, shi=0.5)
     unbroken = RunInProgress(net, DATA, recipe, backend=backend)
@@ -142,7 +141,7 @@ def test_adam_resumes_bit_for_bit_in_float32_and_no_network_shares_memory_with_a
     np.testing.assert_equal(*map(state_of, ends))
     for checkpoint, state in saved:
         np.testing.assert_equal(state_of(checkpoint.net), state)
-    np.testing.assert_equal(state_of(net), state_of(network_of(plain.small_cnn())))
+    np.testing.assert_equal(state_of(net), state_of(small_cnn()))
     for other in net, saved[0][0].net, ends[0]:
         assert not any(
             map(np.shares_memory, *(arrays_of(n.layers, held) for n in (other, ends[1])))

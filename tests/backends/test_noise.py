@@ -12,8 +12,7 @@ import ibpbench as ib
 from ibpbench.backends.augmentation import Augmentation
 from ibpbench.backends.noise import KEYS, uniform
 from ibpbench.backends.torch import ops
-from tests.backends import plain_objectives as plain
-from tests.backends.objective_cases import DATA, X, network_of
+from tests.backends.objective_cases import DATA, X, small_cnn
 
 TORCH = ib.get_backend("torch", dtype="float64")
 IMAGE = np.random.default_rng(0).random((2, 5, 6))
@@ -41,11 +40,12 @@ def seen_in_training(read, **settings):
     seen = []
 
     def objective(batch):
-        seen.append(read(batch).numpy().copy())
+        if batch.clean_margins.requires_grad:  # a step, and not an evaluation
+            seen.append(read(batch).numpy().copy())
         return batch.loss(batch.clean_margins)
 
     recipe = ib.Recipe(objective=objective, epochs=3, batch_size=None, lr=0.01)
-    ib.train(network_of(plain.small_cnn()), DATA, replace(recipe, **settings), backend=TORCH)
+    ib.train(small_cnn(), DATA, replace(recipe, **settings), backend=TORCH)
     return np.stack(seen[1:])  # the first call is the warm-up
 
 

@@ -233,13 +233,12 @@ def test_normalising_a_float32_input_is_one_layer():
     assert kinds(net.layers) == "Normalize Conv Flatten"
 
 
-def test_a_final_softmax_is_dropped_and_a_final_sigmoid_kept_with_a_warning():
+def test_a_final_softmax_is_dropped_and_a_final_sigmoid_kept():
     logits = nn.Linear(3, 2)
     with pytest.warns(UserWarning, match="softmax is dropped"):
         assert_same_function(ib.from_torch(nn.Sequential(logits, nn.LogSoftmax(1)), (3,)), logits)
     module = Custom(lambda m, x: m.fc(x.flatten(1))[:, :1].sigmoid().squeeze(1))
-    with pytest.warns(UserWarning, match="always positive"):
-        assert_same_function(ib.from_torch(module, IMAGE), module)
+    assert_same_function(ib.from_torch(module, IMAGE), module)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

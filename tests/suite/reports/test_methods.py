@@ -50,7 +50,7 @@ def legend_of(figure):
 
 @pytest.mark.parametrize("method", [*(kind() for kind in METHODS.values()), CrownIBP(beta_end=0.5)])
 def test_the_yardstick_is_the_one_that_training_used(method):
-    assert criterion(objective_settings(method)).lower() == Loss(method).yardstick
+    assert criterion(objective_settings(method)).lower() == Loss(method).criterion
 
 
 def test_rows_are_named_for_their_methods_whose_settings_are_no_columns():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.training.schedule import epoch_steps
+from ibpbench.suite.training.loop import RunInProgress
+from ibpbench.suite.training.schedule import drops_last_batch, epoch_steps
 from ibpbench.suite.training.status import LossTrend, judge
 
 NUMPY, TORCH = ib.get_backend("numpy"), ib.get_backend("torch")
@@ -86,6 +87,48 @@ def test_each_epoch_visits_every_example_once_in_its_own_order():
     assert len({tuple(order) for order in orders}) == 3
 
 
+@pytest.mark.parametrize(
+    ("examples", "batch_size", "dropped"),
+    [
+        (1026, 128, True),
+        (129, 128, True),
+        (159, 128, True),
+        (19, 8, True),
+        (160, 128, False),
+        (20, 8, False),
+        (1024, 128, False),
+        (5, 128, False),
+        (1026, None, False),
+    ],
+)
+def test_only_a_batch_norm_drops_a_last_batch_and_only_a_tiny_one(examples, batch_size, dropped):
+    recipe, statistics = ib.Recipe(batch_size=batch_size), np.ones((4, 2))
+    assert drops_last_batch(recipe, examples, ib.Network(2, [ib.BatchNorm(*statistics)])) == dropped
+    for net in NET, ib.Network(2, [ib.BatchNorm(*statistics, frozen=True)]):
+        assert not drops_last_batch(recipe, examples, net)
+
+
+def test_two_more_examples_do_not_ruin_a_batch_norm_run():
+    test = ib.load_dataset("mnist-2v5", "test", limit=500)
+    recipe = ib.Recipe(eps=0.05, clip=(0, 1), optimizer="adam", lr=0.003, epochs=12, ramp=5)
+    errors = []
+    for limit in 1024, 1026:
+        data = ib.load_dataset("mnist-2v5", limit=limit)
+        net = ib.build_network("mlp", data, width=32, batch_norm=True)
+        run = ib.train(net, data, replace(recipe, shi=0.5), backend=TORCH, held_out=test)
+        errors.append(run.history["held_out_certified_error"][-1])
+    assert errors[1] < errors[0] + 0.03
+
+
+def test_the_stored_statistics_are_those_of_the_whole_batches(rehearsed):
+    x = np.random.default_rng(0).random((10, 2))
+    net = ib.Network(2, [ib.BatchNorm(*np.ones((4, 2)), momentum=1.0)])
+    recipe = ib.Recipe(epochs=2, batch_size=8, lr=0.1)
+    run = ib.train(net, ib.Dataset(x, [1, -1] * 5), recipe, backend=rehearsed)
+    last = x[epoch_steps(recipe, 1, len(x)).order[:8]]
+    np.testing.assert_allclose(run.net.layers[0].variance, last.var(axis=0, ddof=1))
+
+
 def test_training_stops_early_only_if_asked():
     recipe = ib.Recipe(eps=0.01, epochs=30, lr=3)
     full = ib.train(NET, DATA, recipe, backend=NUMPY)
@@ -120,6 +163,32 @@ def test_a_loss_that_grows_only_beyond_the_radius_trained_at_is_not_divergence(s
     assert run.history["loss"][-1] > 100 * run.history["loss"][0]
     assert run.history["clean_error"][-1] == 0
     assert run.status == ("unfinished" if recipe.warmup else "collapsed")
+
+
+@pytest.mark.parametrize("epochs", [7, 9])
+@pytest.mark.parametrize("eval_every", [1, 100])
+def test_a_run_that_oscillates_has_not_collapsed(epochs, eval_every):
+    """The steps are so long that the bias swings to and fro, and loses each class in turn."""
+    data = ib.Dataset([[0.01], [0.02], [-0.01], [-0.02]], [1, 1, -1, -1])
+    net = ib.Network(1, [ib.Dense([[0.0]], [9.0])])
+    recipe = ib.Recipe(epochs=epochs, eval_every=eval_every, batch_size=None, lr=40)
+    unbroken = RunInProgress(net, data, recipe, backend=TORCH)
+    checkpoints = [unbroken.checkpoint() for _ in unbroken.epochs()]
+    resumed = RunInProgress(checkpoints[-1], data, recipe, backend=TORCH)
+    assert unbroken.result().history["clean_error"].min() == 0.5
+    assert unbroken.result().status == resumed.result().status == "unfinished"
+
+
+@pytest.mark.parametrize("method", ["steps", "flow"])
+def test_a_class_that_is_never_predicted_is_named(method):
+    x, labels = [[1.0, 0]] * 20 + [[0, 1.0]] * 20, ["common"] * 39 + ["rare"]
+    net, data = ib.TwoLayerNet.random(16, 2), ib.Dataset.from_labels(x, labels)
+    for examples, lost in (data, ("rare",)), (data.take([0, 39]), ()), (data.take([0]), ()):
+        if method == "flow":
+            run = ib.gradient_flow(net, examples, time=20, evaluations=1, tol=0.5, backend=NUMPY)
+        else:
+            run = ib.train(net, examples, ib.Recipe(epochs=20), backend=NUMPY)
+        assert run.lost_classes == lost
 
 
 def test_a_loss_that_blows_up_at_the_radius_trained_at_is_divergence():

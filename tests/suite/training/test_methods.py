@@ -10,12 +10,11 @@ from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.objectives import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
 from ibpbench.suite.evaluation import error_rate, mean_loss
 from ibpbench.suite.training.loop import RunInProgress
-from tests.backends import plain_objectives as plain
 from tests.backends.cases import assert_close
-from tests.backends.objective_cases import DATA, EPS, X, Y, network_of, state_of
+from tests.backends.objective_cases import DATA, EPS, X, Y, small_cnn, state_of
 
 TORCH = ib.get_backend("torch", dtype="float64")
-CNN, TWO_LAYER = network_of(plain.small_cnn(batch_norm=False)), ib.TwoLayerNet.random(8, X[0].size)
+CNN, TWO_LAYER = small_cnn(batch_norm=False), ib.TwoLayerNet.random(8, X[0].size)
 PAIRS = ib.Dataset.from_labels(X, Y % 2)
 RECIPE = ib.Recipe(eps=EPS, epochs=2, batch_size=6, lr=0.1)
 
@@ -134,6 +133,28 @@ def test_a_run_is_judged_by_what_it_was_trained_for(objective, eps, status):
     else:  # the least margin is 1 - ε, which both the attack and the linear bound find
         assert run.history["own_loss"][0] == pytest.approx(np.log1p(np.exp(eps - 1)))
         assert run.history["own_error"][0] == (eps > 1)
+
+
+def within(radius):
+    """An objective that trains on boxes of its own `radius`."""
+    return lambda batch: batch.loss(batch.margin_bounds((batch.x - radius, batch.x + radius)))
+
+
+@pytest.mark.parametrize(
+    ("objective", "eps", "radius"),
+    [
+        (within(0.1), 1.5, 0.1),
+        (within(1.5), 0, 1.5),
+        (lambda batch: within(0.1)(batch) + own_ibp(batch), 1.5, 1.5),
+        (lambda batch: SABR(steps=1)(batch), 1.5, 1.5),  # its small box stands for the ε-box
+    ],
+)
+def test_an_objective_is_judged_on_the_boxes_that_it_uses(objective, eps, radius, rehearsed):
+    data = ib.Dataset([[1.0], [-1.0]], [1, -1])
+    recipe = ib.Recipe(objective=objective, eps=eps, epochs=1, lr=1e-300)
+    run = ib.train(cancelling_network(1.0), data, recipe, backend=rehearsed)
+    assert run.history["own_loss"] == pytest.approx([np.log1p(np.exp(radius - 1))] * 2)
+    assert (run.status == "converged") == (radius < 1)
 
 
 @pytest.mark.parametrize(
