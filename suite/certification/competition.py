@@ -1,11 +1,11 @@
 """Answering properties by VNN-COMP's rules: one alone, or every instance of a list."""
 
-import hashlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +15,10 @@ from ibpbench.errors import error_line
 from ibpbench.suite.certification.journal import open_journal
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.properties import Answer, check_property
+from ibpbench.suite.certification.relaxation import OutOfTimeError, require_time
 from ibpbench.suite.certification.search_limits import SearchLimits
 from ibpbench.suite.certification.verifier import VerifierBound
-from ibpbench.suite.files import require_file
+from ibpbench.suite.files import file_digest, require_file
 from ibpbench.suite.formats.instance_list import Instance
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.models import read_model
@@ -45,14 +46,21 @@ class Solver:
         """The bound and time limit for a property. `own` is its instance's limit, if it has one."""
         return SearchLimits.asked(self.bound, own if self.timeout is None else self.timeout)
 
-    def answer(self, net: Net, path: Path, own: float | None = None) -> tuple[Property, Answer]:
+    def answer(
+        self, net: Net, path: Path, own: float | None = None
+    ) -> tuple[Property | None, Answer]:
         """Read the property in `path` and answer it. The reading counts towards the time limit.
 
         If the default limit runs out the answer is "unknown", and if a given one does, "timeout".
+        There is no property if that happens during the reading.
         """
         is_limited = self.timeout is not None or own is not None
         deadline = self.limits(own).deadline()
-        spec = read_unpacked(path, read_property)
+        keep_time = partial(require_time, deadline if is_limited else math.inf)
+        try:
+            spec = read_unpacked(path, partial(read_property, keep_time=keep_time))
+        except OutOfTimeError:
+            return None, Answer("timeout", math.nan, "ibp")
         left = max(0.0, deadline - time.monotonic()) if is_limited else None
         return spec, check_property(
             net, spec, self.backend, self.effort, bound=self.bound, timeout=left
@@ -116,5 +124,4 @@ def _model(path: Path) -> tuple[Net, str]:
 
 def _file_digest(path: Path) -> str:
     require_file(stored_file(path))
-    with stored_file(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(stored_file(path))

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ibpbench.suite.certification.competition import RESULTS, Result, Solver
 from ibpbench.suite.certification.report import STAGE_TITLES, VERSION
 from ibpbench.suite.certification.search_limits import DEFAULT_TIMEOUT
-from ibpbench.suite.files import replacing
+from ibpbench.suite.files import OutputFolder
+from ibpbench.suite.formats.instance_list import Instance
 from ibpbench.suite.reports.table import Table
 
 RESULTS_FILE = "results.csv"
@@ -49,17 +49,23 @@ def results_json(results: Sequence[Result], solver: Solver, title: str) -> dict[
     }
 
 
-def write_results(results: Sequence[Result], solver: Solver, folder: Path) -> None:
-    """Replace any earlier witnesses, and then the table that names them."""
-    (folder / RESULTS_FILE).unlink(missing_ok=True)
-    for path in (folder / WITNESSES).glob("line_*.txt"):
-        path.unlink()
-    for result in results:
-        if result.witness:
-            (folder / WITNESSES).mkdir(exist_ok=True)
-            (folder / _witness_file(result)).write_text(result.witness + "\n", encoding="utf-8")
-    with replacing(folder / RESULTS_FILE) as temporary:
-        temporary.write_text(result_table(results, solver).render("csv") + "\n", encoding="utf-8")
+def require_room(instances: Sequence[Instance], folder: OutputFolder) -> None:
+    """Refuse a `folder` in which the results of `instances` might replace a file of the user's."""
+    folder.require_replaceable(RESULTS_FILE, *map(_witness_file, instances))
+    if not (folder.path / WITNESSES).is_dir():
+        folder.require_replaceable(WITNESSES)
+
+
+def write_results(results: Sequence[Result], solver: Solver, folder: OutputFolder) -> None:
+    """Replace any earlier table and its witnesses."""
+    with folder.replacing() as staged:
+        table = result_table(results, solver).render("csv")
+        (staged / RESULTS_FILE).write_text(table + "\n", encoding="utf-8")
+        (staged / WITNESSES).mkdir()
+        for result in results:
+            if result.witness:
+                path = staged / _witness_file(result.instance)
+                path.write_text(result.witness + "\n", encoding="utf-8")
 
 
 def _row(result: Result, solver: Solver) -> list[object]:
@@ -68,13 +74,13 @@ def _row(result: Result, solver: Solver) -> list[object]:
         *(instance.line, instance.model, instance.property, result.result, result.stage),
         None if result.seconds is None else round(result.seconds, 3),
         solver.limits(instance.timeout).timeout,
-        result.witness and _witness_file(result),
+        result.witness and _witness_file(result.instance),
         result.reason,
     ]
 
 
-def _witness_file(result: Result) -> str:
-    return f"{WITNESSES}/line_{result.instance.line}.txt"
+def _witness_file(instance: Instance) -> str:
+    return f"{WITNESSES}/line_{instance.line}.txt"
 
 
 def _notes(results: Sequence[Result], solver: Solver) -> list[str]:
@@ -91,5 +97,5 @@ def _notes(results: Sequence[Result], solver: Solver) -> list[str]:
     return [
         tally + (f", of which {late:,} came after the time limit." if late else "."),
         f"Time limit: {limit}. Seconds include reading the property, and not the model.",
-        "Every unsat and every witness is proved in float64, with rounding accounted for.",
+        "Every unsat is proved in float64, rounding included, and every witness is checked.",
     ]

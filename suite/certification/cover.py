@@ -1,4 +1,4 @@
-"""The record of a branch-and-bound proof, whose open leaves always cover what is left to prove."""
+"""The record of a proof on one box, whose open subproblems always cover what is left to prove."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, count
@@ -11,11 +11,11 @@ from ibpbench.suite.certification.circuit import Circuit
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.dual_steps import Multipliers
 from ibpbench.suite.certification.region import Region
-from ibpbench.suite.certification.rounding import Floats
+from ibpbench.suite.certification.rounding import Box, Floats
 
 
 class LeafBatch(NamedTuple):
-    """n open leaves, with their subdomains as a `Region` and their clauses as in `Claim.linear`."""
+    """n open subproblems: their subdomains as a `Region`, and clauses as in `Claim.linear`."""
 
     leaves: Sequence[int]
     region: Region
@@ -24,7 +24,7 @@ class LeafBatch(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Split the leaf in `row` of a batch, where `unit` of the circuit's `value` equals `point`."""
+    """Split `row` of a batch of subproblems, where `unit` of the circuit's `value` is `point`."""
 
     row: int
     value: int
@@ -32,7 +32,7 @@ class Cut(NamedTuple):
     point: float
 
 
-class _Leaf(NamedTuple):
+class _Subproblem(NamedTuple):
     clause: int
     ends: Floats  # (2, columns)
 
@@ -40,12 +40,12 @@ class _Leaf(NamedTuple):
 class Cover:
     """A proof in progress that some `clauses` of a claim's `case` hold on the one box of `root`.
 
-    A *leaf* is a subproblem: one clause on one subdomain. At the start there is a leaf for each
-    clause, numbered from 0. A leaf is removed only when a dual bound proves it or when its two
-    halves take its place, so a leaf that the search forgets stays open.
+    A *subproblem* is one clause on one subdomain. At the start there is one for each clause,
+    numbered from 0. It is removed only when a dual bound proves it or when its two halves take its
+    place, so a subproblem that the search forgets stays open.
 
-    `columns` maps values of the circuit to the sorted units that may be split or narrowed. A leaf
-    stores its own bounds for those units, and has the root's for all others.
+    `columns` maps values of the circuit to the sorted units that may be split or narrowed. A
+    subproblem stores its own bounds for those units, and has the root's for all others.
     """
 
     def __init__(
@@ -58,38 +58,41 @@ class Cover:
         clauses: Indices,
     ) -> None:
         self._circuit, self._columns, self._claim, self._case = circuit, columns, claim, case
+        self.subject, self.clauses = (root, claim, case), clauses.copy()
         self._root = {value: root.box(value) for value in {0, *columns}}
         ends, self._numbers = self._table(root)[0], count()
         self._starts = dict(
             zip(columns, accumulate(map(len, columns.values()), initial=0), strict=False)
         )
-        self._open = {next(self._numbers): _Leaf(clause, ends) for clause in clauses.tolist()}
+        self._open = {next(self._numbers): _Subproblem(clause, ends) for clause in clauses.tolist()}
 
     @property
     def is_proved(self) -> bool:
-        """Whether no leaf is open."""
+        """Whether no subproblem is open."""
         return not self._open
 
     @property
     def open_clauses(self) -> Indices:
-        """The clauses that still have an open leaf, in order."""
-        return np.array(sorted({leaf.clause for leaf in self._open.values()}), np.int64)
+        """The clauses that still have an open subproblem, in order."""
+        return np.array(sorted({subproblem.clause for subproblem in self._open.values()}), np.int64)
 
-    def batch(self, leaves: Sequence[int]) -> LeafBatch:
-        """The open `leaves`, to be narrowed and then closed or split."""
-        clauses, ends = zip(*(self._open[leaf] for leaf in leaves), strict=True)
+    def batch(self, subproblems: Sequence[int]) -> LeafBatch:
+        """The open `subproblems`, to be narrowed and then closed or split."""
+        clauses, ends = zip(*(self._open[subproblem] for subproblem in subproblems), strict=True)
         table = np.stack(ends, axis=1)
-        boxes = {v: np.repeat(np.stack(box), len(leaves), axis=1) for v, box in self._root.items()}
+        boxes = {
+            v: np.repeat(np.stack(box), len(subproblems), axis=1) for v, box in self._root.items()
+        }
         for value, units in self._columns.items():
             boxes[value][:, :, units], table = np.split(table, [len(units)], axis=2)
         known = {value: (lower, upper) for value, (lower, upper) in boxes.items()}
         weights, gaps = self._claim.linear(self._case, np.array(clauses))
-        return LeafBatch(tuple(leaves), Region(self._circuit, known), weights, gaps)
+        return LeafBatch(tuple(subproblems), Region(self._circuit, known), weights, gaps)
 
     def close(
         self, batch: LeafBatch, mix: NDArray[Any], multipliers: Mapping[int, Multipliers]
     ) -> NDArray[np.bool_]:
-        """Remove the leaves of `batch` that the dual bound proves, and return their mask (n,).
+        """Remove the subproblems that the dual bound proves, and return their mask (n,).
 
         `mix` and `multipliers` are as in `Region.margins`.
         """
@@ -100,7 +103,7 @@ class Cover:
         return proved
 
     def split(self, batch: LeafBatch, cuts: Sequence[Cut]) -> list[tuple[int, int]]:
-        """Replace each cut's leaf by its lower and upper halves, and return their numbers."""
+        """Replace each cut subproblem by its lower and upper halves, and return their numbers."""
         table, halves = self._table(batch.region), []
         for row, value, unit, point in cuts:
             clause = self._open[batch.leaves[row]].clause
@@ -109,7 +112,11 @@ class Cover:
             below[1, column] = above[0, column] = point if np.isfinite(point) else 0
             halves.append((next(self._numbers), next(self._numbers)))
             self._open.update(
-                zip(halves[-1], (_Leaf(clause, below), _Leaf(clause, above)), strict=True)
+                zip(
+                    halves[-1],
+                    (_Subproblem(clause, below), _Subproblem(clause, above)),
+                    strict=True,
+                )
             )
             del self._open[batch.leaves[row]]
         return halves
@@ -118,3 +125,24 @@ class Cover:
         """(n, 2, columns): the lower and upper bounds that `region` has for the stored units."""
         boxes = (np.stack(region.box(v), 1)[:, :, units] for v, units in self._columns.items())
         return np.concatenate([*boxes], axis=2)
+
+
+class Proof:
+    """What is proved so far of some `clauses` of a claim's `case`, on a `box` with corners (d,).
+
+    Attributes:
+        root: the box with its intermediate bounds, which searches may tighten.
+        clauses: those that are still open. Only a `Cover` can remove one.
+        has_crown_bounds: whether the CROWN stage has ended, and need not be repeated.
+    """
+
+    def __init__(self, circuit: Circuit, box: Box, claim: Claim, case: int, clauses: Indices):
+        self.root = Region(circuit, {0: (box[0][None], box[1][None])})
+        self.claim, self.case, self.clauses = claim, case, clauses
+        self.has_crown_bounds = False
+
+    def accept(self, cover: Cover) -> None:
+        """Remove the clauses that `cover` has proved."""
+        assert cover.subject == (self.root, self.claim, self.case)
+        proved = np.setdiff1d(cover.clauses, cover.open_clauses)
+        self.clauses = np.setdiff1d(self.clauses, proved)

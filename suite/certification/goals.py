@@ -1,17 +1,27 @@
-"""The input boxes of a VNN-LIB property as goals to prove, and exact witnesses inside them."""
+"""Input boxes on which a claim is to be proved, and the counterexamples that are found in them."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ibpbench.backends.networks import Network
-from ibpbench.suite.certification.claims import Claim, Indices
-from ibpbench.suite.certification.judge import Judge
-from ibpbench.suite.certification.pgd import Targets
+from ibpbench.backends.perturbation import Perturbation
+from ibpbench.suite.certification.claims import Indices
+from ibpbench.suite.certification.judge import Evidence, Judge
 from ibpbench.suite.certification.prover import Mask
-from ibpbench.suite.certification.rounding import Floats, floats_outside
-from ibpbench.suite.formats.vnnlib import Interval, Property
+from ibpbench.suite.certification.rounding import (
+    Box,
+    Floats,
+    floats_inside,
+    floats_outside,
+    inner_box,
+    narrowed_to,
+    outer_box,
+)
+from ibpbench.suite.formats.vnnlib import Interval
 from ibpbench.suite.formats.vnnlib.writer import is_decimal
 
 # A witness cannot lie on an end of its interval that is open or has no finite decimal. It is moved
@@ -19,57 +29,104 @@ from ibpbench.suite.formats.vnnlib.writer import is_decimal
 _INWARDS = Fraction(1, 10**12)
 
 
-class Goal:
-    """One input box of a property, on which the claim of `prover` is to be proved.
+class Counterexample(NamedTuple):
+    """A `point` (d,) of floats or Fractions, with the `stage` that found it."""
+
+    evidence: Evidence
+    stage: str
+    point: NDArray[Any]
+
+
+class Goals:
+    """n boxes on which the claim of `judge` is to be proved, each for one of the `cases` (n,).
 
     Attributes:
-        lower, upper: (d,), the least box of floats that contains the exact one.
-        margin: the least IBP margin of a clause, less its rounding error.
-        clauses: the indices of the clauses that IBP does not prove.
+        outer, inner: the boxes of floats just outside and inside the exact ones, each (n, d).
+        unproved: (n, clauses), the clauses that IBP does not prove.
+        found: the counterexample with the best evidence so far, by the row of its box.
     """
 
-    def __init__(self, judge: Judge, box: tuple[Interval, ...]) -> None:
-        prover, self._judge = judge.prover, judge
-        self.prover, self._box, self._cases = prover, box, np.zeros(1, np.int64)
-        lower, upper = np.array([(side.lower, side.upper) for side in box], object).T
-        self.lower, self.upper = floats_outside(lower, upper)
-        (margins,) = prover.margins(self.lower[None], self.upper[None], self._cases)
-        self.margin = float(margins.min())
-        proved = margins > 0
-        self.clauses = np.flatnonzero(~(proved if proved.all() else prover.proves(lower, upper, 0)))
+    def __init__(self, judge: Judge, cases: Indices, outer: Box, inner: Box, unproved: Mask):
+        self.judge, self.claim, self.cases = judge, judge.prover.claim, cases
+        self.outer, self.inner, self.unproved = outer, inner, unproved
+        self.found: dict[int, Counterexample] = {}
+
+    @staticmethod
+    def around(
+        judge: Judge, x: Floats, cases: Indices, perturbation: Perturbation, unproved: Mask
+    ) -> "Goals":
+        """The boxes around the examples `x` (n, d)."""
+        return Goals(judge, cases, outer_box(x, perturbation), inner_box(x, perturbation), unproved)
+
+    def evidence(self, row: int) -> Evidence:
+        """The evidence for the best counterexample in one box."""
+        return self.found[row].evidence if row in self.found else Evidence.NONE
 
     @property
-    def centre(self) -> Floats:
-        """(d,): the middle of the box."""
-        return self.lower / 2 + self.upper / 2
+    def open_rows(self) -> Indices:
+        """The boxes that are not proved, and have no clear counterexample."""
+        rows = np.flatnonzero(self.unproved.any(axis=1))
+        return rows[[self.evidence(row) < Evidence.CLEAR for row in rows.tolist()]]
 
-    def targets(self, clauses: Indices) -> Targets:
-        """The box, for an attack on some `clauses`."""
-        unproved = np.isin(np.arange(self.prover.claim.clauses), clauses)
-        return Targets((self.lower[None], self.upper[None]), self._cases, unproved[None])
+    @property
+    def open_clauses(self) -> dict[int, Indices]:
+        """The unproved clauses of each of the `open_rows`."""
+        return {row: np.flatnonzero(self.unproved[row]) for row in self.open_rows.tolist()}
 
-    def witness(self, point: Floats) -> tuple[Fraction, ...]:
-        """`point` (d,) in short decimals, moved into the exact box that the property states."""
-        return tuple(map(_printable, point.tolist(), self._box))
+    def propose(self, rows: Indices, points: Floats, stage: str) -> None:
+        """Judge one of `points` (m, d) for each of the boxes `rows` (m,), and keep what is best.
 
-    def is_refuted_at(self, point: Floats) -> bool:
-        """Whether the `witness` for `point` (d,) is provably a counterexample."""
-        return bool(self._judge.evidence(np.array([self.witness(point)], object), self._cases)[0])
+        A point is moved into its box, and onto values of the model's stored precision wherever
+        the box has some. Only if that is no counterexample is it tried without the rounding.
+        """
+        finite = np.isfinite(points).all(axis=1)
+        rows, points = rows[finite], points[finite].astype(np.float64)
+        inside, precision = self._inside(rows, points), self.judge.precision
+        lower, upper = narrowed_to(precision, self.inner[0][rows], self.inner[1][rows])
+        with np.errstate(over="ignore", under="ignore"):
+            stored = points.clip(lower, upper).astype(precision).astype(np.float64)
+        rounded = np.where(lower <= upper, stored, inside)
+        evidence = self.judge.evidence(rounded, self.cases[rows])
+        again = np.flatnonzero((evidence == Evidence.NONE) & (rounded != inside).any(axis=1))
+        unrounded = self.judge.evidence(inside[again], self.cases[rows[again]])
+        rounded[again], evidence[again] = inside[again], unrounded.clip(max=Evidence.REAL)
+        for row, grade, point in zip(rows.tolist(), evidence.tolist(), rounded, strict=True):
+            if grade > self.evidence(row):
+                self.found[row] = Counterexample(Evidence(grade), stage, point.copy())
 
-    def first_refuted(self, points: Floats) -> Floats | None:
-        """The first of `points` (n, d) whose `witness` is a proved counterexample, or None."""
-        return next(filter(self.is_refuted_at, points), None)
-
-    def confirm(self, boxes: Indices, points: Floats) -> Mask:
-        """(n,): `is_refuted_at` for each of `points` (n, d), in the form that an attack calls."""
-        return np.array([self.is_refuted_at(point) for point in points], bool)
+    def _inside(self, rows: Indices, points: Floats) -> NDArray[Any]:
+        """(m, d): `points`, moved into the exact boxes `rows`."""
+        return points.clip(self.inner[0][rows], self.inner[1][rows])
 
 
-def goals_of(spec: Property, net: Network) -> list[Goal]:
-    """A goal for each region. The property is unsatisfiable if all of them are proved."""
-    claims = [Claim.denying(spec.outputs, region.conjunctions) for region in spec.regions]
-    judge, boxes = Judge(net, claims[0]), (region.box for region in spec.regions)
-    return [Goal(judge.about(claim), box) for claim, box in zip(claims, boxes, strict=True)]
+class PropertyGoals(Goals):
+    """The exact `boxes` of a VNN-LIB property, which may hold no float, after a pass of IBP.
+
+    `margin` is the least IBP margin of a clause, less its rounding error.
+    """
+
+    def __init__(self, judge: Judge, boxes: Sequence[tuple[Interval, ...]]) -> None:
+        self._boxes, cases = boxes, np.zeros(len(boxes), np.int64)
+        self._lower, self._upper, *is_open = np.array(boxes, object).transpose(2, 0, 1)
+        outer = floats_outside(self._lower, self._upper)
+        inner = floats_inside(self._lower, self._upper, *np.array(is_open, bool))
+        margins = judge.prover.margins(*outer, cases)
+        self.margin = float(margins.min())
+        super().__init__(judge, cases, outer, inner, ~(margins > 0))
+
+    def near_ties(self) -> Indices:
+        """The open boxes on which IBP might prove more in exact arithmetic."""
+        rows, (lower, upper) = self.open_rows, self.outer
+        return rows[self.judge.prover.nearly_proves(lower[rows], upper[rows], self.cases[rows])]
+
+    def decide_ties(self, row: int) -> None:
+        """Try IBP in exact arithmetic on one box."""
+        self.unproved[row] &= ~self.judge.prover.proves(self._lower[row], self._upper[row], 0)
+
+    def _inside(self, rows: Indices, points: Floats) -> NDArray[Any]:
+        pairs = zip(points.tolist(), rows.tolist(), strict=True)
+        moved = [list(map(_printable, point, self._boxes[row])) for point, row in pairs]
+        return np.array(moved, object).reshape(points.shape)
 
 
 def _printable(x: float, side: Interval) -> Fraction:

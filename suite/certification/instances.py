@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
 
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.attack import RobustnessProblem
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.rounding import outer_box
-from ibpbench.suite.files import replacing
 from ibpbench.suite.formats.vnnlib.writer import robustness_text
 
 MODEL_FILE = "model.onnx"
@@ -23,7 +23,7 @@ def robustness_property(problem: RobustnessProblem, index: int, eps: float) -> s
     lower, upper = (
         tuple(map(Context(prec=17, rounding=rounding).create_decimal_from_float, ends.tolist()))
         for ends, rounding in zip(
-            outer_box(problem.x[index], eps, problem.clip),
+            outer_box(problem.x[index], Perturbation(eps, problem.clip)),
             (ROUND_FLOOR, ROUND_CEILING),
             strict=True,
         )
@@ -36,15 +36,19 @@ def robustness_property(problem: RobustnessProblem, index: int, eps: float) -> s
     return robustness_text(lower, upper, own, problem.net.outputs, comment)
 
 
+def property_file(index: int, eps: float) -> str:
+    """The name of the file for one example at one radius."""
+    return f"example_{index}_eps_{eps!r}.vnnlib"
+
+
 def write_instances(
     problem: RobustnessProblem, chosen: Iterable[tuple[int, float]], folder: Path, timeout: float
 ) -> int:
     """Write a property for each (example, ε) and the list of them, and return how many."""
     lines = []
     for index, eps in chosen:
-        name = f"example_{index}_eps_{eps!r}.vnnlib"
+        name = property_file(index, eps)
         (folder / name).write_text(robustness_property(problem, index, eps), encoding="utf-8")
         lines.append(f"{MODEL_FILE},{name},{timeout:.15g}\n")
-    with replacing(folder / INSTANCES_FILE) as temporary:  # last: what it lists is complete
-        temporary.write_text("".join(lines), encoding="utf-8")
+    (folder / INSTANCES_FILE).write_text("".join(lines), encoding="utf-8")
     return len(lines)

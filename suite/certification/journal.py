@@ -1,13 +1,14 @@
 """Finished results, written down one by one so that Ctrl-C or a kill loses none of them.
 
 A journal is an append-only file of JSON lines. Each line has a format version and a checksum, so a
-line that a kill cut short is skipped, and its result is computed again.
+line that is damaged or cut short is skipped, and its result is computed again.
 """
 
 import hashlib
 import json
+import os
+import re
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,10 +16,14 @@ from typing import Any
 
 from ibpbench import __version__
 from ibpbench.datasets.download import cache_folder
+from ibpbench.errors import InputError
+from ibpbench.suite.checksum import checksum
 from ibpbench.suite.progress import say
 
-FORMAT = 1
+FORMAT = 2
 JOURNAL_FILE = "journal.jsonl"
+
+_OUR_LINE = re.compile(rb'\{"format": \d+, "crc32": ')
 
 
 class Journal:
@@ -44,12 +49,13 @@ class Journal:
         self.entries[name] = value
         if self._path is None:
             return
-        entry = {"task": self._task, "name": name, "value": value}
-        line = json.dumps({"format": FORMAT, "crc32": _checksum(entry), "entry": entry})
+        line = _line({"task": self._task, "name": name, "value": value})
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as file:
-                file.write(b"\n" * self._is_torn + line.encode() + b"\n")
+                # With a heading, no damage to one line can disguise the file as a user's.
+                heading = b"" if file.tell() else _line("journal of ibpbench certify")
+                file.write(heading + b"\n" * self._is_torn + line)
         except OSError as error:
             warnings.warn(f"an interruption will lose the work from here: {error}", stacklevel=1)
             self._path = None
@@ -59,7 +65,7 @@ class Journal:
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             saved = json.loads(line)
             entry = saved["entry"]
-            expected = FORMAT, _checksum(entry), self._task
+            expected = FORMAT, checksum(entry, {}), self._task
             if (saved["format"], saved["crc32"], entry["task"]) == expected:
                 self.entries[entry["name"]] = entry["value"]
 
@@ -68,10 +74,13 @@ class Journal:
 def open_journal(subject: object, folder: Path | None = None) -> Iterator[Journal]:
     """Open the journal for `subject`, a JSON value of everything that the results depend on.
 
-    A journal in a `folder` is kept. One in the cache is deleted unless the block raises.
+    A journal in a `folder` is kept, and another file of its name is refused. One in the cache is
+    deleted unless the block raises.
     """
     task = hashlib.sha256(json.dumps([__version__, subject]).encode()).hexdigest()[:32]
     path = cache_folder("journals") / f"{task}.jsonl" if folder is None else folder / JOURNAL_FILE
+    if folder is not None:
+        require_journal(folder)
     journal = Journal(path, task)
     try:
         yield journal
@@ -84,5 +93,20 @@ def open_journal(subject: object, folder: Path | None = None) -> Iterator[Journa
             path.unlink()
 
 
-def _checksum(entry: object) -> int:
-    return zlib.crc32(json.dumps(entry).encode())
+def require_journal(folder: Path) -> None:
+    """Refuse a `folder` in which the journal would be appended to a file of the user's."""
+    path = folder / JOURNAL_FILE
+    if path.is_file() and not path.is_symlink():
+        with path.open("rb") as file:
+            if not path.stat().st_size or any(map(_OUR_LINE.match, file)):
+                return
+    if os.path.lexists(path):
+        raise InputError(
+            f"{path} is no journal of ibpbench's, so it is left alone: move it, or choose another "
+            "--out"
+        )
+
+
+def _line(entry: object) -> bytes:
+    saved = {"format": FORMAT, "crc32": checksum(entry, {}), "entry": entry}
+    return json.dumps(saved).encode() + b"\n"

@@ -29,7 +29,7 @@ class Evidence(IntEnum):
     """How surely a claim fails at a point. Any but `NONE` makes the point a counterexample."""
 
     NONE = 0
-    PROVED = 1  # in real arithmetic, though float32 rounds the failure away
+    REAL = 1  # in real arithmetic, though rounding to the stored precision undoes the failure
     NARROW = 2  # proved, and it fails in float32 too, but by a tie or by little
     CLEAR = 3  # it fails in float32 and float64 by far more than they round, and no proof denies it
 
@@ -78,7 +78,7 @@ class Judge:
                     proved[rows] & self._breaks(single, cases[rows]),
                     proved[rows],
                 ],
-                [Evidence.CLEAR, Evidence.NARROW, Evidence.PROVED],
+                [Evidence.CLEAR, Evidence.NARROW, Evidence.REAL],
             )
         return evidence
 

@@ -1,4 +1,4 @@
-"""The PGD attack with restarts, on any backend. The prover confirms each point that it finds.
+"""The PGD attack with restarts, on any backend. It only proposes points, which are then judged.
 
 An inactive ReLU passes no gradient, and may be active only in a far corner of the box. So most
 restarts begin in a wider box, where more are active, and shrink it to the true one on the way.
@@ -6,26 +6,29 @@ restarts begin in a wider box, where more are active, and shrink it to the true 
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ibpbench.backends.layered import LayeredBounder
-from ibpbench.backends.memory import blocks
 from ibpbench.checks import whole_number
-from ibpbench.suite.certification.claims import Claim, Indices
+from ibpbench.suite.certification.claims import Indices
+from ibpbench.suite.certification.goals import Goals
+from ibpbench.suite.certification.judge import Evidence
 from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.rounding import Box, Floats
 
 Singles: TypeAlias = NDArray[np.float32]
-# (the boxes' numbers, a point in each) → whether each point is a counterexample
-ConfirmEach: TypeAlias = Callable[[Indices, Floats], Mask]
+
+MOST_RESTARTS = MOST_STEPS = 1_000_000
 
 _BATCH = 512
+_BRIEF_BATCH = 32  # before a deadline: a few descents that end are worth more than many that do not
 _LAST_STEP = 0.01  # as a share of the box's width
 _MOMENTUM = 0.5
 _WIDEST = 16  # times the true box
@@ -40,85 +43,86 @@ class Effort:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        whole_number("restarts", self.restarts)
-        whole_number("steps", self.steps)
+        whole_number("restarts", self.restarts, maximum=MOST_RESTARTS)
+        whole_number("steps", self.steps, maximum=MOST_STEPS)
         whole_number("seed", self.seed, minimum=0)
+
+    @property
+    def brief(self) -> Self:
+        """The same with few restarts, for an attack that will be repeated."""
+        return replace(self, restarts=min(self.restarts, _BRIEF_BATCH))
 
     def __str__(self) -> str:
         return f"PGD, {self.restarts} restarts of {self.steps} steps"
 
 
-@dataclass(frozen=True)
-class Targets:
-    """The n boxes to attack, with corners (n, d).
-
-    `cases` (n,) holds each box's case of the claim, and `unproved` (n, clauses) marks the clauses
-    to attack.
-    """
-
-    box: Box
-    cases: Indices
-    unproved: Mask
-
-
 class Pgd:
-    """Searches boxes for points at which `claim` fails. Each descent aims at one clause."""
+    """Searches `goals` for points at which their claim fails. Each descent aims at one clause."""
 
-    def __init__(self, model: LayeredBounder, claim: Claim, effort: Effort) -> None:
-        self._model, self._claim, self._effort = model, claim, effort
-        self._batch = min(_BATCH, 1 << (claim.block_size.bit_length() - 1))
+    def __init__(self, model: LayeredBounder, goals: Goals, effort: Effort) -> None:
+        self._model, self._goals, self._claim, self._effort = model, goals, goals.claim, effort
         self._rng = np.random.default_rng(effort.seed)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def search(
         self,
-        targets: Targets,
-        confirm: ConfirmEach,
+        clauses: Mapping[int, Indices],
         *,
-        progress: bool = False,
-        deadline: float | None = None,
-    ) -> dict[int, Floats]:
-        """A confirmed counterexample (d,) for each box in which one was found, by its number.
+        deadline: float = math.inf,
+        needs_one: bool = False,
+        title: str | None = None,
+    ) -> None:
+        """Attack some `clauses` of each box, by its row, until it has a clear counterexample.
 
-        No step begins after the `deadline`, which is a value of `time.monotonic()`.
+        With `needs_one`, the first such point ends the whole search. No step begins after the
+        `deadline`, which is a value of `time.monotonic()`. A `title` shows a bar.
         """
-        end = math.inf if deadline is None else deadline
-        (lower, upper), cases, count = targets.box, targets.cases, len(targets.cases)
-        aims = np.empty((count, self._effort.restarts), np.int64)
-        for block in blocks(count, self._claim.block_size):
-            aims[block] = self._aims(targets, block)
-        found: dict[int, Floats] = {}
-        # Every box's first restart, then its second, and so on until it has a counterexample.
-        queue = np.arange(aims.size)
-        with tqdm(total=aims.size, desc="PGD", leave=False, disable=not progress or None) as bar:
-            while queue.size and time.monotonic() < end:
+        if not clauses or time.monotonic() >= deadline:
+            return
+        goals, aims = self._goals, self._ranked(clauses)
+        largest = _BATCH if deadline == math.inf else max(_BRIEF_BATCH, len(aims))
+        queue, size = (
+            self._descents(aims),
+            _power_of_two(min(largest, _BATCH, self._claim.block_size)),
+        )
+        total = self._effort.restarts
+        with tqdm(total=total, desc=title, leave=False, disable=title is None or None) as bar:
+            while time.monotonic() < deadline and (batch := list(islice(queue, size))):
                 # A power of two limits JAX's compilations. Repeated entries fill up the batch.
-                size = min(self._batch, 1 << (len(queue) - 1).bit_length())
-                restarts, rows = np.divmod(np.resize(queue, size), count)
-                box, first = (lower[rows], upper[rows]), restarts == 0
-                points, margins = self._descend(box, cases[rows], aims[rows, restarts], first, end)
+                filled = np.resize(batch, (_power_of_two(2 * len(batch) - 1), 3))
+                restarts, rows, aimed = filled.T
+                box = goals.outer[0][rows], goals.outer[1][rows]
+                points, margins = self._descend(
+                    box, goals.cases[rows], aimed, restarts == 0, deadline
+                )
                 best = _lowest_of_each(rows, margins)
                 best = best[margins[best] <= 0]
-                if best.size:
-                    best = best[confirm(rows[best], points[best])]
-                found.update(zip(rows[best].tolist(), points[best], strict=True))
-                queue = queue[size:][~np.isin(queue[size:] % count, rows[best])]
-                bar.update(aims.size - len(queue) - bar.n)
-        return found
+                goals.propose(rows[best], points[best], "attack")
+                if needs_one and Evidence.CLEAR in map(goals.evidence, rows[best].tolist()):
+                    return
+                bar.update(int(restarts.max()) - bar.n)
 
-    def _aims(self, targets: Targets, rows: slice) -> Indices:
-        """(n, restarts): the clause that each restart attacks.
+    def _ranked(self, clauses: Mapping[int, Indices]) -> dict[int, Indices]:
+        """Each box's `clauses`, in ascending order of their margins at its centre."""
+        rows, (lower, upper) = list(clauses), self._goals.outer
+        outputs = self._model.outputs(lower[rows] / 2 + upper[rows] / 2)
+        margins = self._claim.best_of_clauses(self._margins(outputs, self._goals.cases[rows]))
+        return {
+            row: clauses[row][np.argsort(own[clauses[row]], kind="stable")]
+            for row, own in zip(rows, margins, strict=True)
+        }
 
-        A box's unproved clauses take turns, in ascending order of their margins at its centre.
+    def _descents(self, aims: Mapping[int, Indices]) -> Iterator[tuple[int, int, int]]:
+        """(restart, row, clause) for every box's first restart, then its second, and so on.
+
+        A box's clauses take turns. It drops out as soon as it has a clear counterexample.
         """
-        centres, unproved = (
-            targets.box[0][rows] / 2 + targets.box[1][rows] / 2,
-            targets.unproved[rows],
-        )
-        with np.errstate(over="ignore", invalid="ignore"):
-            margins = self._margins(self._model.outputs(centres), targets.cases[rows])
-        ranked = np.lexsort((self._claim.best_of_clauses(margins), ~unproved))
-        turns = np.arange(self._effort.restarts) % unproved.sum(axis=1, keepdims=True)
-        return np.take_along_axis(ranked, turns, axis=1)
+        for restart in range(self._effort.restarts):
+            left = (row for row in aims if self._goals.evidence(row) < Evidence.CLEAR)
+            if (first := next(left, None)) is None:
+                return
+            for row in chain([first], left):
+                yield restart, row, aims[row][restart % len(aims[row])]
 
     def _descend(
         self, box: Box, cases: Indices, aims: Indices, first: Mask, end: float
@@ -137,12 +141,11 @@ class Pgd:
             if time.monotonic() >= end:
                 break
             scale = widening**power
-            with np.errstate(over="ignore", invalid="ignore"):
-                x = centre + half_width * (scale[:, None] * place)
-                if self._claim.width > 1:
-                    weights = self._weights_of_greatest(x, cases, aims)
-                outputs, gradient = self._model.input_gradient(x, weights)
-                least = self._claim.best_of_clauses(self._margins(outputs, cases)).min(axis=1)
+            x = centre + half_width * (scale[:, None] * place)
+            if self._claim.width > 1:
+                weights = self._weights_of_greatest(x, cases, aims)
+            outputs, gradient = self._model.input_gradient(x, weights)
+            least = self._claim.best_of_clauses(self._margins(outputs, cases)).min(axis=1)
             better = (least < lowest) & (scale == 1)
             best[better], lowest[better] = place[better], least[better]
             velocity *= _MOMENTUM
@@ -179,6 +182,11 @@ class Pgd:
     def _margins(self, outputs: Floats, cases: Indices) -> Floats:
         """The margins w · y - gap (n, comparisons) for the `outputs` y (n, outputs)."""
         return self._claim.sides(outputs, cases) - self._claim.gap_above
+
+
+def _power_of_two(limit: int) -> int:
+    """The greatest that is at most `limit`."""
+    return 1 << (limit.bit_length() - 1)
 
 
 def _lowest_of_each(rows: Indices, margins: Floats) -> Indices:

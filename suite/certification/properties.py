@@ -2,54 +2,43 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from functools import partial
-from itertools import takewhile
+from itertools import groupby
 
 import numpy as np
 
 from ibpbench.backends.interface import REFERENCE, Backend
-from ibpbench.backends.layered import LayeredBounder
 from ibpbench.backends.layers import Sigmoid
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.claims import Indices
-from ibpbench.suite.certification.goals import Goal, goals_of
-from ibpbench.suite.certification.pgd import Effort, Pgd
-from ibpbench.suite.certification.rounding import Floats
+from ibpbench.suite.certification.claims import Claim
+from ibpbench.suite.certification.driver import BRIEF_SHARE, Driver, best_evidence, refutation
+from ibpbench.suite.certification.goals import PropertyGoals
+from ibpbench.suite.certification.judge import Evidence, Judge
+from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.search_limits import SearchLimits
-from ibpbench.suite.certification.verifier import (
-    STAGES,
-    Outcome,
-    PartialProof,
-    Verifier,
-    VerifierBound,
-    share_of,
-)
+from ibpbench.suite.certification.verifier import Outcome, VerifierBound, share_of
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.vnnlib import Comparison, Property
 from ibpbench.suite.formats.vnnlib.writer import number_text
 
 PROPERTY_EFFORT = Effort(restarts=512, steps=100)  # there is usually one box to spend it on
 
-_RESTARTS_AT_A_TIME = 32
-# The most of the remaining time that each of these may take, over all boxes together: the attack
-# before the bounds, the attack after them, and the verifier's first turn on several boxes.
-_BRIEF_SHARE = 1 / 6
+_BOXES_AT_A_TIME, _BOUNDS_AT_A_TIME = 256, 2**13  # between two looks at the clock
 
 
 @dataclass(frozen=True)
 class Answer:
     """The answer to a property. `result` is "unsat" (safe), "sat", "unknown" or "timeout".
 
-    `margin` is the least IBP margin of a clause, less its rounding error, and `stage` is the last
-    that was needed or tried. With "sat" come the witness's exact `inputs`, and its `outputs` as
-    float64 computes them.
+    `margin` is the least IBP margin of a clause, less its rounding error, or NaN if the time ran
+    out first. `stage` is the last that was needed or tried. With "sat" come the witness's exact
+    `inputs`, and its `outputs` as float64 computes them.
     """
 
     result: str
@@ -83,70 +72,48 @@ def check_property(
     """
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     network = _network_for(spec, net)
-    goals = goals_of(spec, network)
-    margin = min(goal.margin for goal in goals)
-    goals = [goal for goal in goals if goal.clauses.size]
-    if not goals:
+    question = list(_after_ibp(spec, network, deadline))
+    if sum(len(goals.cases) for goals in question) < len(spec.regions):
+        return Answer("timeout", math.nan, "ibp")
+    margin = min(goals.margin for goals in question)
+    question = [goals for goals in question if goals.open_rows.size]
+    if not question:
         return Answer("unsat", margin, "ibp")
-    attack = _Attack(backend.loader.layered(network), effort, in_parts=timeout is not None)
-    goes_on = bound != "ibp" and backend.loader.framework.ops is not None
     stage = "ibp" if effort is None else "attack"
-    for goal, until in _turns(goals, share_of(deadline, _BRIEF_SHARE) if goes_on else deadline):
-        if (point := attack.first(goal, until, briefly=goes_on)) is not None:
-            return _sat(network, margin, stage, goal.witness(point))
-    if not goes_on:
-        return Answer("timeout" if time.monotonic() > deadline else "unknown", margin, stage)
-    deadline = SearchLimits.asked(bound, None).deadline() if timeout is None else deadline
-    result, stage = "unsat", "crown"
-    for goal, outcome in _outcomes(network, goals, backend, bound, attack, deadline):
-        if outcome.point is not None:
-            return _sat(network, margin, outcome.stage, goal.witness(outcome.point))
-        stage = max(stage, outcome.stage, key=STAGES.index)
-        if outcome.result == "timeout":
-            return Answer("unknown" if timeout is None else "timeout", margin, stage)
-        result = result if outcome.result == "proved" else "unknown"
-    return Answer(result, margin, stage)
+    for goals in question:
+        rows, (lower, upper) = goals.open_rows, goals.outer
+        goals.propose(rows, lower[rows] / 2 + upper[rows] / 2, stage)
+        if best_evidence([goals]) == Evidence.CLEAR or time.monotonic() > deadline:
+            break
+    driver = Driver(network, backend, effort, bound)
+    if bound == "ibp" or backend.loader.framework.ops is None:
+        driver.attack_any(question, deadline, briefly=False)
+        late = time.monotonic() > deadline
+        outcome = refutation(question) or Outcome("timeout" if late else "unknown", stage)
+    else:
+        driver.attack_any(question, share_of(deadline, BRIEF_SHARE), briefly=timeout is not None)
+        until = SearchLimits.asked(bound, None).deadline() if timeout is None else deadline
+        outcome = driver.verify(question, until)
+    if outcome.point is not None:
+        return _sat(network, margin, outcome.stage, tuple(map(Fraction, outcome.point.tolist())))
+    results = {"proved": "unsat", "timeout": "unknown" if timeout is None else "timeout"}
+    return Answer(results.get(outcome.result, "unknown"), margin, outcome.stage)
 
 
-def _outcomes(
-    net: Network,
-    goals: Sequence[Goal],
-    backend: Backend,
-    bound: VerifierBound,
-    attack: "_Attack",
-    deadline: float,
-) -> Iterator[tuple[Goal, Outcome]]:
-    """Each goal with its outcome from the verifier.
-
-    Several goals are first given a brief turn each, so that a hard one cannot use up the time in
-    which another's counterexample would be found. The undecided ones then go on in their order.
-    """
-    verifier = Verifier(net, goals[0].prover.claim, backend)
-
-    def decide(goal: Goal, proof: PartialProof, until: float, share: float) -> Outcome:
-        problem = (goal.lower, goal.upper), 0, goal.clauses, goal.first_refuted
-        again = partial(attack.again, goal, until, share)
-        return verifier.about(goal.prover.claim).decide(
-            *problem, bound=bound, deadline=until, attack=again, proof=proof
-        )
-
-    hard = []
-    for goal, until in _turns(goals, share_of(deadline, _BRIEF_SHARE)):
-        proof = PartialProof()
-        if len(goals) > 1 and time.monotonic() < until < math.inf:
-            outcome = decide(goal, proof, until, _BRIEF_SHARE)
-            if outcome.result in ("proved", "refuted"):
-                yield goal, outcome
-                continue
-        hard.append((goal, proof))
-    for goal, proof in hard:
-        yield goal, decide(goal, proof, deadline, _BRIEF_SHARE / len(hard))
-
-
-def _turns(goals: Sequence[Goal], deadline: float) -> Iterator[tuple[Goal, float]]:
-    """Each goal with its own deadline, which gives it an equal share of the time that is left."""
-    for done, goal in enumerate(goals):
-        yield goal, share_of(deadline, 1 / (len(goals) - done))
+def _after_ibp(spec: Property, net: Network, deadline: float) -> Iterator[PropertyGoals]:
+    """The boxes in blocks that share a claim. Past the `deadline`, no further block is begun."""
+    size, judge = min(_BOXES_AT_A_TIME, math.ceil(_BOUNDS_AT_A_TIME / spec.inputs)), None
+    for conjunctions, regions in groupby(spec.regions, key=lambda region: region.conjunctions):
+        claim, boxes = Claim.denying(spec.outputs, conjunctions), [each.box for each in regions]
+        judge = Judge(net, claim) if judge is None else judge.about(claim)
+        for block in blocks(len(boxes), min(size, claim.block_size)):
+            goals = PropertyGoals(judge, boxes[block])
+            for row in goals.near_ties().tolist():
+                if time.monotonic() < deadline:
+                    goals.decide_ties(row)
+            yield goals
+            if time.monotonic() > deadline:
+                return
 
 
 def is_about_order(spec: Property) -> bool:
@@ -160,41 +127,6 @@ def _is_about_order(comparison: Comparison) -> bool:
         case [(_, first), (_, second)]:
             return first == -second and comparison.constant == 0
     return not comparison.terms
-
-
-class _Attack:
-    """PGD on a goal. With `in_parts`, the restarts run in groups, so that some can be put off."""
-
-    def __init__(self, model: LayeredBounder, effort: Effort | None, *, in_parts: bool) -> None:
-        self._model, self._efforts = model, [] if effort is None else [effort]
-        if effort is not None and in_parts:
-            parts = enumerate(blocks(effort.restarts, _RESTARTS_AT_A_TIME))
-            self._efforts = [
-                Effort(part.stop - part.start, effort.steps, effort.seed + n) for n, part in parts
-            ]
-
-    def first(self, goal: Goal, deadline: float, *, briefly: bool) -> Floats | None:
-        """Try the box's centre and then PGD, for a counterexample (d,) or None.
-
-        With `briefly`, it runs only the first group of restarts.
-        """
-        if goal.is_refuted_at(goal.centre):
-            return goal.centre
-        efforts = self._efforts[:1] if briefly else self._efforts
-        return self._run(goal, efforts, deadline, goal.clauses)
-
-    def again(self, goal: Goal, deadline: float, share: float, clauses: Indices) -> Floats | None:
-        """Attack some `clauses` with the remaining restarts, in a `share` of the time left."""
-        return self._run(goal, self._efforts[1:], share_of(deadline, share), clauses)
-
-    def _run(
-        self, goal: Goal, efforts: Sequence[Effort], deadline: float, clauses: Indices
-    ) -> Floats | None:
-        for effort in takewhile(lambda _: time.monotonic() < deadline, efforts):
-            pgd = Pgd(self._model, goal.prover.claim, effort)
-            if found := pgd.search(goal.targets(clauses), goal.confirm, deadline=deadline):
-                return found[0]
-        return None
 
 
 def _sat(net: Network, margin: float, stage: str, inputs: tuple[Fraction, ...]) -> Answer:

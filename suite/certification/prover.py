@@ -49,6 +49,13 @@ class Prover:
                 margins[rows] = claim.best_of_clauses(least - claim.gap_above)
         return margins
 
+    def nearly_proves(self, lower: Floats, upper: Floats, cases: Indices) -> Mask:
+        """A mask (n,) of the boxes (n, d) on which `proves` may prove more than `margins` does."""
+        least, most = self._enclosure.differences(lower, upper, self.claim, cases)
+        return np.asarray(
+            (self._is_near(least, most) & (least <= self.claim.gap_above)).any(axis=1)
+        )
+
     def proves(self, lower: Fractions, upper: Fractions, case: int) -> Mask:
         """A mask (clauses,) of those that IBP proves on one box, whose corners are Fractions (d,).
 
@@ -57,8 +64,7 @@ class Prover:
         claim, (below, above) = self.claim, floats_outside(lower[None], upper[None])
         (least,), (most,) = self._enclosure.differences(below, above, claim, np.array([case]))
         holds = claim.holds_for(least)
-        with np.errstate(over="ignore", invalid="ignore"):
-            near = least + _NEAR * (1 + np.abs(least) + np.abs(most)) >= claim.gap_below
+        near = self._is_near(least, most)
         undecided = np.unique(claim.members[~holds[claim.members].any(axis=1)])
         if chosen := undecided[near[undecided]].tolist():
             opposites = [claim.opposite(case, comparison) for comparison in chosen]
@@ -81,6 +87,10 @@ class Prover:
             masks = self._failing_comparisons(points[rows], cases[rows])
             surely[rows], maybe[rows] = map(self.claim.breaks_a_clause, masks)
         return surely, maybe
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _is_near(self, least: Floats, most: Floats) -> Mask:
+        return least + _NEAR * (1 + np.abs(least) + np.abs(most)) >= self.claim.gap_below
 
     def _failing_comparisons(self, points: NDArray[Any], cases: Indices) -> tuple[Mask, Mask]:
         claim = self.claim

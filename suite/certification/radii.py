@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ibpbench.backends.inputs import box_around
 from ibpbench.backends.memory import blocks
-from ibpbench.suite.certification.attack import RobustnessProblem
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.suite.certification.claims import Indices
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.rounding import Floats, outer_box
 from ibpbench.suite.evaluation import is_certified
@@ -74,11 +74,11 @@ def _narrow(test: IsCertified, rows: Indices, rungs: Indices, low: Indices, high
 
 
 def _proves(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:
-    box = outer_box(problem.x[rows], _ladder()[rungs, None], problem.clip)
+    box = outer_box(problem.x[rows], Perturbation(_ladder()[rungs, None], problem.clip))
     return is_certified(problem.prover.margins(*box, problem.classes[rows]))
 
 
 def _seems_certified(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:
     with np.errstate(over="ignore"):
-        box = box_around(problem.x[rows], _ladder()[rungs, None], problem.clip)
+        box = Perturbation(_ladder()[rungs, None], problem.clip).box(problem.x[rows])
         return is_certified(problem.model.box_margins(*box, problem.classes[rows]))

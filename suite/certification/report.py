@@ -10,11 +10,13 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.search_limits import SearchLimits
 from ibpbench.suite.certification.verdicts import VERDICTS, Certification
-from ibpbench.suite.files import replacing
 from ibpbench.suite.reports.settings import bound_title
 from ibpbench.suite.reports.table import Table, percent
 
 VERSION = 1  # of the JSON and of counterexamples.npz
+
+_EXAMPLES, _COUNTEREXAMPLES, _FIGURE = "examples.csv", "counterexamples.npz", "certified_accuracy"
+FILES = _EXAMPLES, _COUNTEREXAMPLES, f"{_FIGURE}.png", f"{_FIGURE}.pdf"
 
 STAGE_TITLES = {
     "ibp": "IBP",
@@ -58,7 +60,7 @@ def _verdict_table(results: Sequence[Certification], effort: Effort | None, titl
     finders = [str(effort)] * (effort is not None) + ["the search"] * (first.bound != "ibp")
     notes = [
         f"Certified: by {_certificate(first)}.",
-        f"Attacked: by {', or by '.join(finders)}, confirmed in float64."
+        f"Attacked: by {', or by '.join(finders)}, and checked in float64."
         if finders
         else "No attack was run.",
         f"Clean error: {percent(first.clean_error)}.",
@@ -142,7 +144,16 @@ def as_json(results: Sequence[Certification], effort: Effort | None, title: str)
     }
 
 
-def write_examples(results: Sequence[Certification], data: Dataset, path: Path) -> None:
+def write_files(
+    results: Sequence[Certification], data: Dataset, effort: Effort | None, title: str, folder: Path
+) -> None:
+    """Write the `FILES` in `folder`."""
+    _write_examples(results, data, folder / _EXAMPLES)
+    _write_counterexamples(results, data, folder / _COUNTEREXAMPLES)
+    _draw_accuracy(results, effort, title, folder)
+
+
+def _write_examples(results: Sequence[Certification], data: Dataset, path: Path) -> None:
     """A CSV file with a row for each example. Its radius and margins are IBP's."""
     columns: dict[str, Any] = {
         "example": range(len(data)),
@@ -157,28 +168,27 @@ def write_examples(results: Sequence[Certification], data: Dataset, path: Path) 
         columns[f"stage_{result.eps:.15g}"] = result.stages
         columns[f"timed_out_{result.eps:.15g}"] = result.timed_out
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
-    with replacing(path) as temporary:
-        temporary.write_text(table.render("csv") + "\n", encoding="utf-8")
+    path.write_text(table.render("csv") + "\n", encoding="utf-8")
 
 
-def write_counterexamples(results: Sequence[Certification], data: Dataset, path: Path) -> None:
+def _write_counterexamples(results: Sequence[Certification], data: Dataset, path: Path) -> None:
     """An .npz file with each attacked example's point, and the least ε at which it was found."""
-    points = results[-1].counterexamples
-    radii = [min(r.eps for r in results if index in r.counterexamples) for index in points]
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        np.savez(
-            file,
-            version=VERSION,
-            example=np.array(list(points), np.int64),
-            eps=np.array(radii, np.float64),
-            x=np.array(list(points.values()), np.float64).reshape(-1, *data.shape),
-        )
+    first = {index: result for result in reversed(results) for index in result.counterexamples}
+    points = {index: first[index].counterexamples[index] for index in sorted(first)}
+    radii = [first[index].eps for index in points]
+    np.savez(
+        path,
+        version=VERSION,
+        example=np.array(list(points), np.int64),
+        eps=np.array(radii, np.float64),
+        x=np.array(list(points.values()), np.float64).reshape(-1, *data.shape),
+    )
 
 
-def draw_accuracy(
+def _draw_accuracy(
     results: Sequence[Certification], effort: Effort | None, title: str, folder: Path
-) -> Path:
-    """Plot certified accuracy, and accuracy under attack, against ε. Return the PNG's path."""
+) -> None:
+    """Plot certified accuracy, and accuracy under attack, against ε."""
     from matplotlib.ticker import PercentFormatter
 
     from ibpbench.suite.reports.style import literal, new_figure, save_figure, series_style
@@ -205,4 +215,4 @@ def draw_accuracy(
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title(literal(title), fontsize=8)
     figure.legend(loc="outside lower center", ncols=2 if searched else 3, frameon=False, fontsize=9)
-    return save_figure(figure, folder, "certified_accuracy")
+    save_figure(figure, folder, _FIGURE)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Clip
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.errors import UnavailableError
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -19,14 +19,26 @@ Box: TypeAlias = tuple[Floats, Floats]
 FLOOR = 2.0**-400
 
 
-def outer_box(x: Floats, eps: Any, clip: Clip) -> Box:
-    """The smallest box of floats that contains the exact ε-box around `x`, for proofs."""
+def outer_box(x: Floats, perturbation: Perturbation) -> Box:
+    """The smallest box of floats that contains the exact one around `x`, for proofs."""
+    eps, clip = perturbation.eps, perturbation.clip
     return _clipped(-_sum_rounded_up(-x, eps), _sum_rounded_up(x, eps), clip)
 
 
-def inner_box(x: Floats, eps: Any, clip: Clip) -> Box:
-    """The largest box of floats inside the exact ε-box around `x`, for attacks."""
+def inner_box(x: Floats, perturbation: Perturbation) -> Box:
+    """The largest box of floats inside the exact one around `x`, for counterexamples."""
+    eps, clip = perturbation.eps, perturbation.clip
     return _clipped(_sum_rounded_up(x, -eps), -_sum_rounded_up(-x, -eps), clip)
+
+
+@np.errstate(over="ignore", under="ignore")
+def narrowed_to(precision: np.dtype[Any], lower: Floats, upper: Floats) -> Box:
+    """The least and greatest values of a `precision` in a box. They cross where it has none."""
+    low, high = lower.astype(precision), upper.astype(precision)
+    infinity = precision.type(np.inf)
+    low = np.where(low < lower, np.nextafter(low, infinity), low)
+    high = np.where(high > upper, np.nextafter(high, -infinity), high)
+    return low.astype(np.float64), high.astype(np.float64)
 
 
 def floats_around(numbers: Iterable[Decimal | Fraction]) -> Box:
@@ -41,6 +53,18 @@ def floats_outside(lower: NDArray[Any], upper: NDArray[Any]) -> Box:
     """The smallest box of floats that contains an exact box, whose corners are Fractions."""
     below, above = floats_around(lower.ravel())[0], floats_around(upper.ravel())[1]
     return below.reshape(lower.shape), above.reshape(upper.shape)
+
+
+@np.errstate(over="ignore", under="ignore")
+def floats_inside(
+    lower: NDArray[Any], upper: NDArray[Any], open_lower: NDArray[Any], open_upper: NDArray[Any]
+) -> Box:
+    """The least and greatest floats in an exact box, without its open ends. They may cross."""
+    below, above = floats_outside(lower, upper)
+    return (
+        np.where(open_lower | (below != lower), np.nextafter(below, np.inf), below),
+        np.where(open_upper | (above != upper), np.nextafter(above, -np.inf), above),
+    )
 
 
 def require_ieee_arithmetic() -> None:

@@ -18,11 +18,10 @@ from ibpbench.backends.registry import get_backend
 from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.attack import RobustnessProblem
-from ibpbench.suite.certification.expectations import Expectations
+from ibpbench.suite.certification.expectations import Expectations, near_chance_warning
 from ibpbench.suite.certification.journal import Journal, open_journal
-from ibpbench.suite.certification.mismatch import mismatch_warning
 from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.prover import Mask
 from ibpbench.suite.certification.radii import largest_radii
 from ibpbench.suite.certification.rounding import Floats, outer_box
@@ -143,8 +142,9 @@ def certify(
 ) -> Certification:
     """Prove or refute that `net` gives each example's class on the whole of its ε-box.
 
-    The verdicts "certified", "misclassified" and "attacked" are proved in float64, for the function
-    that the weights define in real arithmetic. The `backend` only searches. It runs the attack,
+    "certified" is proved in float64, for the function that the weights define in real arithmetic.
+    So are "misclassified" and "attacked" where the rounding bound allows, and elsewhere, as in a
+    deep network, they are decided by running it. The `backend` only searches. It runs the attack,
     which is PGD with `restarts` restarts of `steps` steps.
 
     With a `bound` of "crown", "alpha-crown" or "complete", the bounds up to that one are tried on
@@ -174,11 +174,9 @@ def certify(
         effort if attack else None,
     )
     radii = [non_negative("eps", eps)]
-    if warning := mismatch_warning(net, data, stated, backend):
-        warnings.warn(warning, stacklevel=2)
     kept = journal_of(problem, fitted_data, radii, chosen, limits) if is_slow else nullcontext()
     with kept as journal:
-        (result,) = certify_at(problem, radii, chosen, limits, journal, progress=is_slow)
+        (result,) = certify_at(problem, radii, chosen, limits, journal, progress=is_slow, warn=True)
     problem.detach()  # `radii` is found later, when the caller may have changed the weights
     return result
 
@@ -235,24 +233,25 @@ def certify_at(
     journal: Journal | None = None,
     *,
     progress: bool = False,
+    warn: bool = False,
 ) -> Iterator[Certification]:
-    """The verdicts at each of `radii`, smallest first. Counterexamples carry over to the next."""
+    """The verdicts at each of `radii`, smallest first. Counterexamples carry over to the next.
+
+    With `warn`, a clean error near chance gets a warning before any search.
+    """
     limits = limits or SearchLimits()
-    searches = Searches(problem, limits, journal or Journal(), progress=progress)
+    searches = Searches(problem, effort, limits, journal or Journal(), progress=progress)
     wrong = None
-    outcomes: dict[int, Outcome] = {}
     for eps in _ascending(radii):
-        box = outer_box(problem.x, eps, problem.clip)
-        margins = problem.prover.margins(*box, problem.classes)
+        perturbation = Perturbation(eps, problem.clip)
+        margins = problem.prover.margins(*outer_box(problem.x, perturbation), problem.classes)
         certified = is_certified(margins)
-        wrong = problem.misclassified(~certified) if wrong is None else wrong
-        outcomes = {index: o for index, o in outcomes.items() if o.result == "refuted"}
+        if wrong is None:
+            wrong = problem.misclassified(~certified)
+            if warn and (warning := near_chance_warning(float(wrong.mean()), problem.data)):
+                warnings.warn(warning, stacklevel=3)
         unproved = ~(np.isfinite(margins) & (margins > 0)) & ~wrong[:, None]
-        unproved[list(outcomes)] = False
-        if effort is not None:
-            outcomes |= searches.attack(eps, unproved, effort)
-            unproved[list(outcomes)] = False
-        outcomes |= searches.verify(eps, unproved)
+        outcomes = searches.outcomes(perturbation, unproved)
         verdicts = np.select([wrong, certified], ["misclassified", "certified"], "undecided")
         for index, outcome in outcomes.items():
             verdicts[index] = _VERDICT_OF.get(outcome.result, "undecided")

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import sys
+import math
 from pathlib import Path
 
 from ibpbench.backends.interface import REFERENCE
 from ibpbench.errors import InputError
 from ibpbench.suite.certification import competition_report, report
 from ibpbench.suite.certification.competition import Result, Solver, run_instances
+from ibpbench.suite.certification.journal import require_journal
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.properties import PROPERTY_EFFORT, is_about_order
 from ibpbench.suite.certification.search_limits import DEFAULT_TIMEOUT
@@ -21,11 +22,13 @@ from ibpbench.suite.cli.example_options import (
     effort_from_options,
     problem_from_options,
 )
-from ibpbench.suite.cli.messages import plain_warnings, refuse_flags
+from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.formats.instance_list import read_instances
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.models import load_model, read_model
 from ibpbench.suite.formats.packed import read_unpacked
+from ibpbench.suite.progress import say
 from ibpbench.suite.reports.table import FORMATS
 
 
@@ -77,47 +80,44 @@ def run(args: argparse.Namespace) -> int:
 def _certify_examples(args: argparse.Namespace) -> None:
     effort = effort_from_options(args, Effort())
     limits = limits_for_examples(args.bound or "ibp", args.timeout)
-    with plain_warnings("certify", UserWarning):
-        net = read_unpacked(args.model, load_model)
-    problem, data, title = problem_from_options(args, net)
-    if args.out is not None:
-        args.out.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
+    folder = None if args.out is None else OutputFolder(args.out, "certify")
+    if folder is not None:
+        folder.require_replaceable(*report.FILES)
+    problem, title = problem_from_options(args, read_unpacked(args.model, load_model))
+    if folder is not None:
+        folder.path.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
     # The report searches for each example's radius, so the journal is kept until it is printed.
-    with journal_of(problem, data, args.eps, effort, limits, args.out) as journal:
-        results = list(certify_at(problem, args.eps, effort, limits, journal, progress=True))
+    with journal_of(problem, problem.data, args.eps, effort, limits, args.out) as journal:
+        results = list(
+            certify_at(problem, args.eps, effort, limits, journal, progress=True, warn=True)
+        )
         if args.format == "json":
             print(json.dumps(report.as_json(results, effort, title)))
         else:
             print(report.verdict_text(results, effort, title, args.format or "table"))
     if step := report.next_step(results):
-        print(step, file=sys.stderr)
-    if args.out is None:
-        message = "--out DIR saves each example's verdict and radius, counterexamples and a plot."
-    else:
-        report.write_examples(results, data, args.out / "examples.csv")
-        report.write_counterexamples(results, data, args.out / "counterexamples.npz")
-        figure = report.draw_accuracy(results, effort, title, args.out)
-        message = f"Wrote {figure}, with its PDF, examples.csv and counterexamples.npz beside it."
-    print(message, file=sys.stderr)
+        say(step)
+    if folder is None:
+        say("--out DIR saves each example's verdict and radius, counterexamples and a plot.")
+        return
+    with folder.replacing() as staged:
+        report.write_files(results, problem.data, effort, title, staged)
+    say(f"Wrote {', '.join(report.FILES)} in {folder.path}.")
 
 
 def _answer_property(args: argparse.Namespace) -> None:
-    with plain_warnings("certify", UserWarning):
-        net, solver = read_unpacked(args.model, read_model), _solver(args)
-        spec, answer = solver.answer(net, args.property)
+    net, solver = read_unpacked(args.model, read_model), _solver(args)
+    spec, answer = solver.answer(net, args.property)
     print(answer)
-    notes = []
-    if isinstance(net, Logits) and is_about_order(spec):
-        notes += [
-            f"The final {net.squashing} keeps the outputs' order: the margin is of the logits."
-        ]
-    notes += [f"IBP margin, less its rounding error: {answer.margin!r}"]
+    if spec is not None and isinstance(net, Logits) and is_about_order(spec):
+        say(f"The final {net.squashing} keeps the outputs' order: the margin is of the logits.")
+    if not math.isnan(answer.margin):
+        say(f"IBP margin, less its rounding error: {answer.margin!r}")
     stage = report.STAGE_TITLES[answer.stage]
     if answer.result in ("unsat", "sat"):
-        notes += [f"Decided by {stage}."]
+        say(f"Decided by {stage}.")
     else:
-        notes += [f"Not decided, as far as {stage}. {_further(solver)}".strip()]
-    print(*notes, sep="\n", file=sys.stderr)
+        say(f"Not decided, as far as {stage}. {_further(solver)}".strip())
 
 
 def _further(solver: Solver) -> str:
@@ -133,16 +133,16 @@ def _further(solver: Solver) -> str:
 def _run_instances(args: argparse.Namespace) -> int:
     instances, solver = read_instances(args.model), _solver(args)
     out = args.out or args.model.with_name(f"{args.model.stem}-results")
-    table = out / competition_report.RESULTS_FILE
-    if table.exists() and table.samefile(args.model):
-        raise InputError(f"{table} is the list itself: choose another --out")
+    folder = OutputFolder(out, "certify LIST")
+    competition_report.require_room(instances, folder)
+    require_journal(out)
     out.mkdir(parents=True, exist_ok=True)
     results: list[Result] = []
     try:
         for result in run_instances(instances, args.model.parent, solver, out):
             results.append(result)
     finally:  # after Ctrl-C, the table has the instances that ended
-        competition_report.write_results(results, solver, out)
+        competition_report.write_results(results, solver, folder)
     title = f"{args.model.name}, with {solver.backend.name} as far as the bound {solver.bound!r}."
     if args.format == "json":
         print(json.dumps(competition_report.results_json(results, solver, title)))
@@ -152,7 +152,7 @@ def _run_instances(args: argparse.Namespace) -> int:
         print(
             competition_report.summary_table(results, solver, title).render(args.format or "table")
         )
-    print(f"Wrote {table}, which names the file of each witness.", file=sys.stderr)
+    say(f"Wrote {out / competition_report.RESULTS_FILE}, which names the file of each witness.")
     return int(any(result.result == "error" for result in results))
 
 

@@ -6,17 +6,13 @@ from pathlib import Path
 
 from ibpbench.backends.networks import Net
 from ibpbench.checks import non_negative
-from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.attack import RobustnessProblem
 from ibpbench.suite.certification.expectations import ORDERS, Expectations
-from ibpbench.suite.certification.mismatch import mismatch_warning
 from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.properties import PROPERTY_EFFORT
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import DATA_FLAGS, add_data_options, load_from_options
-from ibpbench.suite.cli.messages import warn
-from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.radius import radius
 
 _EXPECTATION_FLAGS = tuple(field.name for field in fields(Expectations))
@@ -79,10 +75,8 @@ def effort_from_options(args: argparse.Namespace, default: Effort) -> Effort | N
     return None if args.no_attack else effort
 
 
-def problem_from_options(
-    args: argparse.Namespace, net: Net
-) -> tuple[RobustnessProblem, Dataset, str]:
-    """The problem that the flags set for `net`, the problem's data, and a description of both.
+def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[RobustnessProblem, str]:
+    """The problem that the flags set for `net`, and a description of it.
 
     The problem's network is `net` behind any normalisation, and the data is in the model's order.
     """
@@ -92,23 +86,10 @@ def problem_from_options(
     if args.split == "test" and test is None:
         raise InputError(f"{train.name} has no test split: leave out --split")
     loaded = train if args.split == "train" or test is None else test
-    stated = _expectations(args, net, loaded)
+    stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
     fitted, data = stated.applied(net, loaded)
     problem = RobustnessProblem(fitted, data, args.clip, backend_from_options(args))
-    if warning := mismatch_warning(net, loaded, stated, problem.backend):
-        warn(args.command, warning)
     sentences = [f"{args.model.name} on {data.description}", *stated.sentences(net, loaded)]
-    if len(data.classes) < net.outputs:
-        sentences.append(f"Each class is the output of that number, among {net.outputs}.")
     clipped = "not clipped" if problem.clip is None else "clipped to [{:g}, {:g}]"
     sentences.append(f"Boxes are {clipped.format(*problem.clip or ())}.")
-    return problem, data, " ".join(sentences)
-
-
-def _expectations(args: argparse.Namespace, net: Net, data: Dataset) -> Expectations:
-    """What the flags state. Unless they say otherwise, a lone sigmoid is the chance of label 1."""
-    stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
-    is_probability = isinstance(net, Logits) and net.outputs == 1
-    if is_probability and not (args.classes or args.output_labels) and data.classes == ("0", "1"):
-        return replace(stated, output_labels=["1", "0"])
-    return stated
+    return problem, " ".join(sentences)

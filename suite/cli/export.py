@@ -11,10 +11,14 @@ import numpy as np
 from ibpbench.backends.networks import Net
 from ibpbench.checks import positive
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.attack import RobustnessProblem
-from ibpbench.suite.certification.export_folder import replacing_export, require_replaceable
-from ibpbench.suite.certification.instances import INSTANCES_FILE, MODEL_FILE, write_instances
+from ibpbench.suite.certification.instances import (
+    INSTANCES_FILE,
+    MODEL_FILE,
+    property_file,
+    write_instances,
+)
 from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.verdicts import certify_at
 from ibpbench.suite.cli.example_options import (
     EFFORT_FLAGS,
@@ -23,7 +27,8 @@ from ibpbench.suite.cli.example_options import (
     effort_from_options,
     problem_from_options,
 )
-from ibpbench.suite.cli.messages import plain_warnings, refuse_flags, warn
+from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.formats.models import NATIVE_SUFFIX, ONNX_SUFFIX, read_model, save_model
 from ibpbench.text import plain
 
@@ -71,21 +76,28 @@ def run(args: argparse.Namespace) -> int:
         refuse_flags(args, flags, "is for properties: add --eps E")
     elif to_file:
         raise InputError(f"properties need a folder, but --out names the file {args.out}")
-    with plain_warnings("export", UserWarning):
-        net = read_model(args.model)  # saving it will warn if a final softmax or sigmoid is dropped
+    net = read_model(args.model)  # saving it will warn if a final softmax or sigmoid is dropped
     if target.exists() and target.samefile(args.model):
         raise InputError(f"{target} is the model itself: choose another --out")
     if args.eps is not None:
-        _export_instances(args, net, out)
+        _export_instances(args, net, OutputFolder(out, "export"))
         return 0
-    if to_file:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        _save(net, out, out)
-    else:
-        with replacing_export(out) as folder:
-            _save(net, folder / MODEL_FILE, target)
+    # A file has a record of its own, lest an export to its folder remove it as out of date.
+    folder = OutputFolder(target.parent, "export FILE" if to_file else "export")
+    folder.require_replaceable(target.name)
+    with folder.replacing(keep_earlier=to_file or _has_users_list(folder)) as staged:
+        _save(net, staged / target.name, target)
     print(f"Wrote {target}.")
     return 0
+
+
+def _has_users_list(folder: OutputFolder) -> bool:
+    """Whether the list of instances is the user's, which may name properties that we wrote."""
+    try:
+        folder.require_replaceable(INSTANCES_FILE)
+    except InputError:
+        return True
+    return False
 
 
 def _names_a_file(out: str) -> bool:
@@ -107,24 +119,27 @@ def _names_a_file(out: str) -> bool:
     return False
 
 
-def _export_instances(args: argparse.Namespace, net: Net, out: Path) -> None:
+def _export_instances(args: argparse.Namespace, net: Net, folder: OutputFolder) -> None:
     effort = effort_from_options(args, Effort())
     timeout = positive("--timeout", _TIMEOUT if args.timeout is None else args.timeout)
-    require_replaceable(out / INSTANCES_FILE)  # before the work, and not after it
-    asked, data, title = problem_from_options(args, net)
+    out, (asked, title) = folder.path, problem_from_options(args, net)
+    names = (property_file(index, eps + 0.0) for eps in args.eps for index in range(len(asked.x)))
+    folder.require_replaceable(MODEL_FILE, INSTANCES_FILE, *names)
     print(plain(title))
-    with replacing_export(out) as folder:
-        _save(asked.net, folder / MODEL_FILE, out / MODEL_FILE)  # with any normalisation
+    with folder.replacing() as staged:
+        _save(asked.net, staged / MODEL_FILE, out / MODEL_FILE)  # with any normalisation
         # The verdicts must be those of the file, whose weights may have been rounded.
-        problem = RobustnessProblem(
-            read_model(folder / MODEL_FILE), data, asked.clip, asked.backend
+        written = read_model(staged / MODEL_FILE)
+        problem = RobustnessProblem(written, asked.data, asked.clip, asked.backend)
+        results = certify_at(
+            problem, args.eps, None if args.all else effort, progress=True, warn=True
         )
         chosen = [
             (int(index), result.eps)
-            for result in certify_at(problem, args.eps, None if args.all else effort, progress=True)
+            for result in results
             for index in np.flatnonzero((result.verdicts == "undecided") | bool(args.all))
         ]
-        count = write_instances(problem, chosen, folder, timeout)
+        count = write_instances(problem, chosen, staged, timeout)
     properties = f"{count:,} propert{'y' if count == 1 else 'ies'}"
     which = "all the examples" if args.all else "the examples that are undecided"
     print(f"Wrote {MODEL_FILE}, {INSTANCES_FILE} and {properties} in {out}, for {which}.")
@@ -135,4 +150,4 @@ def _save(net: Net, path: Path, destination: Path) -> None:
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         save_model(net, path)
     for warning in caught:
-        warn("export", str(warning.message).replace(str(path), str(destination)))
+        warnings.warn(str(warning.message).replace(str(path), str(destination)), stacklevel=2)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.vnnlib.meaning import Comparison, Conjunction, Interval, Region
-from ibpbench.suite.formats.vnnlib.syntax import unsupported
+from ibpbench.suite.formats.vnnlib.syntax import KeepTime, unsupported
 
 MAX_TERMS = 250_000  # the conjunctions, times the outputs that the longest of them mentions
 MAX_BOUNDS = 2_000_000  # the boxes, times the bounds of the one that has most
@@ -57,12 +57,13 @@ class _Branch(NamedTuple):
     conjunctions: Sequence[Conjunction]
 
 
-def regions_of(formula: Formula, inputs: int) -> tuple[Region, ...]:
+def regions_of(formula: Formula, inputs: int, keep_time: KeepTime) -> tuple[Region, ...]:
     """Regions whose counterexamples are just the points that satisfy `formula`."""
     _checked_size(formula)
     by_box: dict[tuple[Interval, ...], list[Conjunction]] = {}
     empty = None
     for bounds, conjunctions in _branches(formula):
+        keep_time()
         box = _box(bounds, inputs)
         if (index := _first_empty(box)) is None:
             by_box.setdefault(box, []).extend(each or (_ALWAYS,) for each in conjunctions)

@@ -11,7 +11,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.formats.vnnlib.arithmetic import Linear, Variable, difference, linear
 from ibpbench.suite.formats.vnnlib.expansion import And, Bound, Formula, Or, regions_of
 from ibpbench.suite.formats.vnnlib.meaning import Comparison, Property
-from ibpbench.suite.formats.vnnlib.syntax import Term, commands, shown, unsupported
+from ibpbench.suite.formats.vnnlib.syntax import KeepTime, Term, commands, shown, unsupported
 
 MAX_BYTES = 100_000_000
 
@@ -21,24 +21,24 @@ _LARGEST_FLOAT = int(sys.float_info.max)
 _LARGEST_COEFFICIENT = 10**100  # the rounding proof needs its reciprocal to be far from underflow
 
 
-def read_property(path: str | os.PathLike[str]) -> Property:
+def read_property(path: str | os.PathLike[str], keep_time: KeepTime = lambda: None) -> Property:
     """The property in a .vnnlib file. Any other kind of property is refused by name."""
     file = Path(path)
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is past the limit of {MAX_BYTES // 10**6} MB for a property")
     try:
         # Comments may be in any encoding. Elsewhere a stray byte spoils a word, which is refused.
-        return parse_property(file.read_text(encoding="utf-8-sig", errors="replace"))
+        return parse_property(file.read_text(encoding="utf-8-sig", errors="replace"), keep_time)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def parse_property(text: str) -> Property:
+def parse_property(text: str, keep_time: KeepTime = lambda: None) -> Property:
     """The property that `text` states."""
     if "\0" in text:
         raise InputError("it is not plain text: unpack it, or save it as UTF-8")
-    reader = _Reader()
-    for line, command in commands(text):
+    reader = _Reader(keep_time)
+    for line, command in commands(text, keep_time):
         try:
             reader.obey(command)
         except InputError as error:
@@ -49,7 +49,8 @@ def parse_property(text: str) -> Property:
 class _Reader:
     """Collects the declarations, and the assertions as formulas without `not` or `=`."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_time: KeepTime) -> None:
+        self._keep_time = keep_time
         self._declared: dict[str, Variable] = {}
         self._asserted: list[Formula] = []
         self._compares_outputs = False
@@ -78,7 +79,7 @@ class _Reader:
         inputs, outputs = self._count("X"), self._count("Y")
         if not self._compares_outputs:
             raise InputError("it has no comparison of outputs; is the file cut short?")
-        return Property(inputs, outputs, regions_of(And(self._asserted), inputs))
+        return Property(inputs, outputs, regions_of(And(self._asserted), inputs, self._keep_time))
 
     def _count(self, letter: str) -> int:
         numbers = {v.number for v in self._declared.values() if v.letter == letter}
@@ -87,6 +88,7 @@ class _Reader:
         return len(numbers)
 
     def _formula(self, term: Term, *, negated: bool) -> Formula:
+        self._keep_time()
         parts: list[Formula]
         match term:
             case ["<=" | "<" | ">=" | ">" | "=" as relation, _, _, *_]:

@@ -1,7 +1,7 @@
 """The bracketed expressions of SMT-LIB, in which a property is written."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from ibpbench.errors import InputError
@@ -10,16 +10,19 @@ MAX_DEPTH = 50
 
 Term: TypeAlias = "str | list[Term]"
 
+KeepTime: TypeAlias = Callable[[], None]  # called often, and may raise to stop the reading
+
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 
 
-def commands(text: str) -> Iterator[tuple[int, list[Term]]]:
+def commands(text: str, keep_time: KeepTime) -> Iterator[tuple[int, list[Term]]]:
     """Each top-level expression, with the line on which it starts."""
     stack: list[list[Term]] = []
     start = 0
     for line, content in enumerate(text.split("\n"), 1):
         for token in _TOKEN.findall(content.partition(";")[0]):
             if token == "(":
+                keep_time()
                 start = start if stack else line
                 stack.append([])
                 if len(stack) > MAX_DEPTH:

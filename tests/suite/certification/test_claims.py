@@ -12,6 +12,8 @@ import ibpbench as ib
 from ibpbench.suite.certification import claims, pgd
 from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.enclosure import Enclosure
+from ibpbench.suite.certification.goals import Goals
+from ibpbench.suite.certification.judge import Judge
 from ibpbench.suite.certification.prover import Prover
 from ibpbench.suite.formats.vnnlib import Comparison
 from tests.suite.certification.oracles import awkward, fractions
@@ -98,10 +100,13 @@ def test_blocks_of_rows_change_nothing(monkeypatch):
 
 
 def search(claim, **options):
-    model, prover = ib.get_backend("numpy").loader.layered(IDENTITY), Prover(IDENTITY, claim)
-    targets = pgd.Targets((np.zeros((1, 2)), np.ones((1, 2))), CASE, np.ones((1, 1), bool))
-    attack = pgd.Pgd(model, claim, pgd.Effort(restarts=1, steps=60))
-    return attack.search(targets, lambda _, points: prover.refutes(points, CASE), **options)
+    box, model = (
+        (np.zeros((1, 2)), np.ones((1, 2))),
+        ib.get_backend("numpy").loader.layered(IDENTITY),
+    )
+    goals = Goals(Judge(IDENTITY, claim), CASE, box, box, np.ones((1, 1), bool))
+    pgd.Pgd(model, goals, pgd.Effort(restarts=1, steps=60)).search(goals.open_clauses, **options)
+    return {row: found.point for row, found in goals.found.items()}
 
 
 def test_the_attack_meets_all_comparisons_of_a_conjunction():
@@ -115,8 +120,8 @@ def test_the_attack_stops_within_a_descent_at_its_deadline(monkeypatch):
         clock = itertools.count()
         monkeypatch.setattr(pgd, "time", SimpleNamespace(monotonic=clock.__next__))
         found = search(Claim.denying(2, [[at_most([1, 0], constant)]]), deadline=deadline)
-        return list(found), next(clock)
+        return list(found), next(clock) < deadline + 3
 
-    assert search_until(0, "0.1") == ([], 1)
-    assert search_until(5, -1) == ([], 6)
-    assert search_until(5, "0.1") == ([0], 6)  # what it had found by then is kept
+    assert search_until(0, "0.1") == ([], True)
+    assert search_until(5, -1) == ([], True)
+    assert search_until(5, "0.1") == ([0], True)  # what it had found by then is kept

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ibpbench.errors import InputError
 from ibpbench.suite.certification.journal import FORMAT, JOURNAL_FILE, open_journal
 from ibpbench.suite.progress import Tally
 
@@ -24,7 +25,7 @@ def test_a_line_that_is_cut_anywhere_costs_only_itself(tmp_path):
     add(tmp_path, first=1, second=2)
     path = tmp_path / JOURNAL_FILE
     whole = path.read_bytes()
-    for end in range(whole.index(b"\n") + 1, len(whole) - 1):
+    for end in range(whole.rindex(b'{"format'), len(whole) - 1):
         path.write_bytes(whole[:end])
         add(tmp_path, third=3)
         assert add(tmp_path) == {"first": 1, "third": 3}
@@ -33,7 +34,7 @@ def test_a_line_that_is_cut_anywhere_costs_only_itself(tmp_path):
 def test_damaged_lines_and_later_formats_are_passed_over(tmp_path):
     add(tmp_path, first="unknown", second=2)
     path = tmp_path / JOURNAL_FILE
-    first, second = path.read_text().splitlines()
+    _, first, second = path.read_text().splitlines()
     later = json.dumps(json.loads(second) | {"format": FORMAT + 1})
     lines = [first.replace("unknown", "proved"), later, "[]", "7", "{}", "[" * 10**5, ""]
     path.write_bytes("\n".join(lines).encode() + b"\xff\n")
@@ -46,6 +47,13 @@ def test_work_goes_on_where_nothing_can_be_written(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="an interruption will lose") as caught:
         assert add(None, first=1, second=2) == {"first": 1, "second": 2}
     assert len(caught) == 1
+
+
+def test_a_users_file_is_never_appended_to(tmp_path):
+    (tmp_path / JOURNAL_FILE).write_text('{"day": 1}\n')
+    with pytest.raises(InputError, match="left alone"):
+        add(tmp_path, first=1)
+    assert (tmp_path / JOURNAL_FILE).read_text() == '{"day": 1}\n'
 
 
 def test_without_a_terminal_progress_is_in_lines(capsys):

@@ -9,11 +9,13 @@ import pytest
 import ibpbench as ib
 from ibpbench.backends.layer_tree import layer_arrays, leaves, map_leaves, shaped_leaves
 from ibpbench.backends.layers import KINDS, Activation
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.enclosure import Enclosure
 from ibpbench.suite.certification.exact import exact_least, exact_outputs
 from ibpbench.suite.certification.outward import propagate, rules_of
+from ibpbench.suite.certification.prover import Prover
 from ibpbench.suite.certification.rounding import outer_box
 from tests.backends.random_networks import random_network
 from tests.suite.certification.oracles import (
@@ -69,7 +71,9 @@ def test_random_networks_contain_exact_ibp(scale):
         net = net if scale is None else with_awkward_arrays(net, rng, scale)
         x, eps = x[:1].reshape(1, -1), rng.choice([0, 1e-17, 1e-3, 0.1])
         claim, label = Claim.of_classifier(net.outputs), rng.integers(max(2, net.outputs), size=1)
-        (least,), (most,) = Enclosure(net).differences(*outer_box(x, eps, None), claim, label)
+        (least,), (most,) = Enclosure(net).differences(
+            *outer_box(x, Perturbation(eps)), claim, label
+        )
         low, high = np.transpose(exact_differences(net, *exact_box(x, eps), label[0]))
         assert (low >= least.astype(object)).all()
         assert (high <= most.astype(object)).all()
@@ -203,16 +207,17 @@ def test_a_rational_near_tie_is_settled_by_its_true_sign(layers, x, value):
 @pytest.mark.parametrize(
     "layer", [ib.Sigmoid(), ib.Tanh(), ib.BatchNorm(variance=2.0), ib.BatchNorm(epsilon=1e-40)]
 )
-def test_an_irrational_near_tie_is_undecided(layer):
+def test_an_irrational_near_tie_is_not_settled(layer):
     (nearest,), _ = exact_bounds([layer.fitted((1,))[0]], np.ones(1), np.ones(1))
     for sign in (1, -1):
-        assert verdict([layer, ib.Dense([[sign]], [-sign * float(nearest)])], [1]) == "undecided"
+        net = ib.Network(1, [layer, ib.Dense([[sign]], [-sign * float(nearest)])])
+        surely, maybe = Prover(net, Claim.of_classifier(1)).fails_at(np.ones((1, 1)), np.array([0]))
+        assert (surely, maybe) == (False, True)
 
 
 def test_one_irrational_example_does_not_keep_another_from_being_settled():
-    net = ib.Network((2,), [ib.Sigmoid(), ib.Dense([[1.0, -1.0]])])
-    result = ib.certify(net, ib.Dataset([[1, 1], [0, 0]], [1, 1]), eps=0)
-    assert result.verdicts.tolist() == ["undecided", "misclassified"]
+    prover = Prover(ib.Network(2, [ib.Sigmoid(), ib.Dense([[1.0, -1.0]])]), Claim.of_classifier(1))
+    assert prover.refutes(np.array([[1.0, 1], [0, 0]]), np.array([0, 0])).tolist() == [False, True]
 
 
 def test_fractions_that_grow_too_long_are_given_up():

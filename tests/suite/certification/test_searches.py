@@ -12,12 +12,14 @@ from ibpbench.backends.networks import Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.attack import RobustnessProblem
-from ibpbench.suite.certification.pgd import Pgd
+from ibpbench.suite.certification import searches
+from ibpbench.suite.certification.pgd import Effort, Pgd
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.search_limits import SearchLimits
-from ibpbench.suite.certification.verdicts import certify, certify_at
+from ibpbench.suite.certification.verdicts import certify, certify_at, journal_of
 from ibpbench.suite.certification.verifier import Outcome, Verifier
-from tests.suite.certification.test_verdicts import FOUR, LOOSE
+from tests.suite.certification.oracles import random_mlp
+from tests.suite.certification.test_verdicts import FOUR, LOOSE, self_labelled
 
 # At ε = 0.1 the first and the last are attacked, and IBP cannot tell that the others are robust.
 OPEN = Dataset([[0.55], [0.7], [0.72], [0.74], [0.58]], [1] * 5)
@@ -36,7 +38,8 @@ def script(monkeypatch):
     def script(*turns):
         turns, calls = list(turns), []
 
-        def decide(self, box, case, clauses, confirm, *, bound, deadline):
+        def decide(self, proof, confirm, attack, *, bound, deadline):
+            box, case, clauses = np.vstack(proof.root.box(0)), proof.case, proof.clauses
             calls.append({"box": box, "case": case, "clauses": clauses, "deadline": deadline})
             turn = turns.pop(0)
             if isinstance(turn, BaseException):
@@ -112,18 +115,44 @@ def test_the_same_call_resumes(script, stop, monkeypatch, cache):
     assert not list(cache.rglob("*.jsonl"))
 
 
-def test_an_interrupted_attack_keeps_its_points_and_goes_on(monkeypatch):
-    def search(self, targets, confirm, progress):
-        confirm(np.array([0]), np.array([[0.46875]]))
-        raise KeyboardInterrupt
+def test_whichever_journal_lines_are_lost_the_results_are_those_of_an_unbroken_run(
+    tmp_path, monkeypatch
+):
+    rng, effort, radii = np.random.default_rng(0), Effort(restarts=3, steps=1), [0.05, 0.1]
+    net = random_mlp(rng, (12, 16, 16, 3))
+    data = self_labelled(net, rng.random((60, 12)))
+    problem = RobustnessProblem(net, data, None, get_backend("numpy"))
+    monkeypatch.setattr(searches, "_EXAMPLES_AT_A_TIME", 16)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Pgd, "search", search)
-        with pytest.raises(KeyboardInterrupt):
-            certify(LOOSE, OPEN, eps=0.1, bound="crown")
-    result = certify(LOOSE, OPEN, eps=0.1, bound="crown")
-    assert result.counterexamples == {0: [0.46875], 4: pytest.approx([0.48])}
-    assert result.stage_counts["attacked"]["attack"] == 2
+    def results():
+        with journal_of(problem, data, radii, effort, SearchLimits(), tmp_path) as journal:
+            return [
+                (r.verdicts.tolist(), {i: x.tolist() for i, x in r.counterexamples.items()})
+                for r in certify_at(problem, radii, effort, None, journal)
+            ]
+
+    unbroken, path = results(), tmp_path / "journal.jsonl"
+    lines = path.read_bytes().splitlines(keepends=True)
+    assert len(lines) > 5
+    assert 0 < len(unbroken[0][1]) < len(unbroken[1][1])
+    for lost, line in enumerate(lines):
+        for kept in lines[:lost], [*lines[:lost], b"?" + line[20:], *lines[lost + 1 :]]:
+            path.write_bytes(b"".join(kept))
+            assert results() == unbroken
+
+
+def test_an_example_is_attacked_again_once_the_bounds_have_failed():
+    # f = 1 - relu(Σx - 50) on [-1, 1]^100 has no gradient at the centre, where one restart starts.
+    net = Network(100, [Dense(np.ones((1, 100)), [-50.0]), ReLU(), Dense([[-1.0]], [1.0])])
+    data = Dataset(np.zeros((1, 100)), [1])
+
+    def verdicts(bound):
+        results = (certify(net, data, eps=1, restarts=2, seed=s, bound=bound) for s in range(8))
+        return np.array([result.verdicts[0] == "attacked" for result in results])
+
+    once, twice = verdicts("ibp"), verdicts("crown")
+    assert (once <= twice).all()
+    assert once.sum() < twice.sum()
 
 
 @pytest.mark.parametrize(

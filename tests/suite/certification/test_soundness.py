@@ -9,6 +9,7 @@ import pytest
 
 from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize, ReLU
 from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, UnavailableError
@@ -52,7 +53,7 @@ def test_bounds_contain_the_exact_ones(scale):
         x = awkward(rng, (1, np.prod(net.input_shape)), scale)
         eps, label = rng.choice([0, 1e-17, 1e-9, 0.1]), rng.integers(3, size=1)
         least, most = Enclosure(net).differences(
-            *outer_box(x, eps, None), Claim.of_classifier(3), label
+            *outer_box(x, Perturbation(eps)), Claim.of_classifier(3), label
         )
         box = exact_box(x, eps)
         rivals = [rival for rival in range(3) if rival != label[0]]
@@ -155,7 +156,10 @@ def test_boxes_are_the_nearest_outside_and_inside(clip):
     x = np.random.default_rng(0).random(100) ** 8
     for eps in (0, 1e-320, 1e-17, 0.1, 0.25):
         exact = exact_box(x, eps, clip)
-        ends = zip(outer_box(x, eps, clip), exact, inner_box(x, eps, clip), (1, -1), strict=True)
+        perturbation = Perturbation(eps, clip)
+        ends = zip(
+            outer_box(x, perturbation), exact, inner_box(x, perturbation), (1, -1), strict=True
+        )
         for outer, true, inner, inwards in ends:
             assert (inwards * (true - fractions(outer)) >= 0).all()
             assert (inwards * (fractions(inner) - true) >= 0).all()

@@ -11,8 +11,8 @@ from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.attack import RobustnessProblem, attack_error
 from ibpbench.suite.certification.pgd import Effort
+from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.verdicts import certify, certify_at
 from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.training.loop import train
@@ -56,7 +56,6 @@ def test_each_verdict_by_hand(backend):
     assert result.margins == pytest.approx([0.05, -0.05, -0.125, -0.2])
     assert result.counterexamples == {2: pytest.approx([0.45])}
     assert result.radii.tolist() == [0.1333, 0.06666, 0.01666, 0]
-    assert attack_error(LOOSE, FOUR, eps=0.1, backend=backend) == 0.5
 
 
 def test_without_the_attack_nothing_is_attacked():
@@ -90,7 +89,6 @@ def test_a_counterexample_that_only_float32_sees_is_rejected():
     data, eps, torch = Dataset([[0.75]], [1]), 0.25 - 1e-12, get_backend("torch")
     assert torch.margins(net, data.x - eps, data.y, eps=0)[0] <= 0
     assert certify(net, data, eps=eps, backend=torch).verdicts[0] == "undecided"
-    assert attack_error(net, data, eps=eps, backend=torch) == 0
 
 
 def test_counterexamples_carry_over_to_larger_radii():
@@ -167,6 +165,8 @@ def test_some_of_a_networks_classes_keep_their_numbers():
         ({"eps": -1}, "eps must be"),
         ({"clip": (0, 0.5)}, "outside the clip range"),
         ({"restarts": 0}, "restarts must be"),
+        ({"restarts": 10**12}, "past the limit of 1,000,000"),
+        ({"steps": 10**12}, "past the limit of 1,000,000"),
         ({"data": FOUR.x}, "must be a Dataset"),
         ({"net": "model.onnx"}, "must be a TwoLayerNet"),
         ({"backend": "torch"}, "get_backend"),

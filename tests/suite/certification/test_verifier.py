@@ -13,7 +13,7 @@ import ibpbench as ib
 from ibpbench.backends.linear_bounder import LinearBounder
 from ibpbench.suite.certification import branching
 from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.cover import Cover
+from ibpbench.suite.certification.cover import Cover, Proof
 from ibpbench.suite.certification.prover import Prover
 from ibpbench.suite.certification.verifier import Verifier
 from ibpbench.suite.formats.vnnlib import Comparison
@@ -33,8 +33,9 @@ def decide(net, box, claim=None, backend=TORCH, bound="complete", deadline=math.
         assert ((box[0] <= points) & (points <= box[1])).all()
         return next(iter(points[prover.refutes(points, np.zeros(len(points), int))]), None)
 
-    verifier, clauses = Verifier(net, claim, backend), np.arange(claim.clauses)
-    return verifier.decide(box, 0, clauses, confirm, bound=bound, deadline=deadline)
+    verifier = Verifier(net, backend)
+    proof = Proof(verifier.circuit, box, claim, 0, np.arange(claim.clauses))
+    return verifier.decide(proof, confirm, lambda _: None, bound=bound, deadline=deadline)
 
 
 @cache  # the MILP takes longer than the verifier

@@ -9,6 +9,8 @@ import pytest
 
 from ibpbench.backends.layers import Dense, Flatten, ReLU
 from ibpbench.backends.networks import Network
+from ibpbench.suite.certification.problem import RobustnessProblem
+from ibpbench.suite.certification.report import FILES
 from ibpbench.suite.certification.verifier import Outcome, Verifier
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.formats.models import load_model, save_model
@@ -148,7 +150,7 @@ def test_exported_properties_get_the_examples_verdicts(run):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +181,44 @@ def test_export_replaces_no_list_or_property_of_the_users(run, name):
     run(f"export {DATA} --eps 0.2 --all --out out")
     Path("out", name).write_text("acas.onnx,prop_1.vnnlib,116\n")
     before = contents("out")
-    assert "not written by export" in run(f"export {DATA} --eps 0.1 --out out", status=2)
+    assert "left alone" in run(f"export {DATA} --eps 0.1 --out out", status=2)
+    assert contents("out") == before
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *((f"certify {DATA} --eps 0.1 --out out", name) for name in (*FILES, "journal.jsonl")),
+        (f"export {DATA} --eps 0.1 --out out", "model.onnx"),
+        ("export net.safetensors --out out", "model.onnx"),
+        ("export net.safetensors --out out/mine.onnx", "mine.onnx"),
+    ],
+)
+def test_a_file_of_the_users_is_refused_before_any_work(run, monkeypatch, command, name):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    monkeypatch.setattr(RobustnessProblem, "judge", None)
+    assert "left alone" in run(command, status=2)
+    assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [(name, "mine")]
+
+
+def test_each_command_replaces_its_own_files_and_no_others(run):
+    commands = [
+        "export net.safetensors --out out/copy.onnx",
+        f"export {DATA} --eps 0.1 --out out",
+        "certify out/instances.csv --backend numpy --no-attack --out out",
+        f"certify {DATA} --eps 0.1 --out out",
+    ]
+    for command in commands * 2:
+        run(command)
+    assert contents("out").keys() >= {"copy.onnx", "model.onnx", "results.csv", *FILES}
+
+
+def test_a_failure_in_writing_leaves_the_earlier_results_whole(run, monkeypatch):
+    run(f"certify {DATA} --eps 0.1 --no-attack --out out")
+    before = contents("out")
+    monkeypatch.setattr(np, "savez", Mock(side_effect=KeyboardInterrupt))
+    run(f"certify {DATA} --eps 0.2 --no-attack --out out", status=130)
     assert contents("out") == before
 
 

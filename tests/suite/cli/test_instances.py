@@ -148,6 +148,17 @@ def test_a_list_resumes_and_notices_changed_files(run, watch):
     assert table("result") == ["sat"] * 3
 
 
+@pytest.mark.parametrize(
+    "name", ["results.csv", "witnesses", "witnesses/line_3.txt", "journal.jsonl"]
+)
+def test_a_file_of_the_users_is_refused_before_any_work(run, watch, name):
+    (path := Path("out", name)).parent.mkdir(parents=True)
+    path.write_text("mine")
+    times = watch()
+    assert "left alone" in run(f"{LIST} --out out", status=2).err
+    assert (times, path.read_text()) == ([], "mine")
+
+
 def test_an_error_is_no_verdict_and_is_tried_again(run, watch):
     Path("set/bad.vnnlib").write_text("(assert")
     files = ["absent.onnx,ibp", "net.onnx,absent", "net.onnx,bad", "net.onnx,ibp", "net.onnx,crown"]
