@@ -1,17 +1,18 @@
 """`ibpbench speed`."""
 
 import argparse
-import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from ibpbench.backends.precision import probe_precision
 from ibpbench.checks import whole_number
-from ibpbench.errors import require_known
+from ibpbench.errors import UnavailableError, require_known
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.cli.backend_options import add_device_option
+from ibpbench.suite.progress import say
 from ibpbench.suite.reports.table import Table, paragraphs
+from ibpbench.suite.speed.workload import DisagreementError
 
 if TYPE_CHECKING:
     from ibpbench.suite.speed.races import Races
@@ -59,9 +60,11 @@ def run(args: argparse.Namespace) -> int:
     ):
         for value in values:
             whole_number(name, value)
-    from ibpbench.suite.speed.races import DisagreementError, Races  # imports both frameworks
+    from ibpbench.suite.speed.races import Races  # imports both frameworks
 
     races = Races(args.device, args.rounds)
+    if len({backend.device for backend in races.backends}) > 1:
+        raise UnavailableError("only one of torch and JAX can use the GPU: choose the device cpu")
     for backend in races.backends:
         print(
             f"{backend.name} {version(backend.name)} on {backend.device} "
@@ -78,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         for table in _tables(races, args):
             print(f"\n{table}", flush=True)
     except DisagreementError as error:
-        print(f"ibpbench speed: {error}", file=sys.stderr)
+        say(f"ibpbench speed: {error}")
         return 1
     return 0
 
@@ -91,7 +94,7 @@ def _tables(races: "Races", args: argparse.Namespace) -> Iterator[Table]:
         elif race == "step":
             yield from (races.step(w, trained=trained) for w in widths for trained in (False, True))
         elif race == "gram":
-            yield from map(races.gram, widths)
+            yield from (races.gram(w, resident=kept) for w in widths for kept in (True, False))
         elif race == "mlp":
             yield from (races.deep(Architecture(race, w, d)) for w in widths for d in args.depth)
         else:

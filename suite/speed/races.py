@@ -1,7 +1,7 @@
 """The comparisons that `ibpbench speed` offers. Each is checked, then timed, then tabulated."""
 
 import importlib.util
-import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,7 @@ from ibpbench.suite.speed.timing import interleaved, median_and_spread
 from ibpbench.suite.speed.workload import (
     TRAINING,
     Contender,
+    DisagreementError,
     Workload,
     after_training,
     deep_workload,
@@ -34,10 +35,6 @@ from ibpbench.suite.speed.workload import (
 AGREEMENT = 5e-3
 FLOOR = "floor"
 _COMPARED_RATE = 1000.0  # a long step, which the rounding of the weights does not hide
-
-
-class DisagreementError(Exception):
-    """Two contenders computed different numbers, so their times cannot be compared."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Races:
         floors = floor_contenders(work, self.backends)
         stage = "trained" if trained else "fresh"
         title = f"One IBP step of a {stage} two-layer network: width {width:,}, batch 128"
-        seconds = interleaved(contenders(work) + standard + floors, self.rounds, title)
+        seconds = self._seconds(contenders(work) + standard + floors, title)
         floor_seconds = {floor.name: seconds.pop(floor.name) for floor in floors}
         best = min(floor_seconds, key=lambda name: np.median(floor_seconds[name]))
         seconds[FLOOR] = floor_seconds[best]
@@ -94,14 +91,15 @@ class Races:
         )
         return replace(_table(title, seconds, len(work.batches), differences), notes=notes)
 
-    def gram(self, width: int, count: int = 256) -> Table:
-        """The Gram matrix of the two-layer network."""
-        work = two_layer_workload(width, 1, batch=count)
-        contenders = [our_gram(work, backend) for backend in self.backends]
-        contenders.append(torch_baselines.per_example_gram(work, self.backends[0].runtime))
-        title = f"The Gram matrix of {count} examples: width {width:,}"
+    def gram(self, width: int, *, resident: bool) -> Table:
+        """The Gram matrix of the two-layer network, with its inputs `resident` or uploaded."""
+        work, torch = two_layer_workload(width, 1, batch=256), self.backends[0].runtime
+        contenders = [our_gram(work, backend, resident=resident) for backend in self.backends]
+        contenders.append(torch_baselines.per_example_gram(work, torch, resident=resident))
+        terms = "resident on the device" if resident else "end to end, from NumPy arrays"
+        title = f"The Gram matrix of 256 examples: width {width:,}, {terms}"
         differences = _differences(contenders, [0])
-        return _table(title, interleaved(contenders, self.rounds, title), 1, differences)
+        return _table(title, self._seconds(contenders, title), 1, differences)
 
     def deep(self, architecture: Architecture, *, crown: bool = False) -> Table:
         """One Adam step of a general network, by IBP or else half way along CROWN-IBP's ramp."""
@@ -123,7 +121,7 @@ class Races:
         size = f"width {architecture.width:,}{depth}, batch 256"
         title = f"One {'CROWN-IBP' if crown else 'IBP'} Adam step of the {model}: {size}"
         differences = _step_differences(work, contenders)
-        seconds = interleaved(contenders(work), self.rounds, title)
+        seconds = self._seconds(contenders(work), title)
         return _table(title, seconds, len(work.batches), differences)
 
     def scaling(self, widths: Sequence[int]) -> Table:
@@ -133,7 +131,7 @@ class Races:
         entries = [(backend, work) for backend in self.backends for work in works]
         contenders = [our_steps(work, b, str(index)) for index, (b, work) in enumerate(entries)]
         title = "The IBP step's time per neuron of a fresh network: batch 128"
-        seconds, rows = interleaved(contenders, self.rounds, title), []
+        seconds, rows = self._seconds(contenders, title), []
         for index, (backend, work) in enumerate(entries):
             width = widths[index % len(widths)]
             each = seconds[str(index)] / (width * len(work.batches))
@@ -142,6 +140,9 @@ class Races:
             spreads = median_and_spread(each * 1e9), median_and_spread(each / first)
             rows.append([backend.name, f"{width:,}", *spreads])
         return Table(["backend", "width", "ns per neuron", f"÷ width {widths[0]:,}"], rows, title)
+
+    def _seconds(self, contenders: Sequence[Contender], title: str) -> dict[str, NDArray[Any]]:
+        return interleaved(contenders, self.rounds, title, pause=self.backends[0].device == "cpu")
 
     def _steps(self, cpu: int) -> int:
         """How many steps make a run: enough that starting and waiting for it hardly count."""
@@ -154,7 +155,7 @@ def _if_importable(package: str, make: Callable[[], Contender]) -> list[Contende
     try:
         return [make()]
     except (ImportError, AttributeError) as error:  # old releases fail on NumPy 2 in either way
-        print(f"warning: {package} is installed but left out: {error!r}", file=sys.stderr)
+        warnings.warn(f"{package} is installed but left out: {error!r}", stacklevel=2)
         return []
 
 
@@ -190,14 +191,14 @@ def _differences(contenders: Sequence[Contender], start: Sequence[Any]) -> dict[
 def _table(
     title: str, seconds: dict[str, NDArray[Any]], steps: int, differences: dict[str, float]
 ) -> Table:
-    yardsticks = [name for name in (FLOOR, "ibpbench torch", "ibpbench jax") if name in seconds]
+    baselines = [name for name in (FLOOR, "ibpbench torch", "ibpbench jax") if name in seconds]
     rows = [
         [
             name,
             median_and_spread(times / steps * 1e3),
-            *(median_and_spread(times / seconds[y]) if y != name else "" for y in yardsticks),
+            *(median_and_spread(times / seconds[b]) if b != name else "" for b in baselines),
             f"{differences[name]:.0e}" if name in differences else "",
         ]
         for name, times in seconds.items()
     ]
-    return Table(["", "ms", *(f"÷ {name}" for name in yardsticks), "differs by"], rows, title)
+    return Table(["", "ms", *(f"÷ {name}" for name in baselines), "differs by"], rows, title)

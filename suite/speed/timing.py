@@ -11,11 +11,12 @@ from tqdm import tqdm
 from ibpbench.suite.speed.workload import Contender
 
 # A library's idle threads spin for a while after it returns, and would slow the next contender.
+# A GPU gets no pause, in which it would lower its clocks.
 _PAUSE_SECONDS = 0.2
 
 
 def interleaved(
-    contenders: Sequence[Contender], rounds: int, title: str
+    contenders: Sequence[Contender], rounds: int, title: str, *, pause: bool
 ) -> dict[str, NDArray[np.float64]]:
     """For each contender, the seconds (rounds,) that a run took, after one run to warm up."""
     rng = np.random.default_rng(0)
@@ -24,7 +25,7 @@ def interleaved(
         contender.run()
     for index in tqdm(range(rounds), desc=title, leave=False, disable=None):
         for turn in rng.permutation(len(contenders)):
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_PAUSE_SECONDS * pause)
             seconds[contenders[turn].name][index] = seconds_of(contenders[turn])
     return seconds
 

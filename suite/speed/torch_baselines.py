@@ -86,19 +86,23 @@ def bound_propagation_steps(work: Workload, runtime: Runtime) -> Contender:
     return _steps("bound_propagation", work, runtime, trained, loss)
 
 
-def per_example_gram(work: Workload, runtime: Runtime) -> Contender:
-    """The two-layer Gram matrix of the first batch, from `torch.func`'s per-example gradients."""
-    w, a = _two_layer_arrays(work, runtime)
-    x, y = runtime.put(work.x[work.batches[0]]), runtime.put(work.y[work.batches[0]])
+def per_example_gram(work: Workload, runtime: Runtime, *, resident: bool) -> Contender:
+    """As `our_gram` for the two-layer network, from `torch.func`'s per-example gradients."""
+    examples, labels = work.x[work.batches[0]], work.y[work.batches[0]]
 
-    def margin(w: Tensor, example: Tensor, label: Tensor) -> Tensor:
+    def upload() -> tuple[Tensor, ...]:
+        return *_two_layer_arrays(work, runtime), runtime.put(examples), runtime.put(labels)
+
+    def margin(w: Tensor, a: Tensor, example: Tensor, label: Tensor) -> Tensor:
         return _margins(w, a, example[None], label[None], work.eps)[0]
 
     def gram() -> Any:
         with runtime.scope():
-            jacobian = torch.func.vmap(torch.func.grad(margin), (None, 0, 0))(w, x, y).flatten(1)
+            gradients = torch.func.vmap(torch.func.grad(margin), (None, None, 0, 0))
+            jacobian = gradients(*(kept or upload())).flatten(1)
             return runtime.get(jacobian @ jacobian.T)
 
+    kept = upload() if resident else None
     return remembering("torch.func", gram)
 
 

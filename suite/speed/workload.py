@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import StepShape
-from ibpbench.backends.inputs import Clip
+from ibpbench.backends.inputs import Clip, check_examples_and_labels
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.objectives.batch import Objective
@@ -28,6 +28,10 @@ TRAINING = Recipe(eps=EPS, epochs=2, lr=640)  # how the races' trained networks 
 # A step's cost depends on how far training has gone. At this rate a step does all its work, but
 # thousands of them leave the network as it was.
 _TIMED_RATE = 1e-4
+
+
+class DisagreementError(Exception):
+    """A contender did other work than it should, so its time cannot be compared."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,15 +100,44 @@ def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Cont
         net = trainer.network()
         return () if net is None else net.parameters
 
-    return Contender(name or f"ibpbench {backend.name}", lambda: trainer.advance(steps), weights)
+    def run() -> None:
+        trainer.advance(steps)
+        if trainer.fallback:
+            raise DisagreementError(f"{backend.name}'s fast path failed: {trainer.fallback}")
+
+    return Contender(name or f"ibpbench {backend.name}", run, weights)
 
 
-def our_gram(work: Workload, backend: Backend) -> Contender:
-    """The Gram matrix of the first batch through the public interface, transfers included."""
-    x, y = work.x[work.batches[0]], work.y[work.batches[0]]
-    return remembering(
-        f"ibpbench {backend.name}", lambda: backend.gram(work.net, x, y, eps=work.eps)
+def our_gram(work: Workload, backend: Backend, *, resident: bool = False) -> Contender:
+    """The Gram matrix of the first batch, on the host.
+
+    Unless they are `resident` on the device, each run checks and uploads the weights and examples.
+    """
+    name, x, y = f"ibpbench {backend.name}", work.x[work.batches[0]], work.y[work.batches[0]]
+    if not resident:
+        return remembering(name, lambda: backend.gram(work.net, x, y, eps=work.eps))
+    return remembering(name, _resident(work, backend, gram=True))
+
+
+def our_resident_margins(work: Workload, backend: Backend) -> Callable[[], NDArray[Any]]:
+    """IBP's margins of the first batch, from weights and examples that stay on the device."""
+    return _resident(work, backend, gram=False)
+
+
+def _resident(work: Workload, backend: Backend, *, gram: bool) -> Callable[[], NDArray[Any]]:
+    rows = work.batches[0]
+    inputs, labels, clip = check_examples_and_labels(
+        work.net, work.x[rows], work.y[rows], work.clip
     )
+    with backend.runtime.scope():
+        model = backend.loader.for_gradients(work.net, clip, inputs, gram=gram)
+        examples = model.examples(inputs, labels)
+
+    def compute() -> NDArray[Any]:
+        with backend.runtime.scope():
+            return model.gram(examples, work.eps) if gram else model.margins(examples, [work.eps])
+
+    return compute
 
 
 def remembering(name: str, compute: Callable[[], NDArray[Any]]) -> Contender:

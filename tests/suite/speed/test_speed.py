@@ -1,5 +1,6 @@
 """`ibpbench speed` compares like with like. How fast anything is belongs to the benchmarks."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,14 @@ import pytest
 import ibpbench as ib
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.speed import races, timing, torch_baselines
-from ibpbench.suite.speed.workload import Contender, after_training, our_steps, two_layer_workload
+from ibpbench.suite.speed.workload import (
+    Contender,
+    after_training,
+    our_gram,
+    our_steps,
+    two_layer_workload,
+)
+from tests.rehearsal import graphs, rehearsal
 
 
 @pytest.fixture(autouse=True)
@@ -30,20 +38,55 @@ def little_work(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("race", "rows"),
+    ("race", "tables", "contenders"),
     [
-        ("step", ["fresh two", "trained two", "autograd", "jax.grad", "standard step", "\nfloor"]),
-        ("gram", ["ibpbench jax", "torch.func"]),
-        ("mlp", ["depth 2", "ibpbench torch", "ibpbench jax"]),
-        ("batch-norm", ["IBP Adam step of the CNN with batch norm", "ibpbench jax"]),
-        ("crown-ibp", ["CROWN-IBP Adam step of the CNN:", "ibpbench jax"]),
-        ("scaling", ["ns per neuron"]),
+        ("step", 2, ["torch autograd", "jax.grad", "floor"]),
+        ("gram", 2, ["torch.func"]),
+        ("batch-norm", 1, []),
+        ("crown-ibp", 1, []),
     ],
 )
-def test_each_race_prints_its_contenders_and_the_hardware(race, rows, capsys):
+def test_each_race_has_a_row_for_each_contender(race, tables, contenders, capsys):
     assert main(["speed", race, "--width", "16", "--rounds", "1"]) == 0
-    text = capsys.readouterr().out
-    assert [row for row in [*rows, "cores), with float32 products"] if row not in text] == []
+    names = [line.partition("  ")[0] for line in capsys.readouterr().out.splitlines()]
+    assert {names.count(name) for name in ["ibpbench torch", "ibpbench jax", *contenders]} == {
+        tables
+    }
+
+
+def test_the_races_on_a_card_and_its_floor_take_the_fast_path(monkeypatch, capsys):
+    replay, products = graphs.Graph.replay, []
+
+    def counted(graph):
+        products.append([call[0].name() for call in graph.calls])
+        replay(graph)
+
+    monkeypatch.setattr(graphs.Graph, "replay", counted)
+    with rehearsal():
+        flags = "step gram mlp scaling --device cuda --width 16 --depth 1 --rounds 1"
+        assert main(["speed", *flags.split()]) == 0
+    assert ["aten::mm", "aten::mm.out"] in products
+    assert "TF32" in capsys.readouterr().out
+
+
+def test_a_fallback_is_not_timed(monkeypatch, capsys):
+    monkeypatch.setattr(graphs.Graph, "replay", lambda self: None)
+    with rehearsal(), warnings.catch_warnings(action="ignore"):
+        assert main(["speed", "step", "--device", "cuda", "--width", "16"]) == 1
+    assert "÷" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_gram_matrices_are_timed_on_equal_terms(resident, monkeypatch):
+    work, backend, uploads = two_layer_workload(16, 1), ib.get_backend("torch"), []
+    ours = our_gram(work, backend, resident=resident)
+    theirs = torch_baselines.per_example_gram(work, backend.runtime, resident=resident)
+    put = backend.runtime.put
+    monkeypatch.setattr(backend.runtime, "put", lambda a: uploads.append(a.size) or put(a))
+    for contender in ours, theirs:
+        uploads.clear()
+        contender.run()
+        assert sum(uploads) == (0 if resident else (16 + 128) * (784 + 1))
 
 
 def test_a_contender_with_other_numbers_is_not_timed(monkeypatch, capsys):
@@ -75,7 +118,7 @@ def test_the_timed_steps_leave_a_network_as_sparse_as_it_was(trained, least, mos
 def test_contenders_warm_up_and_then_take_turns():
     turns = []
     contenders = [Contender(name, lambda name=name: turns.append(name)) for name in "abc"]
-    seconds = timing.interleaved(contenders, 4, "")
+    seconds = timing.interleaved(contenders, 4, "", pause=False)
     assert [sorted(turns[start : start + 3]) for start in range(0, 15, 3)] == [list("abc")] * 5
     assert {name: times.shape for name, times in seconds.items()} == dict.fromkeys("abc", (4,))
 
