@@ -32,7 +32,9 @@ class Borrowed(Virtualenv):  # type: ignore[misc]
     def create(self) -> None:
         super().create()
         own = self.run(["-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]).strip()
-        Path(own, "borrowed.pth").write_text("\n".join(site.getsitepackages()), encoding="utf-8")
+        users = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+        lines = "\n".join([*users, *site.getsitepackages()])
+        Path(own, "borrowed.pth").write_text(lines, encoding="utf-8")
 
     def _install_requirements(self) -> None:
         """They are borrowed."""

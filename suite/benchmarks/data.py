@@ -13,9 +13,10 @@ class LoadCsv(Once):
     def setup_cache(self) -> str:
         from itertools import cycle, islice
 
-        from ibpbench.datasets.mnist import read_mnist_2v5
+        import ibpbench as ib
 
-        images, labels, _ = read_mnist_2v5()["train"]
+        digits = ib.load_dataset("mnist-2v5", scale=1)
+        images, labels = digits.x.astype(int), [2 if sign > 0 else 5 for sign in digits.y]
         lines = [
             ",".join(map(str, [label, *image.ravel().tolist()])) + "\n"
             for image, label in zip(images, labels, strict=True)
@@ -27,9 +28,9 @@ class LoadCsv(Once):
         return str(path)
 
     def setup(self, path: str) -> None:
-        from ibpbench.datasets.load import load_dataset
+        import ibpbench as ib
 
-        self.load = load_dataset
+        self.load = ib.load_dataset
 
     def time_load(self, path: str) -> None:
         self.load(path)

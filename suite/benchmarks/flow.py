@@ -2,9 +2,12 @@
 
 import math
 import time
-from typing import ClassVar
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
 
-from .common import PLACES, Once, backend_at, require_full_size, unit, widths
+from .common import PLACES, Once, backend_at, require_full_size, tracked, widths
 
 EXAMPLES = 32
 STEPS = 64
@@ -20,36 +23,28 @@ class Flow(Once):
 
     def setup(self, place: str, width: int, eps: float) -> None:
         backend = backend_at(place, "float64")
-        from functools import partial
+        import ibpbench as ib
 
-        from ibpbench.backends.networks import TwoLayerNet
-        from ibpbench.datasets.load import load_dataset
-        from ibpbench.suite.evaluation import inputs_of
-        from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
-        from ibpbench.suite.training.flow import FlowRecipe, integrate
-
-        data = load_dataset("mnist-2v5", limit=EXAMPLES)
-        net = TwoLayerNet.random(width, data.x.shape[1])
-        self.trainer = flow_trainer(net, data, backend)
-        self.steps = flow_steps(STEPS, stable_step(inputs_of(data), eps), eps, EXAMPLES)
-        self.trainer.compile(self.steps)
-        recipe = FlowRecipe(eps=eps, time=8, evaluations=160, stop_early=True)
-        self.integrate = partial(integrate, net, data, recipe, backend=backend)
+        data = ib.load_dataset("mnist-2v5", limit=EXAMPLES)
+        net = ib.TwoLayerNet.random(width, data.x.shape[1])
+        self.steps = _compiled_steps(net, data, backend, eps, STEPS)
+        settings: dict[str, Any] = {"eps": eps, "time": 8, "evaluations": 160, "stop_early": True}
+        self.integrate = partial(ib.gradient_flow, net, data, backend=backend, **settings)
 
     def time_64_steps(self, *_: object) -> None:
-        self.trainer.advance(self.steps)
+        self.steps()
 
-    @unit("flow time")
+    @tracked("flow time")
     def track_flow_time_to_zero_error(self, *_: object) -> float:
         return self._at_zero_error("time")
 
-    @unit("seconds")
+    @tracked("seconds")
     def track_seconds_to_zero_error(self, *_: object) -> float:
         return self._at_zero_error("seconds")
 
     def _at_zero_error(self, column: str) -> float:
         run = self.integrate()
-        return float(run.history[column][-1]) if run.status == "converged" else math.nan
+        return float(run.history[column][-1]) if run.status == "converged" else math.inf
 
 
 class FullFlow(Once):
@@ -65,7 +60,7 @@ class FullFlow(Once):
         self.backend, self.data = backend_at(place), ib.load_dataset("mnist-2v5")
         self.net, self.eps = ib.TwoLayerNet.random(512, self.data.x.shape[1]), 0.001
 
-    @unit("full-batch steps")
+    @tracked("full-batch steps")
     def track_cost(self, place: str) -> float:
         """The whole call, with its error estimate, if it certifies every example within tol."""
         import ibpbench as ib
@@ -75,17 +70,22 @@ class FullFlow(Once):
             self.net, self.data, eps=self.eps, time=2, tol=0.01, backend=self.backend
         )
         seconds, step = time.perf_counter() - start, (before + self._step_seconds()) / 2
-        return seconds / step if run.status == "converged" and run.tol_reached else math.nan
+        return seconds / step if run.status == "converged" and run.tol_reached else math.inf
 
     def _step_seconds(self) -> float:
         """One step on all the examples, from the initial weights and without compilation."""
-        from ibpbench.suite.evaluation import inputs_of
-        from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
+        steps = _compiled_steps(self.net, self.data, self.backend, self.eps, FULL_BATCH_STEPS)
+        return timeit.timeit(steps, number=1) / FULL_BATCH_STEPS
 
-        trainer, data = flow_trainer(self.net, self.data, self.backend), self.data
-        step = stable_step(inputs_of(data), self.eps)
-        steps = flow_steps(FULL_BATCH_STEPS, step, self.eps, len(data))
-        trainer.compile(steps)
-        start = time.perf_counter()
-        trainer.advance(steps)
-        return (time.perf_counter() - start) / FULL_BATCH_STEPS
+
+def _compiled_steps(
+    net: Any, data: Any, backend: Any, eps: float, count: int
+) -> Callable[[], None]:
+    """`count` of the flow's steps, which no public function takes alone."""
+    from ibpbench.suite.evaluation import inputs_of
+    from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
+
+    trainer = flow_trainer(net, data, backend)
+    steps = flow_steps(count, stable_step(inputs_of(data), eps), eps, len(data))
+    trainer.compile(steps)
+    return partial(trainer.advance, steps)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from .common import CPU_PLACES, GPU_PLACES, PLACES, Once, backend_at, unit, widths
+from .common import CPU_PLACES, GPU_PLACES, PLACES, Once, Warm, backend_at, tracked, widths
 
 STEPS = 8
 RADII = [0.0, 0.01]
@@ -15,11 +15,11 @@ class _Operations:
     """The operations on a network of the subclass's choice, compiled and warm."""
 
     def __init__(self, place: str, work: Any) -> None:
-        from ibpbench.backends.inputs import box_around
         from ibpbench.suite.speed.workload import our_gram, our_steps
 
         self.backend = backend_at(place)
-        box = box_around(work.x[:256], work.eps, work.clip)
+        box = work.x[:256] - work.eps, work.x[:256] + work.eps
+        box = tuple(end.clip(*work.clip) for end in box) if work.clip else box
         self.bounds = functools.partial(self.backend.bounds, work.net, *box)
         self.gram, self.steps = our_gram(work, self.backend).run, our_steps(work, self.backend).run
 
@@ -44,6 +44,15 @@ def _trained_steps(place: str, width: int) -> Callable[[], object]:
     return our_steps(after_training(two_layer_workload(width, STEPS), backend), backend).run
 
 
+@functools.cache
+def _resident_operations(place: str, width: int, eps: float) -> tuple[Callable[[], object], ...]:
+    backend = backend_at(place)
+    from ibpbench.suite.speed.workload import our_gram, our_resident_margins, two_layer_workload
+
+    work = two_layer_workload(width, 1, eps)
+    return our_resident_margins(work, backend), our_gram(work, backend, resident=True).run
+
+
 class _Timed(Once):
     repeat = 7
 
@@ -52,7 +61,10 @@ class _Timed(Once):
 
 
 class TwoLayer(_Timed):
-    """A fresh network: bounds on 256 boxes, eight SGD steps at batch 128, a Gram matrix of 128."""
+    """A fresh network: bounds on 256 boxes, eight SGD steps at batch 128, a Gram matrix of 128.
+
+    The steps' weights stay on the device. The other two are timed end to end, from NumPy arrays.
+    """
 
     params: ClassVar = [PLACES, widths(512, 8192), RADII]
     param_names: ClassVar = ["backend", "width", "eps"]
@@ -67,7 +79,7 @@ class TwoLayer(_Timed):
     def time_gram(self, *_: object) -> None:
         self.operations.gram()
 
-    @unit("seconds")
+    @tracked("seconds")
     def track_compile_time(self, *_: object) -> float:
         """What the first steps in a process take beyond later ones."""
         moments = [time.perf_counter()]
@@ -77,13 +89,29 @@ class TwoLayer(_Timed):
         return (moments[1] - moments[0]) - (moments[2] - moments[1])
 
 
-class TrainedTwoLayer(Once):
+class ResidentTwoLayer(Warm):
+    """The margins and Gram matrix of 128 examples, which stay on the device with the weights."""
+
+    params: ClassVar = [GPU_PLACES, widths(512, 8192), RADII]
+    param_names: ClassVar = TwoLayer.param_names
+    repeat = 7
+
+    def setup(self, place: str, width: int, eps: float) -> None:
+        self.margins, self.gram = _resident_operations(place, width, eps)
+
+    def time_margins(self, *_: object) -> None:
+        self.margins()
+
+    def time_gram(self, *_: object) -> None:
+        self.gram()
+
+
+class TrainedTwoLayer(Warm):
     """Eight SGD steps at batch 128 and ε = 0.01, after two epochs of them. Few neurons move."""
 
     params: ClassVar = [PLACES, widths(512, 8192)]
     param_names: ClassVar = ["backend", "width"]
     repeat = 7
-    warmup_time = 0.1
 
     def setup(self, place: str, width: int) -> None:
         self.steps = _trained_steps(place, width)
@@ -119,7 +147,7 @@ class DeviceMemory(_Timed):
     params: ClassVar = [GPU_PLACES, widths(512, 8192), RADII]
     param_names: ClassVar = TwoLayer.param_names
 
-    @unit("bytes")
+    @tracked("bytes")
     def track_steps(self, *_: object) -> float:
         self.operations.steps()
         return float(self.operations.backend.runtime.peak_bytes() or 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from .common import CPU_PLACES, PLACES, Once, backend_at, require_full_size
+from .common import CPU_PLACES, PLACES, Once, Warm, backend_at, require_full_size
 
 
 def _full_gram(place: str) -> Callable[[], Any]:
@@ -17,9 +17,10 @@ def _full_gram(place: str) -> Callable[[], Any]:
     return partial(backend.gram, net, data.x, data.y, eps=0.01)
 
 
-class FullGram(Once):
+class FullGram(Warm):
     """The Gram matrix of all 11,379 examples at width 8,192."""
 
+    version = "2"
     params: ClassVar = [PLACES]
     param_names: ClassVar = ["backend"]
 

@@ -15,10 +15,10 @@ class FullTheory(Once):
         require_full_size()
         from functools import partial
 
-        from ibpbench.datasets.load import load_dataset
-        from ibpbench.suite.theory import assess
+        import ibpbench as ib
 
-        self.assess = partial(assess, load_dataset("mnist-2v5").x, eps=0.001, width=2048)
+        x = ib.load_dataset("mnist-2v5").x
+        self.assess = partial(ib.theory.assess, x, eps=0.001, width=2048)
 
     def time_assess(self) -> None:
         found = self.assess()
