@@ -83,6 +83,7 @@ for name in ib.Backend.__module__, ib.Dataset.__module__, ib.train.__module__:
 
 
 def test_the_import_linter_sees_through_the_links(tmp_path):
+    pytest.importorskip("importlinter")
     planted = {
         "datasets/split.py": "ibpbench.backends.layers",
         "backends/memory.py": "ibpbench.suite.files",

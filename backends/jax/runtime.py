@@ -12,7 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends import cards
-from ibpbench.backends.hardware import describe_processor, threads_asked
+from ibpbench.backends.hardware import (
+    allowed_cores,
+    describe_processor,
+    threads_asked,
+    usable_cores,
+)
 from ibpbench.backends.jax.loops import ScanLoop, take
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
@@ -88,6 +93,8 @@ def _start() -> str | None:
 
     if visible := os.environ.get("JAX_CUDA_VISIBLE_DEVICES"):  # JAX has it only as a flag
         jax.config.update("jax_cuda_visible_devices", visible)
+    if usable_cores() < len(allowed_cores()):  # XLA knows of no cgroup's quota
+        os.environ.setdefault(_THREAD_VARIABLES[0], os.environ.get("NPROC", str(usable_cores())))
     with ExitStack() as stack:
         if _PREALLOCATE not in os.environ:
             os.environ[_PREALLOCATE] = "false"

@@ -1,5 +1,6 @@
 """PyTorch on one device."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ibpbench.backends import cards
-from ibpbench.backends.hardware import describe_processor
+from ibpbench.backends.hardware import allowed_cores, describe_processor, usable_cores
 from ibpbench.backends.loops import PythonLoop
 from ibpbench.backends.memory import free_host_bytes
 from ibpbench.backends.seam import (
@@ -49,6 +50,9 @@ class Runtime:
     def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
         self.device, self.dtype = "cpu" if gpu is None else f"cuda:{gpu}", dtype
         self._gpu = gpu
+        # torch knows of no cgroup's quota, and threads beyond it would all be throttled.
+        if usable_cores() < len(allowed_cores()) and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
     @contextmanager
     def scope(self, *, tf32: bool = False) -> Iterator[None]:

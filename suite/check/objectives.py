@@ -1,7 +1,8 @@
 """Training steps by each objective, as a backend takes them and as their definitions give them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ibpbench.backends.interface import Backend
 from ibpbench.backends.layer_tree import ArraySelector, arrays_of, held, trained
 from ibpbench.backends.networks import Net
 from ibpbench.backends.objectives.loss import Loss
-from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
@@ -22,15 +23,15 @@ from ibpbench.suite.check.differences import differences
 from ibpbench.suite.check.problems import Problem
 
 _NOISE_KEY = 12345
-# No weight is 1/2, which would hide a swap of x and 1 - x. Attacks take one step, to compile fast.
-_METHODS = (
-    IBP(),
-    PGD(steps=1, step_size=0.7),
-    CrownIBP(beta_end=0.3),
-    SABR(shrink=0.3, steps=1, step_size=0.7),
-    MtlIBP(alpha=0.2, step_size=0.7),
-    TAPS(dense_layers=1, connector=0.7, steps=1, step_size=0.7),
-)
+
+
+def _varied(method: type[Method]) -> Method:
+    """No weight is 1/2, which would hide a swap of x and 1 - x. Attacks take one step."""
+    weights = cycle((0.3, 0.7, 0.6))
+    return method(**{f.name: 1 if f.type is int else next(weights) for f in fields(method)})
+
+
+VARIED_METHODS = {name: _varied(method) for name, method in METHODS.items()}
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def single_steps() -> dict[str, SingleStep]:
     """Each objective, and then the penalties on a network with batch norm."""
     cnn, residual = problems.tiny_cnn().first(8), problems.residual().first(8)
     steps = {
-        f"{method.name} step": SingleStep(cnn, Loss(method), 1.0 if method.name == "taps" else 0.4)
-        for method in _METHODS  # within the ramp, TAPS is IBP
+        f"{name} step": SingleStep(cnn, Loss(method), 1.0 if name == "taps" else 0.4)
+        for name, method in VARIED_METHODS.items()  # within the ramp, TAPS is IBP
     }
     penalised = Loss(l1=0.01, weight_decay=0.1, shi=0.5)
     return steps | {"step with penalties": SingleStep(residual, penalised)}

@@ -148,6 +148,18 @@ def test_a_framework_is_imported_only_when_it_is_asked_for():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def test_both_frameworks_keep_to_a_containers_quota_of_cores():
+    program = """
+import os, torch, ibpbench as ib
+from ibpbench.backends import cgroups
+cgroups.cores = lambda: 1
+ib.get_backend("torch"), ib.get_backend("jax")
+print(torch.get_num_threads(), os.environ.get("PJRT_NPROC", len(os.sched_getaffinity(0))))
+"""
+    unset = {k: v for k, v in os.environ.items() if not k.endswith(("_NUM_THREADS", "NPROC"))}
+    assert subprocess.check_output([sys.executable, "-c", program], env=unset).split() == [b"1"] * 2
+
+
 def step_and_arguments(backend, net, x, y, optimizer):
     x = Inputs(x.reshape(len(x), -1))
     model = backend.loader.for_gradients(net, None, x)

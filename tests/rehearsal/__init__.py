@@ -14,7 +14,8 @@ from contextlib import contextmanager
 import pytest
 
 from ibpbench.backends.guard import FallbackWarning
-from ibpbench.suite.sweep import station
+from ibpbench.suite.executor import worker
+from ibpbench.suite.sweep import environment
 from tests.rehearsal import jax_card, torch_card
 
 CARD_BYTES = 80 * 10**9
@@ -35,5 +36,5 @@ def rehearsal():
 
 
 def _forget_backends():
-    station._backend.cache_clear()
-    station._environment.cache_clear()
+    worker.cached_backend.cache_clear()
+    environment._probed.cache_clear()
