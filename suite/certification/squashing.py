@@ -1,7 +1,7 @@
 """Bounds on the sigmoid and tanh from IEEE's basic operations, since libm promises no accuracy.
 
 Each is from below if `outwards` is -1, and from above if it is 1. At 0 both are exact.
-docs/certification.md counts the roundings: change both together.
+docs/proofs.md counts the roundings: change both together.
 """
 
 import math
