@@ -90,10 +90,13 @@ def check_property(
         driver.attack_any(question, deadline, briefly=False)
         late = time.monotonic() > deadline
         outcome = refutation(question) or Outcome("timeout" if late else "unknown", stage)
+    elif timeout is None:  # the whole attack comes first, and is not repeated
+        driver.attack_any(question, deadline, briefly=False)
+        until = SearchLimits.asked(bound, None).deadline()
+        outcome = Driver(network, backend, None, bound).verify(question, until)
     else:
-        driver.attack_any(question, share_of(deadline, BRIEF_SHARE), briefly=timeout is not None)
-        until = SearchLimits.asked(bound, None).deadline() if timeout is None else deadline
-        outcome = driver.verify(question, until)
+        driver.attack_any(question, share_of(deadline, BRIEF_SHARE), briefly=True)
+        outcome = driver.verify(question, deadline)
     if outcome.point is not None:
         return _sat(network, margin, outcome.stage, tuple(map(Fraction, outcome.point.tolist())))
     results = {"proved": "unsat", "timeout": "unknown" if timeout is None else "timeout"}
