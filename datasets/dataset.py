@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.checks import finite_array
+from ibpbench.checks import finite_array, whole_number
 from ibpbench.datasets.labels import SIGNS, choose_classes, class_indices, label_names, listed
+from ibpbench.datasets.sampling import first_part
 from ibpbench.errors import InputError
 
 _BLOCK_VALUES = 2**18  # turned into floats at a time, for the digest
@@ -105,7 +106,7 @@ class Dataset:
         classes = f"{len(self.classes)} classes ({listed(self.classes)})"
         if len(self.classes) == 2:
             classes = f"class {self.classes[0]!r} is +1 and class {self.classes[1]!r} is -1"
-        if len(self) > 1 and np.ptp(self.labels) == 0:  # as a limit leaves data sorted by class
+        if len(self) > 1 and np.ptp(self.labels) == 0:
             classes += f"; every example is of class {self.classes[self.labels[0]]!r}"
         scaling = "not scaled" if divisor == 1 else f"divided by {divisor:.15g}"
         low, high = self._scaled(np.array([self._stored.min(), self._stored.max()]))
@@ -136,6 +137,10 @@ class Dataset:
             raise InputError("take needs a slice or a list that picks at least one example")
         x = self._stored[picked].reshape(-1, *self.shape)
         return self._of(x, self.labels[picked], self.classes, self._origin)
+
+    def head(self, count: int) -> Self:
+        """The first `count` examples or, of data sorted by class, the first of each class."""
+        return self.take(first_part(self.labels, whole_number("count", count)))
 
     def __len__(self) -> int:
         return len(self.labels)

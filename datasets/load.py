@@ -22,6 +22,7 @@ from ibpbench.datasets.labels import choose_classes, class_indices, label_names,
 from ibpbench.datasets.mnist import read_mnist, read_mnist_2v5
 from ibpbench.datasets.npz import read_npy_folder, read_npz
 from ibpbench.datasets.options import checked_options
+from ibpbench.datasets.sampling import first_part
 from ibpbench.datasets.scale import choose_scale
 from ibpbench.datasets.split import Split, Splits
 from ibpbench.datasets.synthetic import read_synthetic
@@ -58,7 +59,8 @@ def load_dataset(
         split: "train" or "test". A file with no splits is a training split.
         classes: the labels to keep, in order; of two, the first is +1. By default all, sorted.
         label_column: for a CSV file, the column's name, its number from 1, "first" or "last".
-        limit: keep the first so many examples, after choosing the classes.
+        limit: keep the first so many examples, after choosing the classes. Data that is sorted by
+            class keeps the first of each class, in proportion.
         scale: divide the values by this. By default bytes, and whole numbers from 0 up to exactly
             255, are divided by 255, values in [0, 1] are kept, and any others are refused.
         header_row: for a CSV file, the header's line, counted from 1, or "none" if it has none.
@@ -103,12 +105,15 @@ class _Opened:
             raise InputError(f"{self.name} has no {split} split, only a {min(self.splits)} split")
         x, names, notes = self.splits[split]
         labels = class_indices(names, self.classes)
-        rows = np.flatnonzero(labels >= 0)[: self.limit]
+        rows = np.flatnonzero(labels >= 0)
         if not rows.size:
             raise InputError(f"the {split} split of {self.name} has none of {listed(self.classes)}")
-        if (
-            rows.size < len(x) or not x.flags.writeable
-        ):  # otherwise the reader's array is taken over
+        if self.limit:
+            first = first_part(labels[rows], self.limit)
+            rows = rows[first]
+            if not first[: self.limit].all():
+                notes = (*notes, "limited to the first of each class")
+        if rows.size < len(x) or not x.flags.writeable:  # else the reader's array is taken over
             x = x[rows]
         # Bytes are divided only when they are used, unless that could overflow.
         if x.dtype != np.uint8 or math.isinf(255 / self.divisor):

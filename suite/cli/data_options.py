@@ -27,7 +27,8 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
         "--limit",
         type=int,
         metavar="N",
-        help="keep the first N examples of each split, after choosing the classes",
+        help="keep the first N examples of each split, after choosing the classes; "
+        "of data sorted by class, the first of each class, in proportion",
     )
     group.add_argument(
         "--scale",

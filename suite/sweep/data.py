@@ -8,6 +8,7 @@ from typing import Self
 
 from ibpbench.checks import whole_number
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.datasets.sampling import first_part
 from ibpbench.errors import InputError
 from ibpbench.suite.runs.record import DataSummary
 
@@ -43,11 +44,11 @@ class SweepData:
         return [name for name in self.splits if name != "train" or self.held_out is None]
 
     def with_sample(self, size: int) -> Self:
-        """The same data, with the first `size` examples of its last split as one more split."""
+        """The same data, with `head(size)` of its last split as one more split."""
         name = self.judged_split
         if not 0 < size < len(self.splits[name]):
             return self
-        sample = {f"{name}{size}": self.splits[name].take(slice(size))}
+        sample = {f"{name}{size}": self.splits[name].head(size)}
         return replace(self, splits=self.splits | sample)
 
     def lopsided(self) -> Iterator[str]:
@@ -65,8 +66,8 @@ def split_for_sweep(
 ) -> SweepData:
     """Hold out the last `validation` examples of `train`, and score them in place of `test`.
 
-    The test set is then not scored at all, so it cannot influence which settings are chosen.
-    A refusal names the setting `asked_by`.
+    Of data sorted by class, they are the last of each class. The test set is not scored at all,
+    so it cannot influence which settings are chosen. A refusal names the setting `asked_by`.
     """
     validation = whole_number(asked_by, validation, minimum=0)
     if validation >= len(train):
@@ -76,11 +77,10 @@ def split_for_sweep(
     description = train.description
     splits = {"train": train} if test is None else {"train": train, "test": test}
     if validation:
-        description += f" The last {validation:,} are held out for validation."
-        splits = {
-            "train": train.take(slice(-validation)),
-            "validation": train.take(slice(-validation, None)),
-        }
+        trained = first_part(train.labels, len(train) - validation)
+        which = ", taken from each class in proportion," if trained[-validation:].any() else ""
+        description += f" The last {validation:,}{which} are held out for validation."
+        splits = {"train": train.take(trained), "validation": train.take(~trained)}
     contents = [train.classes, {name: split.digest for name, split in splits.items()}]
     summary = DataSummary(
         name=train.name,
