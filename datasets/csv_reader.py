@@ -1,29 +1,20 @@
-"""Read labelled examples from a CSV file. What has two readings is refused, naming the flag."""
+"""Tell a table's labels from its values and its index. Doubt is refused, naming the flag."""
 
 import re
 from collections.abc import Sequence
-from itertools import islice, takewhile
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ibpbench.datasets.csv_columns import Column, read_columns
-from ibpbench.datasets.csv_header import split_off_header
-from ibpbench.datasets.csv_labels import (
-    HOW_TO_CHOOSE,
-    find_labels,
-    read_labels,
-    require_no_one_hot_partners,
-)
-from ibpbench.datasets.csv_rows import TextTable
-from ibpbench.datasets.labels import listed
+from ibpbench.datasets.csv_table import MISSING, Table
+from ibpbench.datasets.labels import label_names, listed
 from ibpbench.datasets.split import Split, Splits
 from ibpbench.errors import InputError
+from ibpbench.text import some
 
-_NOT_A_NUMBER = (
-    "is not a number: write finite ones with one decimal mark throughout, "
-    "or see --drop-columns, --label-column and --header-row"
-)
+_LABEL_NAMES = {"label", "labels", "target"}
+_HOW = "its name, its number from 1, 'first' or 'last'"
 
 
 def read_csv(
@@ -34,78 +25,122 @@ def read_csv(
     keep_columns: Sequence[str | int] = (),
 ) -> Splits:
     """The table's one split. `load_dataset` describes the arguments."""
-    table = TextTable(path)
-    if not (rows := list(islice(table.rows(), 100))):
-        raise InputError("the file is empty")
-    names, head = split_off_header(rows, header_row, label_column)
-    if len(every := read_columns(table, names, head)) < 2:
-        raise InputError("the table has one column, but needs one of labels and one of values")
-    dropped = [_chosen(choice, every, "--drop-columns") for choice in drop_columns]
-    columns = [column for column in every if column not in dropped]
-    kept = [_chosen(choice, columns, "--keep-columns") for choice in keep_columns]
-    label = None if label_column is None else _chosen(label_column, columns, "--label-column")
-    index = [c for c in _index_columns(every) if c not in (*dropped, *kept, label)]
-    if len(columns := [column for column in columns if column not in index]) < 2:
-        raise InputError("the table has no column of values beside its index and labels")
-    columns.remove(label := label or find_labels(columns))
-    for column in columns:
-        column.refuse(column.is_empty, "is empty: fill it or remove the row")
-        column.refuse(~np.isfinite(column.values), _NOT_A_NUMBER)
-        if len(column.values) >= 20 and _numbers_rows(column) and column not in kept:
-            flags = f"--drop-columns {column.number} or --keep-columns {column.number}"
-            raise InputError(f"{column} counts the rows, as an index does: give {flags}")
-    require_no_one_hot_partners(label, [column for column in columns if column not in kept])
-    labels = read_labels(label, may_start_with_header=not (header_row or any(names)))
-    x = np.stack([column.values for column in columns], axis=1, dtype=np.float64)
-    if len(x) > 3 and x.size >= 12:
-        with np.errstate(all="ignore"):
-            is_sum = np.isclose(x[-1], x[:-1].sum(axis=0), rtol=1e-3).all()
-        if is_sum and (x[-1] > x[:-1].max(axis=0)).any():
-            raise InputError(f"row {label.cells.index[-1]} holds the others' totals: remove it")
-    notes = [f"labels from {label}", *(f"{column} dropped as an index" for column in index)]
-    notes += [f"{column} dropped" for column in dropped]
-    notes += [f"text read as {table.encoding}"] * (not table.encoding.startswith("utf"))
-    return {"train": Split(x, labels, tuple(notes))}
+    table = Table(path, header_row, {*_LABEL_NAMES, str(label_column or "label").casefold()})
+    dropped = [_chosen(choice, table.names, "--drop-columns") for choice in drop_columns]
+    names = {column: name for column, name in table.names.items() if column not in dropped}
+    kept = [_chosen(choice, names, "--keep-columns") for choice in keep_columns]
+    label = None if label_column is None else _chosen(label_column, names, "--label-column")
+    first = min(table.names, default=0)
+    index = [c for c in names if c not in (*kept, label) and _is_index(table, c, c == first)]
+    if len(columns := [column for column in names if column not in index]) < 2:
+        raise InputError("the table needs a column of labels and one of values, beside any index")
+    columns.remove(label := label or _find_labels(table, [c for c in columns if c not in kept]))
+    if not (header_row or any(table.names.values())):
+        _refuse_header_of_numbers(table, label)
+    x, labels = _values(table, columns), _labels(table, label)
+    with np.errstate(over="ignore"):
+        if len(x) > 3 and labels[-1] not in labels[:-1] and np.allclose(x[-1], x[:-1].sum(0), 1e-3):
+            raise InputError(f"row {table.frame.index[-1]} holds the others' totals: remove it")
+    notes = [f"{table.title(column)} dropped as an index" for column in index]
+    notes += [f"{table.title(column)} dropped" for column in dropped]
+    return {"train": Split(x, labels, (f"labels from {table.title(label)}", *notes))}
 
 
-def _chosen(choice: str | int, columns: list[Column], flag: str) -> Column:
+def _chosen(choice: str | int, names: dict[int, str], flag: str) -> int:
+    """The column that a flag's value stands for."""
     text = str(choice).strip()
-    named = [c for c in columns if isinstance(choice, str) and c.name.casefold() == text.casefold()]
-    named = [column for column in named if column.name == text] or named
-    found = [column for column in columns if column in named or str(column.number) == text]
+    named = [c for c in names if isinstance(choice, str) and names[c].casefold() == text.casefold()]
+    named = [column for column in named if names[column] == text] or named
+    found = [column for column in names if column in named or str(column) == text]
     if not found and text in ("first", "last", "-1"):
-        found = columns[:1] if text == "first" else columns[-1:]
-    if len(found) == 1:
-        return found[0]
-    names = [column.name for column in columns if column.name]
-    fault = f"there is no column {text!r} among {listed(names) or 'these, with no --header-row'}"
-    if found:
-        fault = f"{text!r} could mean column {found[0].number} or column {found[1].number}"
-    raise InputError(f"{fault}: give {flag} {HOW_TO_CHOOSE}")
+        found = list(names)[:1] if text == "first" else list(names)[-1:]
+    if len(found) > 1:
+        raise InputError(f"{text!r} could mean column {found[0]} or column {found[1]}: see {flag}")
+    if not found:
+        known = listed(list(filter(None, names.values()))) or "these, with no --header-row"
+        raise InputError(f"there is no column {text!r} among {known}: give {flag} {_HOW}")
+    return found[0]
 
 
-def _index_columns(columns: list[Column]) -> list[Column]:
-    """Those that plainly number or name the rows, and would give away the labels if sorted."""
-    first, count = columns[0], len(columns[0].values)
-    found = [column for column in columns if column.name.casefold() in ("id", "index")]
-    if any(column.name for column in columns):
-        found += takewhile(lambda c: re.fullmatch(r"|Unnamed: [\d.]+", c.name), columns)
-    # Fractions and negative numbers are values, whatever their name.
-    found = [c for c in found if not ((c.values < 0) | (c.values % 1 > 0)).any()]
-    is_counter = count >= 5 and _counts(first)
-    starts_so = first.values[0] in (0, 1) or first.name.casefold().endswith("id")
-    if len(columns) > 2 and ((is_counter and starts_so) or len(set(first.words)) == count >= 20):
-        found.append(first)
-    return [column for column in columns if column in found]
+def _is_index(table: Table, column: int, is_first: bool) -> bool:
+    """Whether the column numbers or names the rows, and so would give away sorted labels."""
+    name = table.names[column]
+    is_named_so = re.fullmatch(r"(?i:id|index)|Unnamed: [\d.]+", name)
+    is_id = re.search(r"([a-z]I[Dd]|[_ ](?i:id))$", name)  # PatientID, but also class_id
+    if not (is_first or is_named_so or is_id) or name.casefold() in _LABEL_NAMES:
+        return False
+    values = table.numbers(column)
+    if (values < 0).any() or (values > np.floor(values)).any():
+        return False
+    if is_named_so or (not name and any(table.names.values())):
+        return True
+    if len(values) >= 20 and (is_id or np.isnan(values).all()):
+        return bool(table.frame[column].is_unique)
+    return bool(len(values) >= 5 and (is_id or values[0] <= 1) and (np.diff(values) == 1).all())
 
 
-def _numbers_rows(column: Column) -> bool:
-    """Whether it counts, or is an identifier such as PatientID whose rows were shuffled or cut."""
-    values = column.values
-    if re.search(r"(?:[a-z]I[Dd]|[_ ](?i:id))$", column.name) and not (values % 1).any():
-        return len(np.unique(values)) == len(values)
-    return _counts(column)
+def _find_labels(table: Table, columns: list[int]) -> int:
+    """The column named label or target, or else the only one that could hold classes."""
+    # Among numbers with no name or a numbered one, such as pixels, labels are at an end.
+    inner = {c for c in columns[1:-1] if re.fullmatch(r"|.*\d", table.names[c])}
+    inner -= table.text_columns
+    found = [column for column in columns if table.names[column].casefold() in _LABEL_NAMES]
+    found = found or [c for c in columns if c not in inner and _are_like_classes(table.numbers(c))]
+    if len(found) != 1:
+        candidates = some(list(map(table.title, found)), " or ") or "no column"
+        raise InputError(f"{candidates} could hold the labels: give --label-column {_HOW}")
+    return found[0]
 
 
-def _counts(column: Column) -> bool:
-    return bool((np.diff(column.values) == 1).all())
+def _are_like_classes(values: NDArray[np.float64]) -> bool:
+    """Whether they are mostly words (NaN), or whole numbers more like codes than measurements."""
+    if np.isnan(values).mean() > 0.5:
+        return True
+    codes = np.unique(values[np.isfinite(values)])
+    if len(codes) < 2 or (codes % 1).any():
+        return False
+    recur = len(codes) <= len(values) / 2
+    are_numbering = -1 <= codes[0] < 10 and (codes[-1] < 100 or recur)
+    return bool(are_numbering or (recur and len(codes) <= 20))
+
+
+def _values(table: Table, columns: list[int]) -> NDArray[np.float64]:
+    """(n, d): the finite numbers in `columns`."""
+    x = np.empty((len(table.frame), len(columns)))
+    for position, column in enumerate(columns):
+        x[:, position] = values = table.numbers(column)
+        if not np.isfinite(values).all():
+            table.refuse(column, table.frame[column].isna(), "is missing: fill or remove the row")
+            advice = "use one decimal mark throughout, or see --drop-columns and --header-row"
+            table.refuse(column, ~np.isfinite(values), f"is not a number: {advice}")
+    return x
+
+
+def _labels(table: Table, column: int) -> NDArray[np.str_]:
+    """(n,): the name of each row's class."""
+    text, values = table.frame[column].astype(str).str.strip(), table.numbers(column)
+    is_missing = table.frame[column].isna() | text.isin(MISSING - {"-"})  # also before a space
+    table.refuse(column, is_missing, "has no label: fill it or remove the row")
+    table.refuse(
+        column, values > np.floor(values), "is no whole number or word: see --label-column"
+    )
+    labels = label_names(text.replace(r"^([+-]?\d+),0*$", r"\1", regex=True))
+    is_word = np.isnan(values)
+    if is_word.sum() == 1 and len(set(labels)) > 2:
+        table.refuse(column, is_word, "is unlike the other labels: correct or remove the row")
+    words = text[is_word].drop_duplicates()
+    plain = words.str.normalize("NFKC").str.casefold().str.strip(".").str.split().str.join(" ")
+    # Single letters are exempt: a and A are different classes of handwriting.
+    respelt = words[plain.duplicated() & (plain.str.len() > 1)]
+    table.refuse(column, text.isin(respelt), "is another label spelt differently: spell them alike")
+    return labels
+
+
+def _refuse_header_of_numbers(table: Table, label: int) -> None:
+    """Refuse a first row such as 1,2,3, or 410,470,species if every other label recurs."""
+    row, recurs = table.frame.index[0], table.frame[label].duplicated(keep=False).to_numpy()
+    first = [table.numbers(column)[0] for column in list(table.names)[:4]]
+    is_lone = len(recurs) >= 5 and not recurs[0] and recurs[1:].all()
+    if is_lone or (len(first) > 2 and first[0] in (0, 1) and (np.diff(first) == 1).all()):
+        flags = f"--header-row {row} or --header-row none"
+        raise InputError(f"row {row} may be a header or an example: give {flags}")

@@ -25,6 +25,9 @@ def label_names(labels: ArrayLike) -> NDArray[np.str_]:
 
     The labels 1, 1.0, "+1" and "tensor(1)" all name the class "1", as does the row (0, 1, 0).
     """
+    if type(labels) is np.ndarray and labels.ndim == 1 and labels.dtype.kind in "iuU":
+        distinct, which = np.unique(labels, return_inverse=True)  # naming each would be slow
+        return label_names(distinct.tolist())[which]
     if isinstance(labels, np.ndarray) and labels.ndim > 1:
         array = labels
     else:  # an object array keeps a NaN among words from becoming the word "nan"

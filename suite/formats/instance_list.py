@@ -1,10 +1,12 @@
-"""VNN-COMP's instances.csv, whose lines are a model, a property and a time limit."""
+"""VNN-COMP's instances.csv, whose lines are a model, a property and a time limit, with commas."""
 
-import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ibpbench.datasets.csv_rows import Row, TextTable
+from ibpbench.datasets.csv_table import text_rows
+from ibpbench.datasets.split import text_lines
 from ibpbench.errors import InputError
 from ibpbench.suite.files import require_file
 
@@ -27,32 +29,24 @@ def read_instances(path: Path) -> list[Instance]:
     Lines that begin with # are skipped, and so is a header: a first row with no point or digit.
     """
     require_file(path)
+    lines = ("" if line.lstrip().startswith("#") else line for line in text_lines(path))
     try:
-        rows = list(TextTable(path, comment=("#",)).rows())
-        if rows and _is_header(rows[0]):
+        rows = list(text_rows(lines, ","))
+        if rows and not re.search(r"[.\d]", "".join(rows[0][1])):
             del rows[0]
-        return list(map(_instance, rows))
+        return [_instance(line, cells) for line, cells in rows]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _is_header(row: Row) -> bool:
-    return not any(mark in cell for cell in row.cells for mark in ".0123456789")
+def _instance(line: int, cells: list[str]) -> Instance:
+    if len(cells) not in (2, 3) or not all(cells):
+        raise InputError(f"line {line} reads {','.join(cells)[:200]!r}, but {_LAYOUT}")
+    return Instance(line, cells[0], cells[1], _seconds(line, cells[2]) if cells[2:] else None)
 
 
-def _instance(row: Row) -> Instance:
-    if len(row.cells) > 3 or not (row.cell(0) and row.cell(1)):
-        raise InputError(f"line {row.number} reads {','.join(row.cells)[:200]!r}, but {_LAYOUT}")
-    return Instance(row.number, row.cell(0), row.cell(1), _seconds(row) if row.cell(2) else None)
-
-
-def _seconds(row: Row) -> float:
-    try:
-        seconds = float(row.cell(2))
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise InputError(
-            f"line {row.number}: {row.cell(2)[:200]!r} is no positive number of seconds: {_LAYOUT}"
-        )
-    return seconds
+def _seconds(line: int, text: str) -> float:
+    with suppress(ValueError):
+        if (seconds := float(text)) > 0:
+            return seconds
+    raise InputError(f"line {line}: {text[:200]!r} is no positive number of seconds: {_LAYOUT}")

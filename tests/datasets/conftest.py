@@ -8,6 +8,7 @@ import pytest
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Serves its `files` on the loopback address, where every download is sent."""
+    pytest.importorskip("pooch")
     site = SimpleNamespace(files={}, requests=[])
 
     class Handler(BaseHTTPRequestHandler):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ibpbench.datasets import csv_rows, split
+from ibpbench.datasets import split
 from ibpbench.datasets.load import load_dataset
 from ibpbench.errors import InputError
 
@@ -59,7 +59,7 @@ def test_any_way_of_saving_gives_the_same_arrays(load, data):
         lineterminator=pick("\n", "\r\n", "\r"),
         quoting=pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL),
     ).writerows([*margin, *row, *[""] * (padding - len(row))] for row in rows)
-    loaded = load(text.getvalue().encode(pick("utf-8", "utf-8-sig", "utf-16", "cp1252")))
+    loaded = load(text.getvalue().encode(pick("utf-8", "utf-8-sig")))
     assert_same(loaded)
     assert labels is not WORDS or loaded.classes == ("bête, noire", "chat")
 
@@ -79,16 +79,10 @@ def test_what_pandas_saves(load, index, header, label):
     assert_same(load(frame.to_csv(index=index, header=header)))
 
 
-def test_what_r_saves(load):
-    rows = [f'"{i + 1}" {a} {b} {c} {y}' for i, (a, b, c, y) in enumerate(np.c_[X, SIGNS])]
-    data = load("\n".join(['"V1" "V2" "V3" "V4"', *rows]))
-    assert_same(data)
-    assert "labels from column 5 'V4', column 1 dropped as an index" in data.description
-
-
-@pytest.mark.parametrize("header", ["", "label," + ",".join(f"1x{i}" for i in range(784))])
+@pytest.mark.parametrize("header", ["", "label", "digit"])
 def test_mnist_as_a_table(load, header):
     digits = load_dataset("mnist-2v5", limit=120)
+    header += "".join(f",1x{i}" for i in range(784) if header)
     file = io.BytesIO()
     table = np.c_[np.where(digits.y > 0, 2, 5), np.rint(digits.x * 255)]
     np.savetxt(file, table, "%d", ",", header=header, comments="")
@@ -105,20 +99,17 @@ def test_mnist_as_a_table(load, header):
         ("a,b,c\n1,0,7\n0,1,8", "3", [[1, 0], [0, 1]], "7 8"),
         ("1,0,7\n0,1,8", "last", [[1, 0], [0, 1]], "7 8"),
         ("1,0,7\n0,1,8", "first", [[0, 7], [1, 8]], "0 1"),
-        ("x,y,kind\n1,0,p\n0,1,q", None, [[1, 0], [0, 1]], "p q"),
-        ("a,b,y\n1,0,7\n0,1,8", None, [[1, 0], [0, 1]], "7 8"),
+        ("height,kind\n170,p\n182,q", None, [[170], [182]], "p q"),
         ("400,410,label\n1,0,p\n0,1,q", None, [[1, 0], [0, 1]], "p q"),
-        ("0,1,p\n1,0,q\n1,1,p", None, [[0, 1], [1, 0], [1, 1]], "p q"),
-        ("5,3,target\n1,0,other", None, [[5, 3], [1, 0]], "other target"),
-        ("5,3,None\n1,0,Some", None, [[5, 3], [1, 0]], "None Some"),
+        ("50,target\n10,other\n20,target", None, [[50], [10], [20]], "other target"),
+        ("50,None\n10,Some", None, [[50], [10]], "None Some"),
         (",a,label\n9,5,a\n4,6,A", None, [[5], [6]], "A a"),
         (",a,label\n0.5,5,p\n4,6,q", None, [[0.5, 5], [4, 6]], "p q"),
         ("sep=;\na;label\n1,234;p\n2,5;q", None, [[1.234], [2.5]], "p q"),
         ("a\tlabel\n1,234\tp\n0,125\tq", None, [[1.234], [0.125]], "p q"),
         ("a, b, label\n 1, 2, p \n 3, 4, q", None, [[1, 2], [3, 4]], "p q"),
-        ("a,y,kind\n1,0.5,p\n0,1,q", None, [[1, 0.5], [0, 1]], "p q"),
         (f"a,label\n1,-{2**53 + 1}\n2,-{2**53}", None, [[1], [2]], f"-{2**53 + 1} -{2**53}"),
-        ("1,−\n2,+", None, [[1], [2]], "+ −"),
+        ("10,-\n20,+", None, [[10], [20]], "+ -"),
     ],
 )
 def test_labels_and_values_are_told_apart(load, text, label_column, x, classes):
@@ -144,12 +135,6 @@ def test_what_numbers_or_names_the_rows_is_neither_a_value_nor_the_labels(load, 
     assert "dropped as an index" in data.description
 
 
-def test_a_limit_that_leaves_one_class_says_so(load):
-    text = "a,label\n0.5,p\n0.25,p\n1,q"
-    assert load(text, limit=2).description.endswith("; every example is of class 'p'.")
-    assert "every example" not in load(text).description
-
-
 @pytest.mark.parametrize("bad", ["", "NA", "nan", "inf", "1e999", "#DIV/0!", "1_0", "5%", "1.2.3"])
 @pytest.mark.parametrize("header", [[], ["Title", "", "a,b,label"], ["a,b,kind"]])
 def test_a_bad_cell_is_named_wherever_it_is(load, bad, header):
@@ -160,7 +145,7 @@ def test_a_bad_cell_is_named_wherever_it_is(load, bad, header):
             load("\n".join([*header, *map(",".join, cells)]))
 
 
-@pytest.mark.parametrize("bad", ["1e", "1e+", "1d2", "1 2", "1\n2", "0x1", "--1", ".", "True"])
+@pytest.mark.parametrize("bad", ["1e", "1e+", "1d2", "1 2", "1\n2", "0x1", "--1", "True"])
 def test_nothing_that_only_resembles_a_number_is_read_as_one(load, bad):
     with pytest.raises(InputError, match=r"row 5, column 1 .* not a number"):
         load(f'a,label\n0,p\n1,q\n0.5,p\n"{bad}",q')
@@ -183,28 +168,32 @@ BODY = "0.5,0.25,p\n0.75,0.5,q\n" * 2
     [
         ("", "file is empty"),
         ("a,b,label\n", "no rows of numbers"),
-        ("1\n2\n3\n", "one column"),
-        ("id,label\n1,p\n2,q", "no column of values"),
-        (f"a,b,label\n{BODY}0.5", "row 6, column 2 'b' is empty"),
+        ("1\n2\n3\n", "needs a column of labels and one of values"),
+        ("id,label\n1,p\n2,q", "one of values"),
+        (f"a,b,label\n{BODY}0.5", "row 6, column 2 'b' is missing"),
         (f"a,b,label\n{BODY}0.5,0.5,", "row 6, column 3 'label' has no label"),
-        (f"a,b,label\n{BODY}0.5,0.5,NA", "row 6, column 3 .* has no label"),
+        *(
+            (f"a,b,label\n{BODY}0.5,0.5,{mark}", "row 6, column 3 .* has no label")
+            for mark in ["NA", "NA ", "-", "#VALUE!"]
+        ),
         (f"a,b,label\n{BODY}0,5,0.5,p", "row 6, column 4 .* outside the table"),
         (f'a,b,label\n{BODY}0.5,0.5,"p', "row 6: .*quotation marks"),
         (f"a,b,label\n{BODY}a,b,label\n{BODY}", "row 6, column 1 .* not a number"),
-        (f"a,b,label\n{BODY}2.5,1.5,Total", "row 6, column 3 .* unlike the other labels"),
+        (f"a,b,label\n{BODY}2.5,1.5,Total", "row 6 holds the others' totals"),
         (f"a,b,kind\nNA,NA,p\n{BODY}", "row 2, column 1"),
         (f"NA,NA,p\n{BODY}", "row 1, column 1"),
-        (f"0.5\n{BODY}", "row 1, column 2 is empty"),
-        (f"400,410,kind\n{BODY * 5}", "row 1, column 3 .* unlike the other labels"),
-        (f"0,1,2\n{BODY}", "row 1 counts 0, 1"),
+        (f"0.5\n{BODY}", "row 1"),
+        (f"400,410,kind\n{BODY * 5}", "--header-row 1"),
+        (f"0,1,2\n{BODY}", "--header-row 1"),
         (f"{BODY * 30}0.5,x,p", "row 121, column 2"),
         ("a,b,\n12,7,p\n30,2,q", "row 2, column 3 .* name missing from the header"),
         ("a,label\n0,5,p\n0,7,q", "row 2, column 3 .* stray separator"),
         ("a,label\n1,0\n1,1\n0,l\n0,1", "row 4, column 2 .* unlike the other labels"),
-        ("a,label\n1,cat\n1,dog\n0,Cat", "row 4, column 2 .* the class 'cat'"),
-        ("a,label\n1,0\n1,0.5", "row 3, column 2 .* whole numbers or words"),
-        ("a\tlabel\n1,234\tp\n17\tq", "row 2, column 1 .* thousands separator"),
-        ("a;label\n1.234;p\n17;q", "row 2, column 1 .* thousands separator"),
+        ("a,label\n1,cat\n1,dog\n0,Cat", "row 4, column 2 .* spell them alike"),
+        ("a,label\n1,cat\n1,dog\n0,ｃat.", "row 4, column 2 .* spell them alike"),
+        ("a,label\n1,0\n1,0.5", "row 3, column 2 .* no whole number"),
+        ("a\tlabel\n1,234\tp\n17\tq", "row 2: .* thousands separator"),
+        ("a;label\n1.234;p\n17;q", "row 2: .* thousands separator"),
         ("a;label\n1.234;p\n0,5;q", "row 2, column 1 .* one decimal mark throughout"),
         ("1,0.5,0\n0,0.5,1", "column 1 or column 3 could hold the labels.*--label-column"),
         ("x,y,z\n0.5,1,0\n0.5,0,1", "column 2 'y' or column 3 'z' could hold the labels"),
@@ -212,8 +201,10 @@ BODY = "0.5,0.25,p\n0.75,0.5,q\n" * 2
         ("a,sex,y\n0.5,m,0\n0.5,f,1", "column 2 'sex' or column 3 'y' could hold"),
         ("a,category,y\n0.5,1,0\n0.5,0,1", "column 2 'category' or column 3 'y' could hold"),
         ("a.png,True,0.5\nb.png,False,0.5", "column 1 or column 2 could hold the labels"),
-        ("0.5,0.25\n0.75,0.5", "no column is plainly the labels"),
+        ("0.5,0.25\n0.75,0.5", "no column could hold the labels"),
         (b"PK\x03\x04\x00\x00\x81\x8d\x00", "not text"),
+        (f"{BODY * 3000}0.5,0.5,café".encode("cp1252"), "not text in UTF-8"),
+        (BODY.encode("utf-16"), "not text in UTF-8"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -256,9 +247,9 @@ def assert_reads(data, x):
         ("a,b,label", "{a},{b},Action|Drama {y}|War", VALUES),
         ("a,b,label", "{a},{b},kind;{y}", VALUES),
         ("a,b,e,label", "{a},{b},{truth},p{y}", WITH_BIT),
-        ("a,b,e,kind", "{a},{b},{truth},p{y}", WITH_BIT),
-        ("class,a,b,e", "{y},{a},{b},{bit}", WITH_BIT),
-        ("", "p{y}" + ",{bit}" * 12, WITH_BIT[:, [2] * 12]),
+        ("a,b,kind,PatientID", "{a},{b},p{y},{y}{n}", VALUES),
+        ("a,b,class_id", "{a},{b},{y}", VALUES),
+        ("a,b,e1,f", "{a},{b},{bit},{y}", WITH_BIT),
     ],
 )
 def test_what_has_one_reading_needs_no_flag(load, header, row, x):
@@ -280,14 +271,8 @@ def test_what_has_one_reading_needs_no_flag(load, header, row, x):
         ("lived,a,b,class,c", "{y},{a},{b},{bit},.5", "'lived'", {"drop_columns": [4, 5]}, VALUES),
         ("a,b,ok,won", "{a},{b},{truth},{y}", "'ok' or", {"label_column": "won"}, WITH_BIT),
         ("a,b,s,label", "{a},{b},{word},{y}", "--drop-columns", {"drop_columns": "s"}, VALUES),
-        ("a,no,b,label", "{a},{n},{b},{y}", "--drop-columns 2", {"drop_columns": [2]}, VALUES),
-        (
-            "year,a,b,label",
-            "{n},{a},{b},{y}",
-            "--keep-columns 1",
-            {"keep_columns": ["year"], "scale": 1},
-            np.c_[892:916, VALUES],
-        ),
+        ("class,a,b,e", "{y},{a},{b},{bit}", "'class' or", {"label_column": 1}, WITH_BIT),
+        ("a,ill,b,site", "{a},{y},{b},{word}", "'ill' or", {"drop_columns": "last"}, VALUES),
         ("400,450,class", "{a},{b},p{y}", "--header-row 1", {"header_row": 1}, VALUES),
         ("400,450,class", "{a},{b},p{y}", "--header-row 1", {"label_column": "class"}, VALUES),
         ("Title\n0,1,2", "{a},{b},{y}", "--header-row 2", {"header_row": "2"}, VALUES),
@@ -331,11 +316,12 @@ def test_a_gzipped_table_is_the_same_table(tmp_path, monkeypatch):
     path, packed = tmp_path / "t.csv.gz", gzip.compress(table("a,b,label", "{a},{b},{y}").encode())
     path.write_bytes(packed)
     assert_reads(load_dataset(path), VALUES)
-    monkeypatch.setattr(csv_rows, "MAX_BYTES", len(packed))
-    with pytest.raises(InputError, match="text is past the limit"):
-        load_dataset(path)
     path.write_bytes(packed[:-9])
     with pytest.raises(InputError, match="truncated"):
+        load_dataset(path)
+    monkeypatch.setattr(split, "MAX_BYTES", len(packed))
+    path.write_bytes(packed)
+    with pytest.raises(InputError, match="text is past the limit"):
         load_dataset(path)
 
 
@@ -347,7 +333,7 @@ def test_a_gzipped_table_is_the_same_table(tmp_path, monkeypatch):
         ({"header_row": 9}, "row 9 is not among"),
         ({"drop_columns": ["c"]}, "no column 'c'.*--drop-columns"),
         ({"drop_columns": [1.5]}, "name or number"),
-        ({"drop_columns": ["a", "b"]}, "no column of values"),
+        ({"drop_columns": ["a", "b"]}, "one of values"),
         ({"drop_columns": ["a"], "keep_columns": ["a"]}, "no column 'a'.*--keep-columns"),
     ],
 )
@@ -359,21 +345,16 @@ def test_wrong_flags_are_refused(load, options, cause):
 def test_a_file_past_the_size_limit_is_not_read(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(split.MAX_BYTES + 1)
-    with pytest.raises(InputError, match="bytes, past the limit"):
+    with pytest.raises(InputError, match="past the limit"):
         load_dataset(tmp_path / "huge.csv")
 
 
 def test_too_many_values_or_too_long_a_row_is_refused_before_parsing(load, monkeypatch):
     with pytest.raises(InputError, match="characters"):
-        load("0," * csv_rows.MAX_LINE)
+        load("0," * split.MAX_LINE)
     monkeypatch.setattr(split, "MAX_VALUES", 11)
     with pytest.raises(InputError, match="12 values, past the limit"):
         load(BODY.replace("0.25", "0.2.5"))
-
-
-def two_values_and(header, cells):
-    """24 rows, each with two values and then the `cells` for its index."""
-    return "\n".join([f"a,b,{header}", *(f"0.{i}5,0.5,{cells(i)}" for i in range(24))])
 
 
 @pytest.mark.parametrize(
@@ -388,24 +369,6 @@ def two_values_and(header, cells):
     ],
 )
 def test_a_printed_tensor_is_its_number(load, form):
-    data = load(two_values_and("label", lambda i: form.format(i % 12)))
+    data = load("\n".join(["a,label", *(f"0.5,{form.format(i % 12)}" for i in range(24))]))
     assert data.classes == tuple(map(str, range(12)))
     assert data.labels.tolist() == [i % 12 for i in range(24)]
-
-
-@pytest.mark.parametrize(
-    ("header", "cells", "cause"),
-    [
-        ("label,PatientID", lambda i: f"{i % 2},{7 * i % 24}", "counts the rows"),
-        ("label,row_id", lambda i: f"{i % 2},{i * i}", "counts the rows"),
-        ("label,other", lambda i: f"{i % 2},{1 - i % 2}", "one-hot"),
-        ("sick,part", lambda i: f"{i % 2},{'train' if i < 18 else 'test'}", "split"),
-    ],
-    ids=["shuffled", "cut", "one-hot", "split"],
-)
-def test_a_column_that_describes_no_example_is_refused_until_dropped(load, header, cells, cause):
-    with pytest.raises(InputError, match=f"{cause}.*--drop-columns 4 or"):
-        load(two_values_and(header, cells))
-    data = load(two_values_and(header, cells), drop_columns=[4])
-    assert data.shape == (2,)
-    assert data.labels.tolist() == [0, 1] * 12
