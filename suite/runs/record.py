@@ -41,9 +41,14 @@ class Score:
     loss: float
     attack_error: float | None = None
     bound: str = "ibp"  # what certified the examples, and gave the loss
-    rigorous: bool = False  # proved by `certify`, rounding included; the loss is then NaN
+    rigorous: bool = False  # proved by `certify`, rounding included; past IBP, the loss is NaN
     timeout: float | None = None  # the seconds that a rigorous search had for each example
     undecided: float | None = None  # the part of a rigorous error that has no counterexample
+
+    def __post_init__(self) -> None:
+        # A misclassified example needs no attack. Stored runs of deep networks left those out.
+        if self.attack_error is not None and self.attack_error < self.clean_error:
+            object.__setattr__(self, "attack_error", self.clean_error)
 
     @property
     def certifier(self) -> str:
@@ -52,7 +57,9 @@ class Score:
 
 
 def certifier_name(bound: str, timeout: float | None, *, rigorous: bool) -> str:
-    """The `certifier` of a score with these fields."""
+    """The `certifier` of a score with these fields. IBP has one name, proved or not."""
+    if bound == "ibp":
+        return bound
     return bound + " rigorous" * rigorous + ("" if timeout is None else f" {timeout:.15g}s")
 
 

@@ -41,14 +41,14 @@ def test_no_whole_split_is_turned_into_float64(flags, out, monkeypatch):
 
     floats = Dataset.x.func
     monkeypatch.setattr(Dataset, "x", property(watched))
-    monkeypatch.setattr(scoring, "_ATTACKED_AT_A_TIME", 4 * 3072)
+    monkeypatch.setattr(scoring, "_PROVED_AT_A_TIME", 4 * 3072)
     monkeypatch.setattr(collapse, "_EXAMPLES", 4)
     assert sweep(f"--data cifar --width 4 --eps 1e-6 {flags}", out).status == 0
 
 
 def test_the_attack_counts_every_block(out, monkeypatch):
     """In a tiny box the attack finds the clean errors, and in a huge one every example."""
-    monkeypatch.setattr(scoring, "_ATTACKED_AT_A_TIME", 20 * 16)
+    monkeypatch.setattr(scoring, "_PROVED_AT_A_TIME", 20 * 16)
     sweep(f"{TINY} --eval-eps 1e-9 100 --attack --lr 0.01", out)
     *_, tiny, huge = read_records(out)[0].scores
     assert 0 < tiny.attack_error == tiny.clean_error < huge.attack_error == 1

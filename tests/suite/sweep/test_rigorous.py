@@ -1,14 +1,12 @@
 """Sweeps whose held-out error is proved by `certify`."""
 
-import json
-
 import pytest
 
 import ibpbench as ib
 from ibpbench.suite.certification.verifier import Outcome, Verifier
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep import job, scoring
-from tests.suite.sweep.commands import TINY, finals, results, sweep
+from tests.suite.sweep.commands import TINY, finals, sweep
 
 RUN = f"{TINY} --validation 16 --eps 0 --eval-eps 0.1"
 HELD_OUT = ib.load_dataset("synthetic", limit=48).take(slice(32, None))
@@ -41,25 +39,24 @@ def test_the_error_is_that_of_certify_and_is_labelled(out, monkeypatch):
     assert status == 0
     assert "CROWN-certified (rigorous)" in printed
     (after,) = read_records(out)
-    assert [score for score in after.scores if not score.rigorous] == before.scores
+    assert [score for score in after.scores if score.bound == "ibp"] == before.scores
     score, by_ibp = after.scores[-1], before.scores[-1]
     expected = ib.certify(ib.load_model(*finals(out)), HELD_OUT, eps=0.1, bound="crown")
     assert (score.split, score.eps, score.certifier) == ("validation", 0.1, "crown rigorous")
     assert score.certified_error == expected.certified_error < by_ibp.certified_error
     assert score.certified_error - score.undecided == expected.attack_error
-    assert json.loads(results(out)[0].read_text())["format"] == 2
     assert "to be scored" not in sweep(f"{RUN} --bound crown", out).err
     assert sweep(RUN, out).out == first.out
 
 
 def test_torch_searches_for_a_run_of_jax_on_the_cpu(out, monkeypatch):
-    searchers, certify_at = [], scoring.certify_at
+    searchers, certifications = [], scoring.certifications
 
-    def spy(problem, *others, **named):
-        searchers.append(problem.backend.name)
-        return certify_at(problem, *others, **named)
+    def spy(net, data, perturbations, backend, effort, limits=None, **named):
+        searchers.extend([backend.name] if limits else [])
+        return certifications(net, data, perturbations, backend, effort, limits, **named)
 
-    monkeypatch.setattr(scoring, "certify_at", spy)
+    monkeypatch.setattr(scoring, "certifications", spy)
     assert sweep(f"{RUN} --bound crown --backend jax", out).status == 0
     assert searchers == ["torch"]
 

@@ -13,7 +13,7 @@ from ibpbench.backends import memory
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_splits
-from ibpbench.suite.certification.attack import attack_error
+from ibpbench.suite.certification.verdicts import certify
 from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep import job, preflight
@@ -216,7 +216,7 @@ def test_a_new_radius_or_the_attack_scores_the_saved_weights(out, forbid_trainin
     added = scores(after)["test", 0.2]
     net = load_model(*finals(out))
     assert after.history == before.history
-    assert added.attack_error == attack_error(net, TEST, eps=0.2, backend=NUMPY)
+    assert added.attack_error == certify(net, TEST, eps=0.2).attack_error
     assert added.clean_error < added.attack_error <= added.certified_error
     assert (after.settings["eval_eps"], after.settings["attack"]) == ([0.01, 0.2], True)
     assert sweep(f"{TINY} --eps 0.01", out).out == first.out
@@ -361,7 +361,7 @@ def test_the_host_never_holds_two_copies_of_the_weights(out, monkeypatch):
     """tracemalloc sees NumPy's arrays and not torch's, so it counts the host's copies alone."""
     flags = "--limit 8 --backend torch --batch-size none --eps 0.01 --checkpoint-seconds 0"
     sweep(f"{flags} --width 8 --epochs 1", out)  # imports are not to be counted
-    data = split_for_sweep(*load_splits("mnist-2v5", limit=8))
+    data = split_for_sweep(load_splits("mnist-2v5", limit=8)[0], None)  # nothing for the prover
     monkeypatch.setattr("ibpbench.suite.sweep.launch.load_data", lambda _: data)
     tracemalloc.start()
     try:

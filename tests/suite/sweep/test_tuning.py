@@ -74,7 +74,7 @@ def test_an_option_that_lacks_its_partner_gets_a_warning(tmp_path, recwarn):
 def test_the_time_limit_holds_for_the_trials(tmp_path):
     ib.sweep(**SMALL, eps=1e-6, lr=1, tune=4, tune_bound="complete", timeout=2, out=tmp_path)
     (trial,) = read_records(tmp_path / "tuning")
-    assert [score.timeout for score in trial.scores if score.rigorous] == [2]
+    assert [score.timeout for score in trial.scores if score.bound != "ibp"] == [2]
 
 
 def test_a_rate_per_width_may_be_a_fraction(tmp_path):
