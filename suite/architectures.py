@@ -1,5 +1,7 @@
 """Networks by name or by a list of layers, with their initial weights."""
 
+# `setting` makes a field, not a shared default
+
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -11,17 +13,50 @@ import numpy as np
 from ibpbench.backends.layer_tree import leaves, map_leaves
 from ibpbench.backends.layers import Conv, Dense, Layer, Shape
 from ibpbench.backends.networks import Net, Network, TwoLayerNet, check_nonzeros
-from ibpbench.checks import finite_array, require_type, switch, whole_number
+from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, require_known
+from ibpbench.settings import (
+    SWITCH,
+    Kind,
+    Need,
+    check_settings,
+    choice,
+    count,
+    declared,
+    require_taken,
+    setting,
+    unmet,
+)
 from ibpbench.suite.layer_lists import Entry, blank_network, checked_list, is_layer_list
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT, DEEP_MODELS, Blocks, two_layer
 from ibpbench.text import brief
 
 FAMILIES = ("two-layer", *DEEP_MODELS)
-INITS = ("ibp", "he")
 DEFAULT_WIDTH = 256
-MAX_DEPTH = 10_000
+
+
+def _checked_statistics(_: str, given: object) -> dict[str, list[float]]:
+    if not isinstance(given, Mapping) or given.keys() != {"mean", "std"}:
+        raise InputError(f"normalize must be a table of mean and std, not {brief(given)}")
+    arrays = {name: finite_array(name, given[name]) for name in ("mean", "std")}
+    return {name: np.atleast_1d(array).tolist() for name, array in arrays.items()}
+
+
+def _checked_model(_: str, model: Any) -> str | Sequence[Entry]:
+    if isinstance(model, str):
+        require_known("model", model, FAMILIES)
+        return model
+    if not is_layer_list(model):
+        raise InputError(f"model must be one of {', '.join(FAMILIES)} or a list of layers")
+    return checked_list(model)
+
+
+_NAMED = Need("a named model", lambda model: model in FAMILIES)
+_NAMED_DEEP = Need("a named deep model", lambda model: model in tuple(DEEP_MODELS))
+_DEEP = Need("a deep model", lambda model: isinstance(model, Sequence) and model != "two-layer")
+_MLP = Need("the model 'mlp'", lambda model: model == "mlp")
+_TWO_LAYER = Need("the model 'two-layer'", lambda model: model == "two-layer")
 
 
 @dataclass(frozen=True)
@@ -29,37 +64,61 @@ class Architecture:
     """A network without weights. A field that has no meaning for its `model` is set to None.
 
     `model` is "two-layer" for the paper's network, a name in `named_models.DEEP_MODELS`, or a list
-    of layers as in `layer_lists`. `init` is "ibp" (Shi et al., 2021), the default, or "he"; the
-    two-layer network has the paper's. `normalize` holds the "mean" and "std" of a first layer.
-    `batch_norm` is set to None where it is the model's default, so that both give one run.
-    `nonzeros` is how many weights of each neuron of the two-layer network start nonzero.
+    of layers as in `layer_lists`. `init` is "ibp" (Shi et al., 2021) or "he"; the two-layer network
+    has the paper's. `batch_norm` is None where it is the model's default, so that both are one run.
     """
 
-    model: str | Sequence[Entry] = "two-layer"
-    width: int | None = None
-    depth: int | None = None
-    init: str | None = None
-    batch_norm: bool | None = None
-    normalize: Mapping[str, Any] | None = None
-    nonzeros: int | None = None
+    model: str | Sequence[Entry] = setting(
+        "two-layer",
+        f"{', '.join(FAMILIES)}, or a model's file to start from",
+        Kind(_checked_model, form="word"),
+    )
+    width: int | None = setting(
+        None,
+        f"neurons in a hidden layer; channels grow in step with it (default: {DEFAULT_WIDTH})",
+        count(),
+        only=[_NAMED],
+        was=256,
+    )
+    depth: int | None = setting(
+        None, "hidden layers (default: 2)", count(maximum=10_000), only=[_MLP]
+    )
+    init: str | None = setting(
+        None, "the initial weights, by default the first", choice("ibp", "he"), only=[_DEEP]
+    )
+    batch_norm: bool | None = setting(
+        None,
+        f"batch norm after each hidden layer (default: in {' and '.join(BATCH_NORM_BY_DEFAULT)})",
+        SWITCH,
+        only=[_NAMED_DEEP],
+    )
+    normalize: Mapping[str, Any] | None = setting(
+        None,
+        "start with a layer that normalises each channel of the input",
+        Kind(_checked_statistics, "MEAN... STD...", "numbers"),
+        only=[_NAMED_DEEP],
+    )
+    nonzeros: int | None = setting(
+        None,
+        "how many weights of each neuron start nonzero",
+        count(),
+        none="all",
+        only=[_TWO_LAYER],
+    )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", _checked_model(self.model))
-        init = _or_default(self.init, "ibp")
-        require_known("init", init, INITS)
-        usual = self.model in BATCH_NORM_BY_DEFAULT
-        batch_norm = switch("batch_norm", _or_default(self.batch_norm, usual))
-        width = _or_default(self.width, DEFAULT_WIDTH)
-        values = {
-            "width": whole_number("width", width) if self.takes("width") else None,
-            "depth": whole_number("depth", _or_default(self.depth, 2), maximum=MAX_DEPTH),
-            "init": init,
-            "batch_norm": None if batch_norm == usual else batch_norm,
-            "normalize": None if self.normalize is None else _checked_statistics(self.normalize),
-            "nonzeros": None if self.nonzeros is None else whole_number("nonzeros", self.nonzeros),
+        check_settings(self)
+        values = vars(self) | {
+            "width": self.width or DEFAULT_WIDTH,
+            "depth": self.depth or 2,
+            "init": self.init or "ibp",
         }
-        for name, value in values.items():
-            object.__setattr__(self, name, value if self.takes(name) else None)
+        if self.batch_norm == (self.model in BATCH_NORM_BY_DEFAULT):
+            values["batch_norm"] = None
+        for name, declaration in declared(type(self)).items():
+            object.__setattr__(
+                self, name, None if unmet(declaration.only, values) else values[name]
+            )
 
     def __hash__(self) -> int:
         return hash(json.dumps(astuple(self), sort_keys=True))
@@ -76,14 +135,6 @@ class Architecture:
     def no_wider_than(self, width: int) -> Self:
         """The same kind of network with at most this `width`, for a quick trial."""
         return replace(self, width=min(self.width or width, width))
-
-    def takes(self, name: str) -> bool:
-        """Whether the field `name` has a meaning for this model."""
-        named, deep = isinstance(self.model, str), not self.is_two_layer
-        meaningful = {"width": named, "depth": self.model == "mlp", "init": deep}
-        meaningful |= dict.fromkeys(["batch_norm", "normalize"], named and deep)
-        meaningful["nonzeros"] = not deep
-        return meaningful.get(name, True)
 
     def build(self, input_shape: Shape, classes: int, seed: int) -> Net:
         """A network for examples of `input_shape`, with float32 weights drawn from `seed`."""
@@ -135,7 +186,9 @@ class Architecture:
         if not isinstance(self.model, str):
             return self.model
         first = [{"type": "normalize", **self.normalize}] if self.normalize else []
-        batch_norm = _or_default(self.batch_norm, self.model in BATCH_NORM_BY_DEFAULT)
+        batch_norm = (
+            self.model in BATCH_NORM_BY_DEFAULT if self.batch_norm is None else self.batch_norm
+        )
         blocks = Blocks(self.width or 0, self.depth or 1, batch_norm)
         return [*first, *DEEP_MODELS[self.model](blocks)]
 
@@ -159,25 +212,7 @@ def build_network(
     `Normalize`. `nonzeros` gives the two-layer network the sparse start of `TwoLayerNet.random`.
     """
     require_type("data", data, Dataset, "a Dataset")
-    architecture = Architecture(model, width, depth, init, batch_norm, normalize, nonzeros)
+    given = model, width, depth, init, batch_norm, normalize, nonzeros
+    architecture = Architecture(*given)
+    require_taken(Architecture, dict(zip(declared(Architecture), given, strict=True)))
     return architecture.build(data.shape, len(data.classes), seed)
-
-
-def _or_default(value: Any, default: Any) -> Any:
-    return default if value is None else value
-
-
-def _checked_model(model: Any) -> str | Sequence[Entry]:
-    if isinstance(model, str):
-        require_known("model", model, FAMILIES)
-        return model
-    if not is_layer_list(model):
-        raise InputError(f"model must be one of {', '.join(FAMILIES)} or a list of layers")
-    return checked_list(model)
-
-
-def _checked_statistics(given: object) -> dict[str, list[float]]:
-    if not isinstance(given, Mapping) or given.keys() != {"mean", "std"}:
-        raise InputError(f"normalize must be a table of mean and std, not {brief(given)}")
-    arrays = {name: finite_array(name, given[name]) for name in ("mean", "std")}
-    return {name: np.atleast_1d(array).tolist() for name, array in arrays.items()}

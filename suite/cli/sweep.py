@@ -1,42 +1,28 @@
 """`ibpbench sweep`: train a grid of networks, save each run and print the convergence table."""
 
 import argparse
+import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.search_limits import DEFAULT_TIMEOUT
+from ibpbench.settings import Setting
 from ibpbench.suite.cli.data_options import add_data_options
-from ibpbench.suite.cli.messages import plain_warnings
 from ibpbench.suite.cli.objective_flag import number, objective_tables
 from ibpbench.suite.progress import say
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.runs.folder import RunFolder
+from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep.driver import Outcome
 from ibpbench.suite.sweep.dry_run import describe
 from ibpbench.suite.sweep.experiment import OWN_GRID, chosen_experiment, shipped_names
-from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.launch import Launch, prepare
 from ibpbench.suite.sweep.plan import Survey
 from ibpbench.suite.sweep.preflight import require_feasible
-from ibpbench.suite.sweep.settings import AXES, OPTIONS, RIGOROUS_BOUNDS, Axis
+from ibpbench.suite.sweep.settings import DATA_OPTIONS, OPTIONS
 from ibpbench.suite.sweep.tuning import trials_of, tune_and_run
 
-# What a flag's value is called in --help, where that is not the setting's own name.
-_METAVARS: dict[str, str] = {
-    **dict.fromkeys(["width", "depth", "epochs", "batch_size", "seeds"], "N"),
-    **dict.fromkeys(["evaluations", "max_halvings", "diagnostic_examples"], "N"),
-    **dict.fromkeys(["ramp", "warmup", "eval_every", "milestones"], "EPOCHS"),
-    **dict.fromkeys(["kappa", "kappa_end", "l1", "weight_decay", "shi"], "WEIGHT"),
-    "milestone_factor": "FACTOR",
-    "crop": "PIXELS",
-    "lr": "RATE",
-    "train_eps": "EPS",
-    "grad_clip": "NORM",
-    "clip": "LOW HIGH",
-    "normalize": "MEAN... STD",
-}
 _AXES_NOTE = (
     "Several values after a flag make an axis of the grid. A flag overrides the experiment, and "
     "the defaults apply where neither gives a value."
@@ -52,7 +38,8 @@ class _BriefHelp(argparse.HelpFormatter):
     def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
         if action.nargs != "+":
             return super()._format_args(action, default_metavar)
-        return f"{action.metavar}{'...' * (action.dest != 'clip')}"
+        is_whole = " " in str(action.metavar)  # such as "LOW HIGH"
+        return str(action.metavar) + "..." * (not is_whole)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,94 +61,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     place.add_argument("--workers", type=int, metavar="N", help="use up to N local processes")
     place.add_argument("--scheduler", metavar="ADDRESS", help="use this Dask cluster")
     add_data_options(parser)
-    _add_options(parser.add_argument_group("scoring and saving"))
-    groups: dict[str, Any] = {}
-    for name, axis in AXES.items():
-        if axis.scope not in groups:
-            note = None if groups else _AXES_NOTE
-            groups[axis.scope] = parser.add_argument_group(f"settings of {axis.scope}", note)
-        groups[axis.scope].add_argument(f"--{name.replace('_', '-')}", **_flag(name, axis))
+    scoring = parser.add_argument_group("scoring and saving")
+    for name in (name for name in OPTIONS if name not in DATA_OPTIONS):
+        _add_flag(scoring, name, OPTIONS[name], is_axis=False)
+    groups = {"": parser.add_argument_group("settings of every run", _AXES_NOTE)}
+    for name, setting in AXES.items():
+        runs = setting.only[0].what if setting.only else ""
+        if runs not in groups:
+            groups[runs] = parser.add_argument_group(f"settings for {runs}")
+        _add_flag(groups[runs], name, setting, is_axis=True)
 
 
 def run(args: argparse.Namespace) -> int:
     """Run the sweep. The exit status is 1 if a run failed or diverged."""
     experiment = chosen_experiment(args.experiment, _settings(args))
     scheduler = None if args.dry_run else args.scheduler
-    with plain_warnings("sweep", UserWarning):  # those of a saved model's file
-        launch = prepare(experiment, args.out, args.workers, scheduler)
+    launch = prepare(experiment, args.out, args.workers, scheduler)
     with closing(launch.executor):
-        if args.dry_run and experiment.options.get("tune"):
+        if args.dry_run and experiment.option("tune"):
             say("These are the trials. Each method's best then runs on every seed.")
-            return _dry_run(trials_of(launch, experiment.options, args.workers, None))
+            return _dry_run(trials_of(launch, experiment, args.workers, None))
         if args.dry_run:
             return _dry_run(launch)
-        outcome = tune_and_run(launch, experiment.options, args.workers, scheduler)
+        outcome = tune_and_run(launch, experiment, args.workers, scheduler)
     return _report(outcome, launch.folder)
 
 
-def _add_options(group: argparse._ArgumentGroup) -> None:
-    add, switch = group.add_argument, argparse.BooleanOptionalAction
-    add(
-        "--eval-eps",
-        nargs="+",
-        type=number,
-        metavar="EPS",
-        help="score every run at these radii too (default: all the sweep's own)",
-    )
-    add("--attack", action=switch, help="add PGD's error on the held-out examples")
-    add(
-        "--bound",
-        metavar="NAME",
-        help="what certifies the held-out examples, beside IBP: crown-ibp, or rigorously "
-        f"{', '.join(RIGOROUS_BOUNDS)}",
-    )
-    add(
-        "--timeout",
-        type=float,
-        metavar="S",
-        help=f"for each example, with such a bound (default: {DEFAULT_TIMEOUT:g} for complete)",
-    )
-    add(
-        "--validation",
-        type=int,
-        metavar="N",
-        help="hold out the last N training examples, and score them in place of the test set",
-    )
-    add(
-        "--sample",
-        type=int,
-        metavar="N",
-        help="give --bound only the first N held-out examples, and score those by IBP and PGD too",
-    )
-    add(
-        "--tune",
-        type=int,
-        metavar="N",
-        help="first try each method's settings on the last N training examples, then run its best",
-    )
-    add("--tune-bound", metavar="NAME", help="the bound whose error --tune lowers (default: ibp)")
-    add("--keep-weights", action=switch, help="save the trained networks (default: yes)")
-    add(
-        "--checkpoint-seconds",
-        type=float,
-        metavar="S",
-        help=f"time between checkpoints; 0 for every epoch (default: {Job.checkpoint_seconds:g})",
-    )
-
-
-def _flag(name: str, axis: Axis) -> dict[str, Any]:
-    if axis.kind == "switch":
-        return {"action": argparse.BooleanOptionalAction, "help": axis.help}
-    if axis.kind == "set":
-        return {"nargs": "*", "metavar": "NAME", "help": axis.help}
-    default = "" if axis.default is None else f" (default: {shown(name, axis.default)})"
-    if name == "objective":
-        own = ", or FILE.py:NAME for your own; each may be followed by words such as shrink=0.4,0.6"
-        return {"nargs": "+", "metavar": "NAME", "help": axis.help + own + default}
-    if axis.kind == "word":
-        return {"nargs": "+", "metavar": "NAME", "help": axis.help + default}
-    metavar = _METAVARS.get(name, name.upper())
-    return {"nargs": "+", "type": number, "metavar": metavar, "help": axis.help + default}
+def _add_flag(
+    group: argparse._ArgumentGroup, name: str, setting: Setting, *, is_axis: bool
+) -> None:
+    kind, flag, text = setting.kind, f"--{name.replace('_', '-')}", setting.help
+    if kind.choices:
+        text += f": {', '.join(kind.choices)}"
+    if setting.none:
+        text += f"; none for {setting.none}"
+    if setting.default is not None and setting.default is not False:
+        text += f" (default: {shown(name, setting.default)})"
+    if kind.form == "switch":
+        group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        return
+    several = "*" if kind.form == "words" else "+" if is_axis or kind.form == "numbers" else None
+    read = number if kind.form in ("number", "numbers") else str
+    group.add_argument(flag, nargs=several, type=read, metavar=kind.metavar, help=text)
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -194,8 +135,8 @@ def _report(outcome: Outcome, folder: RunFolder) -> int:
     print(convergence_text(records), flush=True)
     try:
         say(f"Figure: {write_overview(records, folder.path)}")
-    except OSError as error:
-        say(f"warning: cannot write the figure: {error}")
+    except (OSError, InputError) as error:
+        warnings.warn(f"cannot write the figure: {error}", stacklevel=2)
     if outcome.troubled:
         say(f"{len(outcome.troubled)} of {len(records)} runs failed or diverged.")
     return 1 if outcome.troubled else 0

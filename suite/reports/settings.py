@@ -6,17 +6,20 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ibpbench.settings import RADIUS, declared
+from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT, DEEP_MODELS
+from ibpbench.suite.runs.settings import AXES
 
 Settings: TypeAlias = Mapping[str, Any]
 
 # The label "training" states the others, so that none of them needs a column or a panel.
 TRAINING = ("training", "eps", "objective", "ramp")
-NETWORK = ("model", "depth", "batch_norm", "normalize", "init", "nonzeros", "width")
+NETWORK = (*(name for name in declared(Architecture) if name != "width"), "width")
 # A value such as "mlp" needs no name before it.
 NAMED_BY_VALUE = ("model", "method", "objective", "training", "backend")
-_ALL_IF_NONE = ("batch_size", "nonzeros")
-_RADII = ("eps", "train_eps", "eval_eps")
+_NONE_READS_AS = {name: setting.none for name, setting in AXES.items() if setting.none}
+_RADII = ("eval_eps", *(name for name, setting in AXES.items() if setting.kind is RADIUS))
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,15 @@ def varying(all_settings: Iterable[Settings]) -> list[str]:
     return [name for name in names if len({row.get(name) for row in rows}) > 1]
 
 
+def heading(name: str) -> str:
+    """What a table calls a setting, such as "ε" for "eps" and "shrink" for "objective.shrink"."""
+    return (name in AXES and AXES[name].heading) or name.removeprefix("objective.")
+
+
 def shown(name: str, value: Any) -> str:
     """The value of a setting. Different values never read alike."""
     if value is None:
-        return "all" if name in _ALL_IF_NONE else "usual" if name == "batch_norm" else "-"
+        return "usual" if name == "batch_norm" else _NONE_READS_AS.get(name, "-")
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
@@ -90,7 +98,7 @@ def phrase(settings: Settings, names: Iterable[str], *, all_values: bool = False
     parts = []
     for name in names:
         value = settings.get(name)
-        if name in settings and (value is not None or all_values or name in _ALL_IF_NONE):
+        if name in settings and (value is not None or all_values or name in _NONE_READS_AS):
             text = shown(name, value)
             parts.append(text if name in NAMED_BY_VALUE else f"{name} {text}")
     return ", ".join(parts)

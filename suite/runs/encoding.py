@@ -2,16 +2,21 @@
 
 import json
 import math
+import shutil
 import zlib
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
-from ibpbench.errors import InputError, too_new
-from ibpbench.suite.runs.defaults import with_defaults
+from ibpbench.errors import too_new
+from ibpbench.suite.files import file_digest, replacing
+from ibpbench.suite.formats.native import NewerFormatError
 from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
+from ibpbench.suite.runs.settings import with_defaults
 from ibpbench.text import plain
 
-FORMAT = 2
+FORMAT = 2  # format 1 has the same layout, and was only for IBP
+_FIXED_STEP = ", fixed step"
 # What reading JSON raises if it is cut short, has another layout, or has absurd numbers or nesting.
 MALFORMED = ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError
 
@@ -19,10 +24,21 @@ _Part = TypeVar("_Part")
 
 
 class DamagedError(Exception):
-    """A saved file is not as it was written. The message is safe to print."""
+    """The file at `path` is not as a sweep wrote it. The message is safe to print."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
 
     def __str__(self) -> str:
-        return plain(super().__str__())
+        return plain(f"{self.path} is damaged ({self.cause})")
+
+    def keep_copy(self) -> Path:
+        """Copy the file before its run replaces it, since it may be the user's and not ours."""
+        copy = self.path.with_name(f"{self.path.name}.{file_digest(self.path)[:8]}.damaged")
+        with replacing(copy) as temporary:
+            shutil.copyfile(self.path, temporary)
+        return copy
 
 
 def encode(record: RunRecord) -> str:
@@ -34,39 +50,37 @@ def encode(record: RunRecord) -> str:
     }
     for score in run["scores"]:
         score["loss"] = _number(score["loss"])
-    return _dumps({"format": _format_of(record), "crc32": _checksum(run), "run": run}) + "\n"
+    return _dumps({"format": FORMAT, "crc32": _checksum(run), "run": run}) + "\n"
 
 
 def decode(text: bytes) -> RunRecord:
     """The inverse of `encode`. Fields that a later release added to this format are left out.
 
-    Settings that an earlier release did not have take their frozen defaults.
+    Raises NewerFormatError, or one of `MALFORMED`.
     """
-    try:
-        document = json.loads(text)
-        if document["format"] > FORMAT:
-            raise InputError(too_new(document["format"], FORMAT))
-        run = document["run"]
-        if document["crc32"] != _checksum(run):
-            raise DamagedError("its checksum does not match")
-        parts = {
-            "settings": with_defaults(run["settings"]),
-            "data": _known(DataSummary, run["data"]),
-            "environment": _known(Environment, run["environment"]),
-            "history": {name: list(map(float, column)) for name, column in run["history"].items()},
-            "scores": [_known(Score, s | {"loss": float(s["loss"])}) for s in run["scores"]],
-        }
-        return _known(RunRecord, run | parts)
-    except InputError:
-        raise
-    except MALFORMED as error:
-        raise DamagedError("it is cut short, or is not a saved run") from error
+    document = json.loads(text)
+    if document["format"] > FORMAT:
+        raise NewerFormatError(too_new(document["format"], FORMAT))
+    if document["crc32"] != _checksum(document["run"]):
+        raise ValueError("the checksum does not match")
+    run = _migrated(document["run"])
+    parts = {
+        "data": _known(DataSummary, run["data"]),
+        "environment": _known(Environment, run["environment"]),
+        "history": {name: list(map(float, column)) for name, column in run["history"].items()},
+        "scores": [_known(Score, s | {"loss": float(s["loss"])}) for s in run["scores"]],
+    }
+    return _known(RunRecord, run | parts)
 
 
-def _format_of(record: RunRecord) -> int:
-    """Format 2 has the layout of 1. It keeps out old releases, which would take any run for IBP."""
-    methods = {record.settings.get("objective", "ibp"), *(score.bound for score in record.scores)}
-    return 1 if methods == {"ibp"} else 2
+def _migrated(run: dict[str, Any]) -> dict[str, Any]:
+    """`run` as this release would have stored it. Migrating it again changes nothing."""
+    environment = run["environment"]
+    # The first release's flows took steps of one length, so their timings compare with no others.
+    if "step" in run["history"] and "steps" not in run["history"]:
+        hardware = environment["hardware"].removesuffix(_FIXED_STEP) + _FIXED_STEP
+        environment = environment | {"hardware": hardware}
+    return run | {"settings": with_defaults(run["settings"]), "environment": environment}
 
 
 def _number(value: float, *, clock: bool = False) -> float | str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from ibpbench.suite.runs.encoding import DamagedError
 from ibpbench.suite.runs.record import RunRecord
 from ibpbench.suite.runs.store import LOCKS, SUFFIX, read_record, write_record
 from ibpbench.suite.runs.weights import WeightFiles
@@ -27,7 +28,10 @@ class RunFolder:
     def record(self, key: str) -> RunRecord | None:
         """The saved result of a run, if there is one. Raises DamagedError."""
         path = self.result(key)
-        return read_record(path) if path.exists() else None
+        record = read_record(path) if path.exists() else None
+        if record and record.key != key:  # a file copied or renamed by hand
+            raise DamagedError(path, f"it holds {record.key}")
+        return record
 
     def save(self, record: RunRecord) -> None:
         """Save a result, and only then drop the checkpoint that it makes needless."""

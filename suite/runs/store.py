@@ -1,11 +1,12 @@
 """The results in a folder of runs: one small file each, which is all that a report needs."""
 
+import warnings
 from pathlib import Path
 
 from ibpbench.errors import InputError
 from ibpbench.suite.files import replacing
-from ibpbench.suite.progress import say
-from ibpbench.suite.runs.encoding import DamagedError, decode, encode
+from ibpbench.suite.formats.native import NewerFormatError
+from ibpbench.suite.runs.encoding import MALFORMED, DamagedError, decode, encode
 from ibpbench.suite.runs.record import RunRecord
 
 SUFFIX = ".run.json"
@@ -22,13 +23,13 @@ def write_record(record: RunRecord, folder: Path) -> Path:
 
 
 def read_record(path: Path) -> RunRecord:
-    """The record in one file. Raises DamagedError, or InputError if its format is too new."""
+    """The record in one file. Raises DamagedError, or NewerFormatError."""
     try:
         return decode(path.read_bytes())
-    except InputError as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-    except DamagedError as error:
-        raise DamagedError(f"{path} is damaged ({error})") from None
+    except NewerFormatError as error:
+        raise NewerFormatError(f"cannot read {path}: {error}") from None
+    except MALFORMED as error:
+        raise DamagedError(path, "it is cut short, was edited, or is not a saved run") from error
 
 
 def read_records(folder: str | Path) -> list[RunRecord]:
@@ -42,7 +43,7 @@ def read_records(folder: str | Path) -> list[RunRecord]:
         try:
             records.append(read_record(path))
         except DamagedError as error:
-            say(f"warning: {error}: left out; repeat the sweep to replace it")
+            warnings.warn(f"{error}: left out; repeat the sweep to replace it", stacklevel=2)
     if not records and (folder / LOCKS).is_dir():
         raise InputError(f"{folder} holds no finished runs yet: wait for its sweep, or repeat it")
     if not records:

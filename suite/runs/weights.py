@@ -6,21 +6,36 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import safe_open
 
 from ibpbench.backends.networks import Net
 from ibpbench.errors import InputError, too_new
-from ibpbench.suite.files import replacing
-from ibpbench.suite.formats.native import pack, read_native, read_tensors, unpack, write_tensors
+from ibpbench.suite.formats.native import (
+    NewerFormatError,
+    pack,
+    read_native,
+    read_tensors,
+    unpack,
+    write_tensors,
+)
 from ibpbench.suite.runs.encoding import MALFORMED, DamagedError
 from ibpbench.suite.training.run import Checkpoint
 
 FORMAT = 1  # of checkpoints
 _KEY = "ibpbench.checkpoint"
 _OPTIMIZER = "optimizer."
+_TRAINING_SET = "training_set."  # followed by the digest; the tensor is the size
+
+
+class TrainingSet(NamedTuple):
+    """The size and the `Dataset.digest` of all that a network was ever trained on."""
+
+    size: int
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -39,17 +54,22 @@ class WeightFiles:
         """The network, the optimiser and the history, between two epochs."""
         return self.folder / "checkpoint.safetensors"
 
-    def write_final(self, net: Net) -> None:
-        """Save the trained network."""
+    def write_final(self, net: Net, training_set: TrainingSet | None = None) -> None:
+        """Save the trained network, and what it was trained on if that is known."""
+        tensors, metadata = pack(net)
+        if training_set:  # not as metadata, whose order in a file varies from one run to the next
+            tensors[_TRAINING_SET + training_set.digest] = np.array(training_set.size, np.int64)
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_tensors(self.final, *pack(net))
+        write_tensors(self.final, tensors, metadata)
 
     def read_final(self) -> Net:
-        """The trained network. Raises DamagedError."""
+        """The trained network. Raises DamagedError, or NewerFormatError."""
         try:
             return read_native(self.final)
+        except NewerFormatError:
+            raise
         except InputError as error:
-            raise DamagedError(str(error)) from None
+            raise DamagedError(self.final, "it holds no network that can be read") from error
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Replace the last checkpoint."""
@@ -61,28 +81,19 @@ class WeightFiles:
         write_tensors(self.checkpoint, tensors, metadata | {_KEY: json.dumps(header)})
 
     def read_checkpoint(self) -> Checkpoint:
-        """The last checkpoint. Raises DamagedError, or InputError if its format is too new."""
+        """The last checkpoint. Raises DamagedError, or NewerFormatError."""
         try:
             tensors, metadata = read_tensors(self.checkpoint)
             header = json.loads(metadata[_KEY])
-            version = int(header["format"])
-            if version <= FORMAT:
-                return _checkpoint(header, tensors, metadata)
+            if (version := int(header["format"])) > FORMAT:
+                raise NewerFormatError(too_new(version, FORMAT))
+            return _checkpoint(header, tensors, metadata)
+        except NewerFormatError as error:  # of the checkpoint, or of the network in it
+            raise NewerFormatError(f"cannot read {self.checkpoint}: {error}") from None
         except MALFORMED as error:
-            raise DamagedError(f"{self.checkpoint} is damaged") from error
-        raise InputError(f"cannot read {self.checkpoint}: {too_new(version, FORMAT)}")
-
-    def contents(self, path: Path) -> dict[str, bytes]:
-        """The bytes of `path` by its name, to send to another machine. Empty if it is absent."""
-        return {path.name: path.read_bytes()} if path.exists() else {}
-
-    def receive(self, contents: Mapping[str, bytes]) -> None:
-        """Write the files that `contents` returned for the same run on another machine."""
-        for path in self.final, self.checkpoint:
-            if path.name in contents:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                with replacing(path) as temporary:
-                    temporary.write_bytes(contents[path.name])
+            raise DamagedError(
+                self.checkpoint, "it holds no checkpoint that can be read"
+            ) from error
 
     def tidy(self) -> None:
         """Remove what a killed writer left half written, and the folder if it is then empty."""
@@ -91,6 +102,16 @@ class WeightFiles:
                 path.unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()
+
+
+def read_training_set(path: Path) -> TrainingSet | None:
+    """What `write_final` stored beside the network in a model's file, if it did."""
+    with safe_open(path, framework="numpy") as file:
+        names = file.keys()
+        for name in names:
+            if name.startswith(_TRAINING_SET):
+                return TrainingSet(int(file.get_tensor(name)), name.removeprefix(_TRAINING_SET))
+    return None
 
 
 def _checkpoint(

@@ -8,12 +8,13 @@ from contextlib import suppress
 from ibpbench.backends.inputs import Clip
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
+from ibpbench.settings import idle
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.theory.collapse import CollapseRisk
 from ibpbench.suite.training.advice import doubts
 from ibpbench.suite.training.imported import ImportedObjective
-from ibpbench.suite.training.recipe import Recipe, training_radius
+from ibpbench.suite.training.recipe import A_RADIUS, Recipe, training_radius
 
 
 def advice(specs: list[RunSpec]) -> Iterator[str]:
@@ -22,6 +23,8 @@ def advice(specs: list[RunSpec]) -> Iterator[str]:
     for spec in specs:
         if isinstance(spec.recipe, Recipe):
             counts.update(doubts(spec.recipe, two_layer=spec.architecture.is_two_layer))
+            lacks = [(name, need) for name, need in idle(spec.recipe) if need is not A_RADIUS]
+            counts.update(f"{name} does nothing without {need.what}" for name, need in lacks)
     for doubt, count in counts.items():
         yield f"in {count} of {len(specs)} runs, {doubt}"
     objectives = (getattr(spec.recipe, "objective", None) for spec in specs)

@@ -29,9 +29,10 @@ def sweep(
     file, and override it. A run that fails raises nothing: its row has the `status` and `reason`.
     """
     from ibpbench.suite.reports.frames import run_frame
+    from ibpbench.suite.runs.settings import AXES
     from ibpbench.suite.sweep.experiment import chosen_experiment
     from ibpbench.suite.sweep.launch import prepare
-    from ibpbench.suite.sweep.settings import AXES, OPTIONS, as_in_a_file
+    from ibpbench.suite.sweep.settings import OPTIONS, as_in_a_file
     from ibpbench.suite.sweep.tuning import tune_and_run
 
     for name in settings:
@@ -42,7 +43,7 @@ def sweep(
     chosen = chosen_experiment(source, given)
     launch = prepare(chosen, folder, workers, scheduler)
     with closing(launch.executor):
-        return run_frame(tune_and_run(launch, chosen.options, workers, scheduler).records.values())
+        return run_frame(tune_and_run(launch, chosen, workers, scheduler).records.values())
 
 
 def load_runs(folder: str | os.PathLike[str], *, history: bool = False) -> "DataFrame":

@@ -162,7 +162,8 @@ def _cost(job: Job, data: SweepData) -> float:
 
 
 def _warn_of_damage(error: DamagedError) -> None:
-    warnings.warn(f"{error}: computing its run again", stacklevel=2)
+    kept = error.keep_copy().name
+    warnings.warn(f"{error}: keeping it as {kept}, and computing its run again", stacklevel=2)
 
 
 def _warn_of_unscored(jobs: list[Job], outcome: Outcome, data: SweepData) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 from ibpbench.checks import require_flat, whole_number
 from ibpbench.datasets.load import NAMED
 from ibpbench.errors import InputError, require_known, too_new
-from ibpbench.suite.sweep.settings import AXES, MAX_LEVELS, OPTIONS, Axes, axes_from
+from ibpbench.suite.runs.settings import AXES
+from ibpbench.suite.sweep.settings import MAX_LEVELS, OPTIONS, Axes, axes_from
 from ibpbench.text import brief
 
 FORMAT = 1
@@ -32,7 +33,8 @@ class Experiment:
     """One or more grids of runs, and the `options` that hold for all of them.
 
     A grid's own axes replace the `shared` ones, and the `overrides` from flags replace both. The
-    files that the grids and the shared axes name are relative to `folder`.
+    files that the grids and the shared axes name are relative to `folder`. `flags` names the
+    options and axes that were given as flags or keywords.
     """
 
     name: str
@@ -42,10 +44,17 @@ class Experiment:
     grids: tuple[Axes, ...] = ({},)
     overrides: Axes = field(default_factory=dict)
     folder: Path = Path()
+    flags: frozenset[str] = frozenset()
 
     def overridden(self, flags: Mapping[str, Any]) -> "Experiment":
         """A copy in which the settings in `flags` replace those of the file."""
-        return replace(self, options=self.options | _options(flags), overrides=axes_from(flags))
+        options, axes = _options(flags), axes_from(flags)
+        names = frozenset(options | axes)
+        return replace(self, options=self.options | options, overrides=axes, flags=names)
+
+    def option(self, name: str) -> Any:
+        """The value of one of `OPTIONS`, given or by default."""
+        return self.options.get(name, OPTIONS[name].default)
 
 
 def shipped_names() -> list[str]:
@@ -119,7 +128,7 @@ def _experiment(document: dict[str, Any], path: Path) -> Experiment:
 
 
 def _options(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: check(name, values[name]) for name, check in OPTIONS.items() if name in values}
+    return {name: OPTIONS[name].checked(name, values[name]) for name in OPTIONS if name in values}
 
 
 def _grid_tables(document: dict[str, Any]) -> list[dict[str, Any]]:

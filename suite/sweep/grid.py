@@ -1,17 +1,23 @@
-"""From an experiment's axes to its runs."""
+"""From an experiment's axes to its runs. Each value that was given acts in some run."""
 
 import itertools
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ibpbench.errors import InputError
+from ibpbench.settings import Need, unmet
+from ibpbench.suite.progress import say
+from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep.experiment import Experiment
 from ibpbench.suite.sweep.objectives import objective_count, objectives_from
 from ibpbench.suite.sweep.saved_model import model_from
-from ibpbench.suite.sweep.settings import AXES, MAX_RUNS, Axes
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.settings import MAX_RUNS, OPTIONS, Axes
+from ibpbench.suite.sweep.spec import DEFAULTS, RunSpec
 from ibpbench.text import grouped
+
+_SETTINGS = AXES | OPTIONS
 
 
 def expand(experiment: Experiment) -> list[RunSpec]:
@@ -20,15 +26,63 @@ def expand(experiment: Experiment) -> list[RunSpec]:
     The files of saved models and of the user's objectives are read here, for the whole sweep.
     """
     _require_few_runs(experiment)
-    by_grid = [list(_product(grid)) for grid in _loaded_grids(experiment)]
-    specs = list(dict.fromkeys(itertools.chain(*by_grid)))
-    _require_used(experiment.overrides, specs, "the sweep")
-    # A flag that changes the kind of run may leave the file's settings without a use.
-    if not experiment.overrides.keys() & {"method", "model", "diagnostics"}:
-        _require_used(experiment.shared, specs, "the sweep")
-        for index, own in enumerate(experiment.grids):
-            _require_used(own, by_grid[index], f"grid {index + 1}")
-    return specs
+    overrides, folder = _loaded(experiment.overrides, Path(), ()), experiment.folder
+    in_every_grid = set.intersection(*map(set, experiment.grids))
+    shared = _loaded(experiment.shared, folder, {*overrides, *in_every_grid})
+    uses, specs, is_train_eps_dropped = _Uses(experiment), [], False
+    for number, written in enumerate(experiment.grids, start=1):
+        own = _loaded(written, folder, overrides)
+        for given in _combinations(shared | own | overrides):
+            if _has_another_runs_train_eps(given, experiment, written):
+                del given["train_eps"]
+                is_train_eps_dropped = True
+            specs.append(RunSpec.from_settings(given))
+            uses.add(specs[-1], given, dict.fromkeys(own, f"grid {number}"))
+    uses.require_all()
+    if is_train_eps_dropped:
+        say("The experiment's train_eps goes with its own eps. Each other eps is trained as it is.")
+    return list(dict.fromkeys(specs))
+
+
+class _Uses:
+    """For each value that the user gave, what it lacks in every run so far, or None if it acts."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._options = {name: experiment.option(name) for name in OPTIONS}
+        self._given_options = experiment.options
+        self._flags = experiment.flags
+        self._lacks: dict[tuple[str, str, int], Need | None] = {}
+
+    def add(self, spec: RunSpec, given: Mapping[str, Any], places: Mapping[str, str]) -> None:
+        """Note the values `given` to one run. `places` names the grid of those that have one."""
+        written = DEFAULTS | self._options | dict(given)
+        checked = written | vars(spec.recipe)
+        for name, value in (*given.items(), *self._given_options.items()):
+            setting = _SETTINGS[name]
+            need = unmet(setting.only, written)
+            if not need and checked[name] != setting.default:
+                need = unmet(setting.needs, checked)
+            # A flag may take away what a setting of the file needs, as --ramp 0 does.
+            if need and name not in self._flags and not self._flags.isdisjoint(need.reads):
+                need = None
+            key = name, places.get(name, "the sweep"), id(value)  # a value need not be hashable
+            self._lacks[key] = need and self._lacks.get(key, need)
+
+    def require_all(self) -> None:
+        """Refuse a value that acts in no run."""
+        for (name, place, _), need in self._lacks.items():
+            if need:
+                raise need.refusal(name, place)
+
+
+def _has_another_runs_train_eps(
+    given: Mapping[str, Any], experiment: Experiment, grid: Axes
+) -> bool:
+    """Whether `train_eps` is the file's, which chose it for an `eps` that a flag has replaced."""
+    if "train_eps" in experiment.flags or "train_eps" not in given:
+        return False
+    radii = (experiment.shared | grid).get("eps")
+    return radii is not None and given["eps"] not in radii
 
 
 def _require_few_runs(experiment: Experiment) -> None:
@@ -48,15 +102,8 @@ def _lengths(axes: Axes) -> dict[str, int]:
     }
 
 
-def _loaded_grids(experiment: Experiment) -> list[Axes]:
-    """All the axes of each grid. An axis that has been replaced is neither counted nor loaded."""
-    overrides, folder = _loaded(experiment.overrides, Path(), ()), experiment.folder
-    in_every_grid = set.intersection(*map(set, experiment.grids))
-    shared = _loaded(experiment.shared, folder, {*overrides, *in_every_grid})
-    return [shared | _loaded(grid, folder, overrides) | overrides for grid in experiment.grids]
-
-
 def _loaded(given: Axes, folder: Path, replaced: Container[str]) -> Axes:
+    """`given`, with its files read. An axis that has been `replaced` is left out, and not read."""
     axes = {name: values for name, values in given.items() if name not in replaced}
     if "model" in axes:
         axes["model"] = [model_from(entry, folder) for entry in axes["model"]]
@@ -66,17 +113,7 @@ def _loaded(given: Axes, folder: Path, replaced: Container[str]) -> Axes:
     return axes
 
 
-def _product(grid: Axes) -> Iterable[RunSpec]:
+def _combinations(grid: Axes) -> Iterator[dict[str, Any]]:
     names = [name for name in AXES if name in grid]
     for values in itertools.product(*(grid[name] for name in names)):
-        yield RunSpec.from_settings(dict(zip(names, values, strict=True)))
-
-
-def _require_used(names: Iterable[str], specs: list[RunSpec], where: str) -> None:
-    """A setting that no run takes is a mistake, such as `time` without `method = "flow"`."""
-    for name in names:
-        if not any(spec.takes(name) for spec in specs):
-            raise InputError(
-                f"{name} is a setting of {AXES[name].scope}, and {where} has no such run: "
-                "add one, or leave it out"
-            )
+        yield dict(zip(names, values, strict=True))

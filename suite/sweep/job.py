@@ -95,7 +95,7 @@ def _train_and_score(
         lost_classes=list(run.lost_classes),
     )
     if run.net and job.keep_weights:
-        files.write_final(run.net)
+        files.write_final(run.net, spec.training_set(worker.data.train))
     else:
         files.final.unlink(missing_ok=True)  # an earlier attempt's
     if run.net is None:

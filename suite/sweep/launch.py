@@ -50,9 +50,7 @@ def _introduce(experiment: Experiment, specs: list[RunSpec], data: SweepData) ->
         say(f"Experiment {experiment.name}: {' '.join(experiment.description.split())}")
     say(f"Data: {data.summary.description}")
     doubts = [*advice(specs), *collapse_warnings(specs, data.train)]
-    if "tune_bound" in experiment.options and "tune" not in experiment.options:
-        doubts.append("tune_bound has no effect without tune: give --tune N")
-    if experiment.options.get("sample") and experiment.options.get("bound", "ibp") == "ibp":
+    if experiment.option("sample") and experiment.option("bound") == "ibp":
         doubts.append("sample saves no time without a slower bound: give --bound NAME")
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)

@@ -1,8 +1,10 @@
 """Planning a sweep: its data, a job for each run, and the work that each job has left."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
 
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_splits
@@ -16,17 +18,19 @@ from ibpbench.suite.sweep.data import SweepData, split_for_sweep
 from ibpbench.suite.sweep.experiment import Experiment
 from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.preflight import settle_devices
+from ibpbench.suite.sweep.saved_model import SavedModel
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.settings import RIGOROUS_BOUNDS
 from ibpbench.suite.sweep.spec import RunSpec
 
+_Contents = TypeVar("_Contents")
+
 
 def load_data(experiment: Experiment) -> SweepData:
     """The splits that `experiment` names."""
-    options = experiment.options
-    chosen = {name: options[name] for name in OPTION_CHECKS if name in options}
-    source, validation = options.get("data", "mnist-2v5"), options.get("validation", 0)
-    if options.get("tune") and validation:
+    option = experiment.option
+    source, chosen = option("data"), {n: option(n) for n in OPTION_CHECKS if option(n) is not None}
+    if option("tune") and option("validation"):
         raise InputError(
             "tune holds out its own validation examples: give --tune 0, or no validation"
         )
@@ -35,7 +39,7 @@ def load_data(experiment: Experiment) -> SweepData:
             f"{min(chosen)} is for loading data, and a Dataset is loaded: leave it out"
         )
     splits = (source, None) if isinstance(source, Dataset) else load_splits(source, **chosen)
-    return split_for_sweep(*splits, validation).with_sample(options.get("sample", 0))
+    return split_for_sweep(*splits, option("validation")).with_sample(option("sample"))
 
 
 def plan_jobs(
@@ -44,20 +48,28 @@ def plan_jobs(
     """One job for each distinct run among `specs`."""
     if any(spec.device == "auto" for spec in specs):
         specs = executor.ask(settle_devices, specs)
-    options = experiment.options
-    own_radii = tuple(sorted({spec.recipe.eps for spec in specs} - {0}))
-    bound = options.get("bound", "ibp")
-    # A timeout may be meant only for the trials of `tune`.
-    is_for_trials = bound not in RIGOROUS_BOUNDS and options.get("tune_bound") == "complete"
+    option = experiment.option
+    radii, bound = option("eval_eps"), option("bound")
     scoring = Scoring.asked(
-        options.get("eval_eps", own_radii),
-        attack=options.get("attack", False),
+        tuple(sorted({spec.recipe.eps for spec in specs} - {0})) if radii is None else radii,
+        attack=option("attack"),
         bound=bound,
-        timeout=None if is_for_trials else options.get("timeout"),
+        timeout=option("timeout") if bound in RIGOROUS_BOUNDS else None,  # else it is for `tune`
     )
-    saving = {n: options[n] for n in ("keep_weights", "checkpoint_seconds") if n in options}
-    by_key = {spec.key(data.summary.digest): spec for spec in specs}
-    return [Job(key, spec, scoring, **saving) for key, spec in by_key.items()]
+    saving = option("keep_weights"), option("checkpoint_seconds")
+    return [
+        Job(key, spec, scoring, *saving) for key, spec in keyed(experiment, specs, data).items()
+    ]
+
+
+def keyed(experiment: Experiment, specs: list[RunSpec], data: SweepData) -> dict[str, RunSpec]:
+    """The runs of `specs` on `data`, by key. No saved model may have seen its validation split."""
+    if "validation" in data.splits and not experiment.option("unseen_validation"):
+        for start in dict.fromkeys(spec.architecture for spec in specs):
+            if isinstance(start, SavedModel):
+                start.require_unseen(data.train, data.splits["validation"])
+    runs = (spec.on(data.train) for spec in specs)
+    return {spec.key(data.summary.digest): spec for spec in runs}
 
 
 class Standing(NamedTuple):
@@ -76,19 +88,26 @@ class Survey:
     on_damage: Callable[[DamagedError], None] = lambda _: None
 
     def standing(self, job: Job) -> Standing:
-        """What `job` still needs. A finished run whose weights are gone cannot be scored again."""
-        record, files = None, self.folder.weights(job.key)
+        """What `job` still needs. A finished run whose weights are gone cannot be scored again.
+
+        A file that a later release wrote is refused here, before anything could replace it.
+        """
+        files = self.folder.weights(job.key)
+        record = self._unless_damaged(partial(self.folder.record, job.key))
+        has_weights = files.final.exists()
+        has_damaged_weights = has_weights and not self._unless_damaged(files.read_final)
+        with suppress(DamagedError, FileNotFoundError):  # the driver deals with damage, to resume
+            files.read_checkpoint()
+        if record is None or record.status == "failed":
+            return Standing("train")
+        if has_damaged_weights:
+            return Standing("train", record)
+        is_done = not has_weights or job.scoring.is_met_by(record, self.data)
+        return Standing("nothing" if is_done else "score", record)
+
+    def _unless_damaged(self, read: Callable[[], _Contents]) -> _Contents | None:
         try:
-            record = self.folder.record(job.key)
-            if record is None or record.status == "failed":
-                return Standing("train")
-            if record.key != job.key:  # a file copied or renamed by hand
-                other, record = record.key, None
-                raise DamagedError(f"{self.folder.result(job.key)} is damaged (it holds {other})")
-            if not files.final.exists():
-                return Standing("nothing", record)
-            files.read_final()
+            return read()
         except DamagedError as error:
             self.on_damage(error)
-            return Standing("train", record)
-        return Standing("nothing" if job.scoring.is_met_by(record, self.data) else "score", record)
+            return None

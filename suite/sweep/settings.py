@@ -1,52 +1,103 @@
-"""The settings of a sweep. Its flags, its files' keys and its Python keywords all come from here.
+"""The settings of a sweep, as files, flags and keywords give them.
 
-`AXES` holds the settings of one run, which may take several values and so span a grid. `OPTIONS`
-holds those that have one value for the whole sweep.
+`OPTIONS` have one value for the whole sweep. The settings of a run, in `runs.settings.AXES`, may
+take several values and so span a grid.
 """
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import Field, dataclass, fields
-from functools import partial
-from typing import Any, Literal, TypeAlias, get_args
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from ibpbench.backends.registry import BACKENDS
-from ibpbench.checks import non_negative, positive, require_flat, require_type, switch, whole_number
+from ibpbench.checks import non_negative, positive, require_flat, require_type, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.options import OPTION_CHECKS
-from ibpbench.errors import InputError, require_known
-from ibpbench.suite.architectures import DEFAULT_WIDTH, FAMILIES, INITS
+from ibpbench.errors import InputError
+from ibpbench.settings import SWITCH, Kind, Need, Setting, choice, count
 from ibpbench.suite.certification import verifier
-from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
-from ibpbench.suite.named_models import BATCH_NORM_BY_DEFAULT
+from ibpbench.suite.certification.search_limits import DEFAULT_TIMEOUT
 from ibpbench.suite.radius import radius
-from ibpbench.suite.training.flow import FlowRecipe
-from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.runs.settings import AXES
 
 MAX_RUNS = 100_000
 MAX_LEVELS = 128  # of lists and tables within one another, of which a residual block takes two
 RIGOROUS_BOUNDS = verifier.VERIFIER_BOUNDS[1:]  # those that score a run through `certify`
-METHODS: dict[str, type[Recipe] | type[FlowRecipe]] = {"steps": Recipe, "flow": FlowRecipe}
 
 # For each setting that is given, the values that it takes in turn.
 Axes: TypeAlias = dict[str, Sequence[Any]]
 
 
-@dataclass(frozen=True)
-class Axis:
-    """A setting of one run.
+def _source(name: str, given: Any) -> Any:
+    require_type(name, given, str | Dataset, "a name or a path in quotes")
+    return given
 
-    `kind` says what one value looks like, and `scope` names the runs that take the setting. If it
-    is `nullable`, the word "none" stands for None.
-    """
 
-    help: str
-    default: Any
-    kind: Literal["number", "word", "switch", "pair", "numbers", "set"] = "number"
-    scope: str = "every run"
-    nullable: bool = False
+def _radii(name: str, given: Any) -> tuple[float, ...]:
+    values = given if isinstance(given, list) else [given]
+    return tuple(sorted({non_negative(name, _quotient(value)) for value in values}))
+
+
+_BOUND = choice("ibp", "crown-ibp", *RIGOROUS_BOUNDS)
+_A_SEARCH = Need(
+    f"a bound among {', '.join(RIGOROUS_BOUNDS)}",
+    lambda bound, tune, tune_bound: bound in RIGOROUS_BOUNDS or (tune and tune_bound == "complete"),
+)
+_A_VALIDATED_MODEL = Need(
+    "a saved model, and validation or tune",
+    lambda model, validation, tune: (validation or tune) and not isinstance(model, Sequence),
+)
+
+# Every command has flags for these, which `cli.data_options` adds.
+DATA_OPTIONS = {
+    "data": Setting("mnist-2v5", "", Kind(_source)),
+    **{name: Setting(None, "", Kind(check)) for name, check in OPTION_CHECKS.items()},
+}
+OPTIONS = DATA_OPTIONS | {
+    "eval_eps": Setting(
+        None,
+        "score every run at these radii too (default: all the sweep's own)",
+        Kind(_radii, "EPS", "numbers"),
+    ),
+    "attack": Setting(False, "add PGD's error on the held-out examples", SWITCH),
+    "bound": Setting("ibp", "what certifies the held-out examples, beside IBP", _BOUND),
+    "timeout": Setting(
+        None,
+        f"a bound's seconds for each example, or inf (default: {DEFAULT_TIMEOUT:g} for complete)",
+        Kind(lambda name, value: value if value == math.inf else positive(name, value), "S"),
+        needs=[_A_SEARCH],
+    ),
+    "sample": Setting(
+        0,
+        "give --bound only the first N held-out examples, and score those by IBP and PGD too",
+        count(minimum=0),
+    ),
+    "validation": Setting(
+        0, "hold out N training examples, and score them in place of the test set", count(minimum=0)
+    ),
+    "tune": Setting(
+        0,
+        "first try each method's settings on N held-out training examples, then run its best",
+        count(minimum=0),
+    ),
+    "tune_bound": Setting(
+        "ibp",
+        "the bound whose error --tune lowers",
+        _BOUND,
+        needs=[Need("tune", lambda tune: tune)],
+    ),
+    "unseen_validation": Setting(
+        False,
+        "state that a saved --model was never trained on the examples that are held out",
+        SWITCH,
+        needs=[_A_VALIDATED_MODEL],
+    ),
+    "keep_weights": Setting(True, "save the trained networks, to score or certify later", SWITCH),
+    "checkpoint_seconds": Setting(
+        60.0, "time between checkpoints; 0 for every epoch", Kind(non_negative, "S")
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -60,76 +111,6 @@ class PerWidth:
         if width is None:
             raise InputError("lr_per_width needs a named model, which has a width: give lr instead")
         return float(f"{self.factor * width:.12g}")
-
-
-def _recipe_axis(field: Field[Any]) -> Axis:
-    methods = [name for name, recipe in METHODS.items() if field.name in recipe.__annotations__]
-    types, meaning = get_args(field.type) or (field.type,), field.metadata["help"]
-    if field.metadata["choices"]:
-        meaning += f": {', '.join(field.metadata['choices'])}"
-    kinds: dict[Any, Any] = {bool: "switch", str: "word", tuple[float, float]: "pair"}
-    kinds[tuple[float, ...]] = "numbers"
-    scope = "every run" if len(methods) == len(METHODS) else f"the method {methods[0]!r}"
-    return Axis(meaning, field.default, kinds.get(types[0], "number"), scope, type(None) in types)
-
-
-# A grid's runs are ordered as its axes are here, with the last changing fastest.
-AXES: dict[str, Axis] = {
-    "backend": Axis(", ".join(BACKENDS), "torch", "word"),
-    "device": Axis("cpu, cuda, cuda:N, or auto for a GPU if there is one", "cpu", "word"),
-    "dtype": Axis("float32 (the default, except on numpy) or float64", None, "word"),
-    "model": Axis(f"{', '.join(FAMILIES)}, or a model's file to start from", "two-layer", "word"),
-    "width": Axis(
-        "neurons in a hidden layer; channels grow in step with it",
-        DEFAULT_WIDTH,
-        scope="the named models",
-    ),
-    "nonzeros": Axis(
-        "how many weights of each neuron start nonzero; none for all, as in the paper",
-        None,
-        scope="the model 'two-layer'",
-        nullable=True,
-    ),
-    "depth": Axis("hidden layers (default: 2)", None, scope="the model 'mlp'"),
-    "init": Axis(f"{' or '.join(INITS)} (default: ibp)", None, "word", "the deep models"),
-    "batch_norm": Axis(
-        f"batch norm after each hidden layer (default: in {' and '.join(BATCH_NORM_BY_DEFAULT)})",
-        None,
-        "switch",
-        "the named deep models",
-    ),
-    "normalize": Axis(
-        "start with a layer that normalises each channel of the input",
-        None,
-        "pair",
-        "the named deep models",
-        nullable=True,
-    ),
-    "method": Axis("steps, or flow for the gradient flow", "steps", "word"),
-    **{
-        field.name: _recipe_axis(field)
-        for recipe in METHODS.values()
-        for field in fields(recipe)
-        if field.name != "seed"
-    },
-    "lr_per_width": Axis(
-        "in place of lr: the learning rate is this times the width",
-        None,
-        scope="the method 'steps'",
-    ),
-    "follow_held_out": Axis(
-        "record the held-out errors at each evaluation too", False, "switch", "the method 'steps'"
-    ),
-    "diagnostics": Axis(f"record any of {', '.join(GROUPS)}; all if none is named", False, "set"),
-    "diagnostic_examples": Axis(
-        "how many training examples the diagnostics measure; none for all",
-        Diagnostics.examples,
-        scope="runs with diagnostics",
-        nullable=True,
-    ),
-    "seed": Axis("the seed of the initial weights and of the order of the batches", 0),
-    "seeds": Axis("how many seeds: 3 means 0, 1 and 2", None),
-}
 
 
 def as_in_a_file(name: str, given: Any) -> Any:
@@ -173,13 +154,13 @@ def axes_from(values: Mapping[str, Any]) -> Axes:
 def _axis_values(name: str, given: Any) -> list[Any]:
     if given == []:
         raise InputError(f"{name} is an empty list: give it a value, or leave it out")
+    setting = AXES[name]
     values = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
-    if name == "diagnostics":
+    if setting.kind.form == "words":
         return [False if value in ("none", ["none"]) else value for value in values]
-    if name in ("eps", "train_eps", "lr_per_width"):
-        values = list(map(_quotient, values))
-    nullable = AXES[name].nullable
-    return [None if nullable and value in ("none", "None") else value for value in values]
+    if setting.kind.form == "word":
+        return values
+    return [None if setting.takes_none and v in ("none", "None") else _quotient(v) for v in values]
 
 
 def _quotient(given: Any) -> Any:
@@ -191,41 +172,6 @@ def _quotient(given: Any) -> Any:
 
 
 def _is_one_value(name: str, items: list[Any]) -> bool:
-    if name == "model":
-        return all(isinstance(layer, dict) for layer in items)
-    elements: dict[str, tuple[type, ...]] = {
-        "pair": (int, float),
-        "numbers": (int, float),
-        "set": (str,),
-    }
-    return all(isinstance(item, elements.get(AXES[name].kind, ())) for item in items)
-
-
-def _source(name: str, given: Any) -> Any:
-    require_type(name, given, str | Dataset, "a name or a path in quotes")
-    return given
-
-
-def _radii(name: str, given: Any) -> tuple[float, ...]:
-    values = given if isinstance(given, list) else [given]
-    return tuple(sorted({non_negative(name, _quotient(value)) for value in values}))
-
-
-def _bound(name: str, given: Any) -> Any:
-    require_known(name, given, ("ibp", "crown-ibp", *RIGOROUS_BOUNDS))
-    return given
-
-
-# The settings that hold for a whole sweep, each with its check.
-OPTIONS: dict[str, Callable[[str, Any], Any]] = {
-    "data": _source,
-    **OPTION_CHECKS,  # how the data is loaded
-    **dict.fromkeys(["validation", "tune", "sample"], partial(whole_number, minimum=0)),
-    "tune_bound": _bound,
-    "eval_eps": _radii,
-    "attack": switch,
-    "bound": _bound,
-    "timeout": lambda name, value: value if value == math.inf else positive(name, value),
-    "keep_weights": switch,
-    "checkpoint_seconds": non_negative,
-}
+    elements: dict[str, tuple[type, ...]] = {"numbers": (int, float), "words": (str,)}
+    wanted = dict if name == "model" else elements.get(AXES[name].kind.form, ())
+    return all(isinstance(item, wanted) for item in items)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ibpbench.backends.inputs import Clip
@@ -11,23 +11,32 @@ from ibpbench.backends.networks import Net
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.registry import BACKENDS, check_device_name
-from ibpbench.checks import switch, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import require_known
+from ibpbench.settings import declared, unmet
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.diagnostics.request import Diagnostics
-from ibpbench.suite.runs.defaults import without_defaults
+from ibpbench.suite.evaluation import as_classifier, is_rematched
+from ibpbench.suite.runs.settings import AXES, METHODS, without_defaults
+from ibpbench.suite.runs.weights import TrainingSet
 from ibpbench.suite.sweep.objectives import objective_settings
 from ibpbench.suite.sweep.saved_model import SavedModel
-from ibpbench.suite.sweep.settings import AXES, METHODS, PerWidth
+from ibpbench.suite.sweep.settings import PerWidth
 from ibpbench.suite.training.flow import FlowRecipe
 from ibpbench.suite.training.objective import built_in
 from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of, training_radius
+from ibpbench.suite.training.schedule import drops_last_batch
+
+DEFAULTS = {name: setting.default for name, setting in AXES.items()}
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    """A run's checked settings. Equal specs are the same run."""
+    """A run's checked settings. Equal specs are the same run.
+
+    `revisions` holds the ways in which it trains otherwise than an earlier release did with the
+    same settings, so that such a run is neither taken for it nor averaged with it.
+    """
 
     backend: str
     device: str
@@ -37,31 +46,47 @@ class RunSpec:
     seed: int
     diagnostics: Diagnostics | None
     follow_held_out: bool = False
+    revisions: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
     def from_settings(cls, given: Mapping[str, Any]) -> Self:
-        """The run with these settings, by name. It ignores those that it does not take."""
-        values = {name: axis.default for name, axis in AXES.items()} | dict(given)
-        backend, method = values["backend"], values["method"]
-        require_known("backend", backend, BACKENDS)
-        require_known("method", method, METHODS)
+        """The run with these settings, by name. It drops those that are only for other runs."""
+        written = DEFAULTS | dict(given)
+        values = DEFAULTS | {n: v for n, v in given.items() if not unmet(AXES[n].only, written)}
+        backend, method, seed, follow_held_out = (
+            AXES[name].checked(name, values[name])
+            for name in ("backend", "method", "seed", "follow_held_out")
+        )
         check_device_name(values["device"])
         dtype = BACKENDS[backend][0] if values["dtype"] is None else values["dtype"]
         require_known(f"dtype for the {backend} backend", dtype, BACKENDS[backend])
-        architecture, recipe = _architecture(values), _fields_of(METHODS[method], given)
-        if isinstance(recipe.get("lr"), PerWidth):
-            recipe["lr"] = recipe["lr"].at(architecture.settings()["width"])
+        architecture = values["model"]
+        if not isinstance(architecture, SavedModel):
+            architecture = _made_from(values, Architecture)
+        if isinstance(values["lr"], PerWidth):
+            values["lr"] = values["lr"].at(architecture.settings()["width"])
         return cls(
             backend=backend,
             device=values["device"],
             dtype=dtype,
             architecture=architecture,
-            recipe=METHODS[method](**recipe),
-            seed=whole_number("seed", values["seed"], minimum=0),
+            recipe=_made_from(values, METHODS[method]),
+            seed=seed,
             diagnostics=_diagnostics(values["diagnostics"], values["diagnostic_examples"]),
-            follow_held_out=switch("follow_held_out", values["follow_held_out"])
-            and method == "steps",
+            follow_held_out=follow_held_out,
         )
+
+    def on(self, data: Dataset) -> Self:
+        """The same run, with the `revisions` that it has on the training set `data`."""
+        revisions: dict[str, Any] = {}
+        start = self.architecture
+        if isinstance(start, SavedModel) and is_rematched(start.net, data):
+            revisions["model_classes"] = as_classifier(start.net, data).classes
+        if isinstance(self.recipe, Recipe) and not start.is_two_layer:
+            layers = start.blank_network(data.shape, len(data.classes))
+            if drops_last_batch(self.recipe, len(data), layers):
+                revisions["drops_last_batch"] = True
+        return replace(self, revisions=tuple(revisions.items()))
 
     @property
     def method(self) -> str:
@@ -100,7 +125,14 @@ class RunSpec:
 
     def initial_network(self, data: Dataset) -> Net:
         """The network before training, which is the same on every backend."""
-        return self.architecture.build(data.shape, len(data.classes), self.seed)
+        built = self.architecture.build(data.shape, len(data.classes), self.seed)
+        return as_classifier(built, data)
+
+    def training_set(self, data: Dataset) -> TrainingSet | None:
+        """All that the network has been trained on after this run on `data`, if that is known."""
+        start = self.architecture
+        is_known = not isinstance(start, SavedModel) or start.is_trained_within(data)
+        return TrainingSet(len(data), data.digest) if is_known else None
 
     def parameter_count(self, data: Dataset) -> int:
         """How many numbers are trained."""
@@ -118,13 +150,7 @@ class RunSpec:
         if self.diagnostics:
             values["diagnostics"] = self.diagnostics.record or True
             values["diagnostic_examples"] = self.diagnostics.examples
-        return json.loads(json.dumps(values))
-
-    def takes(self, name: str) -> bool:
-        """Whether the setting `name` has a meaning for this run."""
-        if hasattr(Architecture, name):
-            return self.architecture.takes(name)
-        return name == "device" or name in self.settings()
+        return json.loads(json.dumps(values | dict(self.revisions)))
 
     def key(self, data_digest: str) -> str:
         """A name that differs whenever the settings, the data or the kind of device do.
@@ -139,14 +165,8 @@ class RunSpec:
         return f"{self.backend}-{size}-eps{self.recipe.eps:g}-seed{self.seed}-{digest}"
 
 
-def _architecture(values: Mapping[str, Any]) -> Architecture | SavedModel:
-    if isinstance(values["model"], SavedModel):
-        return values["model"]
-    return Architecture(**_fields_of(Architecture, values))
-
-
-def _fields_of(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+def _made_from(values: Mapping[str, Any], owner: type) -> Any:
+    return owner(**{name: values[name] for name in declared(owner)})
 
 
 def _diagnostics(record: Any, examples: Any) -> Diagnostics | None:

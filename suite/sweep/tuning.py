@@ -1,61 +1,75 @@
 """Tuning each method on validation, so that only its best settings ever meet the test set."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
+from ibpbench.settings import declared
 from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.executor.choice import executor_for
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.sweep.data import split_for_sweep
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
+from ibpbench.suite.sweep.experiment import Experiment
 from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.launch import Launch
+from ibpbench.suite.sweep.plan import keyed
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.spec import RunSpec
 
 FOLDER = "tuning"  # for the trials, inside the sweep's own
 
 # Runs that agree on these are trials of one method. All their other settings are tuned.
-_METHOD = ("objective", "eps", "method", *(field.name for field in fields(Architecture)))
+_METHOD = ("objective", "eps", "clip", "method", *declared(Architecture))
 
 
 def trials_of(
-    launch: Launch, options: Mapping[str, Any], workers: int | None, scheduler: str | None
+    launch: Launch, experiment: Experiment, workers: int | None, scheduler: str | None
 ) -> Launch:
-    """The runs of `launch` for the first seed of each setting, on a validation split.
+    """The runs of `launch` for the first seed of each setting, on the validation split of `tune`.
 
-    That split is the last `options["tune"]` training examples. The caller closes the executor.
+    The caller closes the executor.
     """
-    data = split_for_sweep(launch.data.train, None, options["tune"], asked_by="tune")
-    for warning in data.lopsided():
-        say(f"warning: in the trials, {warning}")
-    # Only the complete search needs a time limit.
-    timeout = options.get("timeout") if _bound(options) == "complete" else None
-    scoring = Scoring.asked((), attack=False, bound=_bound(options), timeout=timeout)
-    first: dict[str, Job] = {}
+    data = split_for_sweep(launch.data.train, None, experiment.option("tune"), asked_by="tune")
+    bound = experiment.option("tune_bound")
+    timeout = experiment.option("timeout") if bound == "complete" else None  # no other needs one
+    scoring = Scoring.asked((), attack=False, bound=bound, timeout=timeout)
+    first: dict[str, RunSpec] = {}
     for job in launch.jobs:
-        first.setdefault(_setting(job.spec), job)
+        first.setdefault(_setting(job.spec), job.spec)
     jobs = [
-        replace(job, key=job.spec.key(data.summary.digest), scoring=scoring, keep_weights=True)
-        for job in first.values()
+        Job(key, spec, scoring, checkpoint_seconds=experiment.option("checkpoint_seconds"))
+        for key, spec in keyed(experiment, list(first.values()), data).items()
     ]
     folder = RunFolder(launch.folder.path / FOLDER)
     return Launch(jobs, data, folder, executor_for(data, workers, scheduler))
 
 
 def tune_and_run(
-    launch: Launch, options: Mapping[str, Any], workers: int | None, scheduler: str | None
+    launch: Launch, experiment: Experiment, workers: int | None, scheduler: str | None
 ) -> Outcome:
-    """Run the sweep. With the option `tune`, run its trials first, and then only their winners."""
-    if options.get("tune"):
-        trials = trials_of(launch, options, workers, scheduler)
-        with closing(trials.executor):
-            chosen = _winners(trials.jobs, run_sweep(*trials), _bound(options))
-        launch = launch._replace(jobs=[job for job in launch.jobs if _setting(job.spec) in chosen])
-    return run_sweep(*launch)
+    """Run the sweep. With the option `tune`, run its trials first, and then only their winners.
+
+    A trial that diverged has lost. One that failed might have won, so then nothing is chosen, and
+    the outcome is that of the failed trials.
+    """
+    if not experiment.option("tune"):
+        return run_sweep(*launch)
+    trials = trials_of(launch, experiment, workers, scheduler)
+    with closing(trials.executor):
+        outcome = run_sweep(*trials)
+    records = outcome.records.items()
+    if failed := {k: r for k, r in records if k in outcome.troubled and r.status != "diverged"}:
+        warnings.warn(
+            f"{len(failed)} of {len(records)} trials failed, so no setting is chosen: repeat the "
+            "sweep once the cause is mended, or leave those settings out",
+            stacklevel=3,
+        )
+        return Outcome(failed, set(failed))
+    chosen = _winners(trials.jobs, outcome, experiment.option("tune_bound"))
+    return run_sweep(*launch._replace(jobs=[j for j in launch.jobs if _setting(j.spec) in chosen]))
 
 
 def _winners(jobs: Sequence[Job], outcome: Outcome, bound: str) -> set[str]:
@@ -76,9 +90,5 @@ def _winners(jobs: Sequence[Job], outcome: Outcome, bound: str) -> set[str]:
 
 
 def _setting(spec: RunSpec) -> str:
-    """A key that is equal for runs that differ only in their seed."""
-    return repr((spec.settings() | {"seed": None}, spec.device))
-
-
-def _bound(options: Mapping[str, Any]) -> str:
-    return options.get("tune_bound", "ibp")
+    """A key that is equal for runs that differ only in their seed and their data."""
+    return repr((replace(spec, revisions=()).settings() | {"seed": None}, spec.device))

@@ -1,11 +1,29 @@
 """Settings that are allowed, but are unlikely to do what was meant."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ibpbench.backends.objectives.methods import IBP, TAPS, CrownIBP
+from ibpbench.backends.objectives.methods import TAPS, CrownIBP
+from ibpbench.settings import idle
 from ibpbench.suite.training.objective import built_in
-from ibpbench.suite.training.recipe import Recipe, training_radius
+from ibpbench.suite.training.recipe import A_RADIUS, Recipe, training_radius
+
+
+def review(recipe: Recipe, *, two_layer: bool) -> None:
+    """Refuse a setting of one run that does nothing, and warn of those that are doubtful.
+
+    A radius of 0 is only warned of, since a baseline is usually the same recipe with eps=0.
+    """
+    lacks = dict(idle(recipe))
+    for name, need in lacks.items():
+        if need is not A_RADIUS:
+            raise need.refusal(name)
+    if lacks:
+        text = f"the radius is 0, which is standard training whatever {' and '.join(lacks)} may be"
+        warnings.warn(text, stacklevel=3)
+    for doubt in doubts(recipe, two_layer=two_layer):
+        warnings.warn(doubt, stacklevel=3)
 
 
 def doubts(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
@@ -19,19 +37,12 @@ def doubts(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
             "training ends before the radius has risen to eps: "
             "give more epochs, or a shorter warmup and ramp"
         )
-    if training_radius(recipe) == 0:
-        if method not in (None, IBP()):
-            yield "the radius is 0, where every built-in objective is standard training"
-    elif method == CrownIBP(beta_end=0) and not recipe.ramp:
+    if method == CrownIBP(beta_end=0) and training_radius(recipe) and not recipe.ramp:
         yield "crown-ibp has beta_end 0 and no ramp, which is plain IBP"
-    elif isinstance(method, TAPS) and recipe.warmup + recipe.ramp >= recipe.epochs:
+    if isinstance(method, TAPS) and recipe.warmup + recipe.ramp >= recipe.epochs:
         yield "taps has no epoch after the ramp, and until then it is plain IBP"
-    if recipe.shi and not (recipe.ramp or recipe.warmup):
-        yield "shi does nothing without a ramp or a warmup"
-    if max(recipe.milestones or [0]) >= recipe.epochs:
+    if recipe.milestones and recipe.milestones[0] < recipe.epochs <= recipe.milestones[-1]:
         yield "training ends before the last milestone, which does nothing"
-    if recipe.milestone_factor != Recipe.milestone_factor and not recipe.milestones:
-        yield "milestone_factor does nothing without milestones"
     if recipe.lr == Recipe.lr and (not two_layer or recipe.optimizer == "adam"):
         yield (
             f"the default learning rate of {Recipe.lr:g} suits only SGD on the two-layer network: "

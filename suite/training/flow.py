@@ -5,57 +5,50 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.networks import Net
-from ibpbench.checks import non_negative, positive, whole_number
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
+from ibpbench.settings import POSITIVE, RADIUS, SWITCH, check_settings, count, setting
 from ibpbench.suite.diagnostics.probe import probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.evaluation import as_classifier, check_data, inputs_of
 from ibpbench.suite.proximal import stable_step
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.mesh import Mesh
-from ibpbench.suite.training.recipe import check_settings, setting
 from ibpbench.suite.training.run import Checkpoint, Run
 from ibpbench.suite.training.status import LATE, LossTrend, judge, lost_classes
 from ibpbench.suite.training.trajectory import Course, Pair
 
-MAX_EVALUATIONS = 1_000_000
-
 # A callback that is given the flow time that has been reached, and the present step size.
 Progress: TypeAlias = Callable[[float, float], None]
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "eps": non_negative,
-    **dict.fromkeys(["time", "tol", "geometric_from"], positive),
-    "evaluations": partial(whole_number, maximum=MAX_EVALUATIONS),
-    "max_halvings": whole_number,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlowRecipe:
     """How far and how accurately to follow the flow."""
 
-    eps: float = setting(0.0, "the radius to certify; 0 is standard training")
-    time: float = setting(2.0, "the flow time at which to stop")
-    tol: float = setting(1e-2, "the relative error allowed in each recorded loss")
-    stop_early: bool = setting(False, "stop at the first evaluation that certifies every example")
-    evaluations: int = setting(20, "evaluations after the start, by default at equal intervals")
-    geometric_from: float | None = setting(
-        None, "space the evaluations geometrically from this time"
+    eps: float = setting(0.0, "the radius to certify; 0 is standard training", RADIUS)
+    time: float = setting(2.0, "the flow time at which to stop", POSITIVE)
+    tol: float = setting(1e-2, "the relative error allowed in each recorded loss", POSITIVE)
+    stop_early: bool = setting(
+        False, "stop at the first evaluation that certifies every example", SWITCH
     )
-    max_halvings: int = setting(8, "the most times that the steps are halved to reach tol")
-    plain: bool = setting(False, "train on a GPU without graphs or custom kernels")
+    evaluations: int = setting(
+        20, "evaluations after the start, by default at equal intervals", count(maximum=1_000_000)
+    )
+    geometric_from: float | None = setting(
+        None, "space the evaluations geometrically from this time", POSITIVE
+    )
+    max_halvings: int = setting(8, "the most times that the steps are halved to reach tol", count())
+    plain: bool = setting(False, "train on a GPU without graphs or custom kernels", SWITCH)
 
     def __post_init__(self) -> None:
-        check_settings(self, _CHECKS)
+        check_settings(self)
         if (first := self.geometric_from) is not None:
             if first >= self.time:
                 raise InputError(f"geometric_from must be below time {self.time:g}, not {first:g}")

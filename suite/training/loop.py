@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
@@ -26,7 +25,7 @@ from ibpbench.suite.evaluation import (
     labels_for,
     mean_loss,
 )
-from ibpbench.suite.training.advice import doubts
+from ibpbench.suite.training.advice import review
 from ibpbench.suite.training.held_out import held_out_probe
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
@@ -47,7 +46,7 @@ def train(
     """Train a copy of `net` on `data`, and leave `net` as it is. The copy knows its classes.
 
     The errors on `held_out` join the history. They are only recorded, and never steer the run.
-    Settings that are unlikely to do what was meant give a `UserWarning`.
+    A setting that would do nothing is refused, and a doubtful one gives a `UserWarning`.
     """
     require_type("recipe", recipe, Recipe, "a Recipe")
     check_backend(backend)
@@ -55,8 +54,7 @@ def train(
     net = as_classifier(net, data)
     probe = probe_for(diagnostics, net, data, recipe, backend)
     training = RunInProgress(net, data, recipe, backend=backend, probe=probe, held_out=held_out)
-    for doubt in doubts(recipe, two_layer=isinstance(net, TwoLayerNet)):
-        warnings.warn(doubt, stacklevel=2)
+    review(recipe, two_layer=isinstance(net, TwoLayerNet))
     for _ in training.epochs():
         pass
     return training.result()

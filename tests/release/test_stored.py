@@ -13,6 +13,7 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.evaluation import labels_for
+from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_record, read_records
 from ibpbench.suite.sweep.experiment import load_experiment
@@ -46,7 +47,10 @@ def test_runs_open_whole(release):
     paths = list((HERE / release).rglob("*.run.json"))
     assert paths
     for path in paths:
-        assert holds(asdict(read_record(path)), json.loads(path.read_text())["run"]), path
+        stored = json.loads(path.read_text())["run"]
+        if release == "6ac0255" and stored["settings"]["method"] == "flow":
+            stored["environment"]["hardware"] += ", fixed step"  # so its timings are kept apart
+        assert holds(asdict(read_record(path)), stored), path
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,13 @@ def test_a_sweep_finds_its_runs_trained(name, copy):
     today = [spec.settings() for spec in expand(load_experiment(str(HERE / f"{name}.toml")))]
     for run in stored.values():
         assert {n: v for n, v in run.settings.items() if n not in ("eval_eps", "attack")} in today
+
+
+def test_a_run_whose_training_was_corrected_is_trained_again_and_kept_apart(copy):
+    out = copy("5efaae3/last_batch")
+    ib.sweep(HERE / "5efaae3/last_batch.toml", out=out)
+    assert histories(out).items() > histories(HERE / "5efaae3/last_batch").items()
+    assert len(group_runs(read_records(out))) == 2
 
 
 def test_a_script_finds_the_run_of_its_own_function_and_network(copy):

@@ -134,4 +134,4 @@ def test_the_seed_sets_the_weights():
 )
 def test_refusals(model, cause):
     with pytest.raises(ib.InputError, match=cause):
-        ib.build_network(model, DIGITS, width=8)
+        ib.build_network(model, DIGITS)

@@ -60,12 +60,12 @@ def test_fields_that_a_later_release_adds_are_passed_over(tmp_path):
         lambda text: b"[" * 100_000,
     ],
 )
-def test_a_damaged_file_is_named_and_the_rest_are_read(tmp_path, capsys, damage):
+def test_a_damaged_file_is_named_and_the_rest_are_read(tmp_path, damage):
     write_record(RECORD, tmp_path)
     path = write_record(replace(RECORD, key="two"), tmp_path)
     path.write_bytes(damage(path.read_bytes()))
-    assert read_records(tmp_path) == [RECORD]
-    assert f"{path} is damaged" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match=r"two\.run\.json is damaged"):
+        assert read_records(tmp_path) == [RECORD]
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from ibpbench.errors import InputError
+from ibpbench.settings import declared
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep import settings
 from ibpbench.suite.sweep.experiment import load_experiment, shipped_names
 from ibpbench.suite.sweep.grid import expand
 from ibpbench.suite.sweep.spec import RunSpec
-from tests.suite.sweep.commands import ROOT, TINY, sweep
+from ibpbench.suite.training.flow import FlowRecipe
+from tests.suite.sweep.commands import TINY, sweep
 
 GRIDS = """
 format = 1
@@ -125,7 +127,7 @@ def test_a_flag_may_change_the_method_of_a_file():
             "backend = jax",
             'line 1, column 11): write lines such as eps = [0, "8/255"], backend = "jax"',
         ),
-        ('[[grid]]\nmodel = "mlp"\n[[grid]]\ndepth = 3', "and grid 2 has no such run"),
+        ('[[grid]]\nmodel = "mlp"\n[[grid]]\ndepth = 3', "no run of grid 2"),
         ("eps = []", "eps is an empty list"),
         ("eps = nan", "eps must be a finite number"),
         ('eps = "0.01"', "eps must be a finite number"),
@@ -135,9 +137,9 @@ def test_a_flag_may_change_the_method_of_a_file():
         ("seeds = 2\nseed = 1", "list the seeds themselves as seed"),
         ("seeds = 10_000_000_000", "past the limit"),
         ("seeds = 60_000\neps = [0, 1]", "120,000 runs, past the limit"),
-        ("time = 2", "time is a setting of the method 'flow'"),
-        ("depth = 2", "depth is a setting of the model 'mlp'"),
-        ("diagnostic_examples = 2", "a setting of runs with diagnostics"),
+        ("time = 2", "time needs the method 'flow'"),
+        ("depth = 2", "depth needs the model 'mlp'"),
+        ("diagnostic_examples = 2", "needs diagnostics"),
         ('attack = "yes"', "attack must be true or false"),
         ('bound = ["ibp", "crown-ibp"]', "unknown bound"),
         ("data = 3", "data must be a name or a path"),
@@ -238,14 +240,9 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "diagnostics": ["drift"],
     }
     for name in settings.AXES.keys() - {"seeds", "lr_per_width"}:
-        method = "flow" if "flow" in settings.AXES[name].scope else "steps"
+        method = "flow" if name in declared(FlowRecipe) else "steps"
         model = "two-layer" if name == "nonzeros" else "mlp"
-        base = {"model": model, "diagnostics": True, "method": method}
+        base = {"model": model, "diagnostics": True, "method": method, "eps": 1}
         assert key_of(**base) != key_of(**base | {name: others.get(name, 3)}), name
     assert key_of("one") != key_of("another")
     assert key_of(device="cuda") == key_of(device="cuda:1")
-
-
-def test_the_manual_names_every_setting():
-    manual = (ROOT / "docs/sweeps.md").read_text(encoding="utf-8")
-    assert [name for name in (*settings.AXES, *settings.OPTIONS) if f"`{name}`" not in manual] == []

@@ -9,9 +9,12 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.backends.memory import format_bytes
+from ibpbench.settings import declared
+from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep import grid
 from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.settings import AXES, OPTIONS
+from ibpbench.suite.sweep.settings import OPTIONS
+from ibpbench.suite.training.flow import FlowRecipe
 from tests.suite.sweep.commands import TINY, results, sweep
 
 SMALL = {"data": "synthetic", "limit": 8, "backend": "numpy", "width": 4}
@@ -26,7 +29,7 @@ CONTEXT = {
     "normalize": {"model": "mlp"},
     "diagnostic_examples": {"diagnostics": True},
     "timeout": {"bound": "complete"},
-    **{name: {"method": "flow"} for name, axis in AXES.items() if "flow" in axis.scope},
+    **{name: {"method": "flow"} for name in declared(FlowRecipe)},
 }
 
 
@@ -151,7 +154,7 @@ def test_an_axis_that_is_replaced_is_neither_counted_nor_made(monkeypatch):
     made = []
     monkeypatch.setattr(grid, "objectives_from", lambda entry, _: made.append(entry) or [entry])
     tables = f"objective = [{', '.join([PGD_TABLE] * 20)}]"
-    Path("study.toml").write_text(f"{tables}\n[[grid]]\nobjective = 'sabr'")
+    Path("study.toml").write_text(f"eps = 1\n{tables}\n[[grid]]\nobjective = 'sabr'")
     experiment = load_experiment("study.toml")
     assert len(grid.expand(experiment)) == 1
     assert len(grid.expand(experiment.overridden({"objective": "taps"}))) == 1

@@ -101,8 +101,8 @@ def test_an_interrupted_search_repeats_no_epoch_of_a_run_that_stopped_early(out,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--timeout 5", "timeout is for a bound among"),
-        ("--bound crown-ibp --timeout 5", "timeout is for a bound among"),
+        ("--timeout 5", "timeout needs a bound among"),
+        ("--bound crown-ibp --timeout 5", "timeout needs a bound among"),
         ("--bound complete --timeout 0", "timeout must be"),
         ("--bound compete", "did you mean 'complete'"),
     ],

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,34 @@ def test_a_run_from_a_saved_model_resumes_beside_named_models(out, monkeypatch):
     assert outcome(out) == outcome(out.with_name("whole"))
 
 
+@pytest.mark.parametrize("held_out", ["validation", "tune"])
+def test_examples_that_a_model_may_have_seen_are_not_held_out(held_out, out):
+    def trained(**settings):
+        (key,) = ib.sweep(**shared | {"epochs": 20, "out": "first"} | settings).key
+        return shutil.copy(RunFolder(Path("first")).weights(key).final, f"{key}.safetensors")
+
+    shared = {"data": "synthetic", "limit": 48, "backend": "numpy", "epochs": 1, "out": out}
+    further = shared | {held_out: 16}
+    on_all, on_the_rest = trained(width=8), trained(width=8, validation=16)
+    ib.save_model(ib.load_model(on_all), "foreign.onnx")
+    # Training on the rest does not undo what a network saw before.
+    for model in on_all, ib.load_model(on_all), "foreign.onnx", trained(model=on_all, limit=32):
+        with pytest.raises(ib.InputError, match="may have been trained on them"):
+            ib.sweep(model=model, **further)
+    assert not out.exists()
+    save("untrained.safetensors")
+    unseen = [on_the_rest, trained(model=on_the_rest, validation=16), trained(width=8, limit=20)]
+    assert len(ib.sweep(model=[*unseen, "untrained.safetensors"], **further)) == 4
+    assert len(ib.sweep(model=on_all, unseen_validation=True, **further)) == 1
+
+
+def test_a_model_whose_classes_are_in_another_order_is_another_run(out):
+    data = ib.Dataset.from_labels(TRAIN.x, np.array(["a", "b"])[TRAIN.labels])
+    net = ib.build_network("two-layer", data, width=8)
+    nets = [net, *(replace(net, classes=names) for names in [("a", "b"), ("b", "a")])]
+    assert len(ib.sweep(model=nets, data=data, backend="numpy", epochs=1, out=out)) == 2
+
+
 def test_a_dropped_sigmoid_is_one_plain_warning(out):
     layers = [ib.Dense(np.ones((2, TRAIN.x.shape[1]), np.float32)), ib.Sigmoid()]
     ib.save_model(ib.Network(TRAIN.x.shape[1:], layers), "net.onnx")
@@ -84,7 +113,7 @@ def test_a_worker_is_sent_the_network_itself():
     [
         ("--model missing.onnx", "missing.onnx does not exist"),
         ("--model cut.safetensors", "cut.safetensors is damaged"),
-        ("--model net.safetensors --width 8", "width is a setting of the named models"),
+        ("--model net.safetensors --width 8", "width needs a named model"),
         ("--model net.safetensors --data mnist-2v5", "784"),
         ("--model turned.safetensors --data images.npz", "but the network takes (2, 2, 3)"),
         ("--model turned.safetensors --data words.npz", "the labels do not fit"),

@@ -73,7 +73,6 @@ def test_a_flag_for_either_kind_of_rate_replaces_the_other_in_the_file(tmp_path)
         ({"lr": 1, "lr_per_width": 1}, "not both"),
         ({"lr_per_width": 0}, "lr_per_width must"),
         ({"lr_per_width": 1, "model": [{"type": "dense"}]}, "needs a named model"),
-        ({"nonzeros": 4, "model": "mlp"}, "nonzeros is a setting of the model 'two-layer'"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_refused(settings, message):

@@ -306,7 +306,7 @@ def test_a_failed_run_keeps_its_reason_and_is_tried_again(out, monkeypatch):
         ("--clip 0 1 --diagnostics descent", "the diagnostic 'descent' needs"),
         ("--bound crown_ibp", "did you mean 'crown-ibp'"),
         ("--eps 0,01", "eps must be a finite number"),
-        ("--tol 0.1", "tol is a setting of the method 'flow'"),
+        ("--tol 0.1", "tol needs the method 'flow'"),
         ("--seeds 0 1 2", "list the seeds themselves as seed"),
         ("--validation 48", "leaves none of the 48 examples"),
         ("--workers 0", "workers must be a whole number"),

@@ -6,6 +6,9 @@ import pytest
 import ibpbench as ib
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.store import read_records
+from ibpbench.suite.sweep import job
+from ibpbench.suite.training.loop import RunInProgress
+from tests.suite.sweep.commands import TINY, results, sweep
 
 SMALL = {"data": "synthetic", "width": 8, "epochs": 6, "batch_size": 32}
 STUDY = SMALL | {"eps": [0, 0.02], "lr": [1e-4, 3, 1e-3], "seeds": 2, "backend": "numpy"}
@@ -58,17 +61,26 @@ def test_tuning_that_cannot_be_done_is_refused(settings, message, tmp_path):
         ib.sweep(**STUDY, **settings, out=tmp_path)
 
 
-def test_trials_that_hold_out_one_class_of_sorted_data_get_a_warning(tmp_path, capsys):
-    data = ib.Dataset(np.random.default_rng(0).random((8, 2)), [1] * 4 + [-1] * 4)
-    ib.sweep(data=data, width=2, epochs=1, backend="numpy", tune=2, out=tmp_path)
-    assert "in the trials, every validation example is of class '-1'" in capsys.readouterr().err
+def test_a_failed_trial_lets_nothing_win_and_a_diverged_one_loses(out, monkeypatch):
+    def fragile(start, data, recipe, **options):
+        if recipe.lr == 3:
+            raise RuntimeError("the device fell over")
+        return RunInProgress(start, data, recipe, **options)
+
+    flags = f"{TINY} --data mnist-2v5 --batch-size none --epochs 1 --lr 3 1e9 --tune 16"
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "RunInProgress", fragile)
+        status, printed, _ = sweep(flags, out)
+    assert (status, results(out)) == (1, [])
+    assert "the device fell over" in printed
+    assert sweep(flags, out).status == 0
+    assert ib.load_runs(out).lr.tolist() == [3]
+    assert "diverged" in set(ib.load_runs(out / "tuning").status)
 
 
-def test_an_option_that_lacks_its_partner_gets_a_warning(tmp_path, recwarn):
-    ib.sweep(**SMALL, backend="numpy", tune_bound="crown", sample=9, out=tmp_path)
-    said = " ".join(str(warning.message) for warning in recwarn)
-    assert "tune_bound has no effect without tune" in said
-    assert "sample saves no time without a slower bound" in said
+def test_runs_on_different_boxes_are_tuned_apart(out):
+    runs = ib.sweep(**STUDY | {"eps": 0.02, "seeds": 1}, clip=[[0, 1], None], tune=64, out=out)
+    assert runs.lr.tolist() == [3, 3]
 
 
 def test_the_time_limit_holds_for_the_trials(tmp_path):

@@ -269,7 +269,7 @@ def test_a_silent_network_whose_loss_creeps_down_to_log_2_has_collapsed(method):
         ({"batch_size": 0}, "batch_size must be"),
         ({"ramp": math.nan}, "ramp must be"),
         ({"optimizer": "adma"}, "did you mean 'adam'"),
-        ({"optimizer": "adam", "momentum": 0.9}, "momentum belongs to SGD"),
+        ({"optimizer": "adam", "momentum": 0.9}, "momentum needs SGD"),
         ({"kappa": 2}, "between 0 and 1"),
         ({"stop_early": "no"}, "true or false"),
     ],

@@ -225,12 +225,10 @@ def test_what_does_not_suit_the_data_or_the_backend_is_refused():
     ("settings", "warning", "remedy"),
     [
         ({"ramp": 3}, "ends before the radius has risen", {"ramp": 2}),
-        ({"objective": "pgd", "eps": 0}, "the radius is 0", {"train_eps": EPS}),
+        ({"objective": "pgd", "eps": 0}, "the radius is 0", {"eps": EPS}),
         ({"objective": "crown-ibp"}, "no ramp, which is plain IBP", {"ramp": 1}),
         ({"objective": "taps", "ramp": 2}, "taps has no epoch after the ramp", {"ramp": 1}),
-        ({"shi": 0.5}, "shi does nothing", {"warmup": 1}),
-        ({"milestones": [2]}, "ends before the last milestone", {"milestones": [1]}),
-        ({"milestone_factor": 0.5}, "nothing without milestones", {"milestones": [1]}),
+        ({"milestones": [1, 2]}, "ends before the last milestone", {"milestones": [1]}),
         ({"lr": 10}, "the default learning rate", {"lr": 1}),
     ],
 )

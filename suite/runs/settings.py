@@ -1,0 +1,92 @@
+"""Every setting of a run, gathered from its declaration, and what a stored run leaves out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ibpbench.backends.registry import BACKENDS
+from ibpbench.settings import (
+    POSITIVE,
+    SWITCH,
+    WORD,
+    Kind,
+    Need,
+    Setting,
+    choice,
+    count,
+    declared,
+    unchecked,
+)
+from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.training.recipe import Recipe
+
+METHODS: dict[str, type[Recipe] | type[FlowRecipe]] = {"steps": Recipe, "flow": FlowRecipe}
+
+_STEPS = Need("the method 'steps'", lambda method: method == "steps")
+_FLOW = Need("the method 'flow'", lambda method: method == "flow")
+_DIAGNOSTICS = Need("diagnostics", lambda diagnostics: diagnostics)
+# A run of another kind does not even save the settings that are only for one of these.
+_KINDS_OF_RUN = _STEPS, _FLOW, _DIAGNOSTICS
+
+
+def _of_one_method(method: Need, recipe: type, other: type) -> dict[str, Setting]:
+    return {
+        name: setting if name in declared(other) else replace(setting, only=[method, *setting.only])
+        for name, setting in declared(recipe).items()
+        if name != "seed"
+    }
+
+
+# A grid's runs are ordered as its axes are here, with the last changing fastest.
+AXES: dict[str, Setting] = {
+    "backend": Setting("torch", "what computes", choice(*BACKENDS)),
+    "device": Setting("cpu", "cpu, cuda, cuda:N, or auto for a GPU if there is one", WORD),
+    "dtype": Setting(None, "float32 (the default, except on numpy) or float64", WORD),
+    **declared(Architecture),
+    "method": Setting("steps", "train by steps, or follow the gradient flow", choice(*METHODS)),
+    **_of_one_method(_STEPS, Recipe, FlowRecipe),
+    **{n: s for n, s in _of_one_method(_FLOW, FlowRecipe, Recipe).items() if s.only},
+    "lr_per_width": Setting(
+        None, "in place of lr: the learning rate is this times the width", POSITIVE, only=[_STEPS]
+    ),
+    "follow_held_out": Setting(
+        False, "record the held-out errors at each evaluation too", SWITCH, only=[_STEPS]
+    ),
+    "diagnostics": Setting(
+        False, "record these, or all if none is named", Kind(unchecked, "NAME", "words", GROUPS)
+    ),
+    "diagnostic_examples": Setting(
+        Diagnostics.examples,
+        "how many training examples the diagnostics measure",
+        count(),
+        none="all",
+        only=[_DIAGNOSTICS],
+        was=256,
+    ),
+    "seed": Setting(0, "of the initial weights, the batches and any noise", count(minimum=0)),
+    "seeds": Setting(None, "how many seeds: 3 means 0, 1 and 2", count()),
+}
+_UNSAVED = "device", "lr_per_width", "seeds"  # as the environment, `lr` and `seed` hold them
+
+
+def frozen_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of each setting that a stored run of this kind may leave out."""
+    others = [kind for kind in _KINDS_OF_RUN if not kind.is_met(settings)]
+    return {
+        name: setting.frozen_default
+        for name, setting in AXES.items()
+        if name not in _UNSAVED and not (setting.only and setting.only[0] in others)
+    }
+
+
+def without_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a run's key is made of."""
+    defaults = frozen_defaults(settings).items()
+    return {name: value for name, value in settings.items() if (name, value) not in defaults}
+
+
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's settings, followed by those that were added after it was stored."""
+    return {**settings, **{n: v for n, v in frozen_defaults(settings).items() if n not in settings}}
