@@ -14,16 +14,17 @@ MODEL_FILE = "model.onnx"
 INSTANCES_FILE = "instances.csv"
 
 
-def robustness_property(problem: RobustnessProblem, index: int, eps: float) -> str:
-    """The VNN-LIB text that is satisfiable if example `index` is not robust at radius `eps`.
+def robustness_property(problem: RobustnessProblem, index: int, perturbation: Perturbation) -> str:
+    """The VNN-LIB text that is satisfiable if example `index` is not robust to `perturbation`.
 
     It asks for a point of the ε-box at which another class ties with the true one, or beats it. The
     decimals are rounded outwards, so the box contains the exact one however they are read.
     """
+    eps, clip = perturbation.eps, perturbation.clip
     lower, upper = (
         tuple(map(Context(prec=17, rounding=rounding).create_decimal_from_float, ends.tolist()))
         for ends, rounding in zip(
-            outer_box(problem.x[index], Perturbation(eps, problem.clip)),
+            outer_box(problem.x[index], perturbation),
             (ROUND_FLOOR, ROUND_CEILING),
             strict=True,
         )
@@ -31,24 +32,29 @@ def robustness_property(problem: RobustnessProblem, index: int, eps: float) -> s
     if not all(end.is_finite() for end in lower + upper):
         raise InputError(f"the box of example {index} overflows at eps={eps!r}: lower eps")
     own = int(problem.classes[index])
-    clipped = "" if problem.clip is None else f", clipped to {list(problem.clip)}"
+    clipped = "" if clip is None else f", clipped to {list(clip)}"
     comment = f"Example {index}, of class Y_{own}, at eps = {eps!r}{clipped}"
     return robustness_text(lower, upper, own, problem.net.outputs, comment)
 
 
-def property_file(index: int, eps: float) -> str:
+def property_file(index: int, perturbation: Perturbation) -> str:
     """The name of the file for one example at one radius."""
-    return f"example_{index}_eps_{eps!r}.vnnlib"
+    return f"example_{index}_eps_{perturbation.eps!r}.vnnlib"
 
 
 def write_instances(
-    problem: RobustnessProblem, chosen: Iterable[tuple[int, float]], folder: Path, timeout: float
+    problem: RobustnessProblem,
+    chosen: Iterable[tuple[int, Perturbation]],
+    folder: Path,
+    timeout: float,
 ) -> int:
-    """Write a property for each (example, ε) and the list of them, and return how many."""
+    """Write a property for each `chosen` example, and the list of them, and return how many."""
     lines = []
-    for index, eps in chosen:
-        name = property_file(index, eps)
-        (folder / name).write_text(robustness_property(problem, index, eps), encoding="utf-8")
+    for index, perturbation in chosen:
+        name = property_file(index, perturbation)
+        (folder / name).write_text(
+            robustness_property(problem, index, perturbation), encoding="utf-8"
+        )
         lines.append(f"{MODEL_FILE},{name},{timeout:.15g}\n")
     (folder / INSTANCES_FILE).write_text("".join(lines), encoding="utf-8")
     return len(lines)

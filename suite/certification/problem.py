@@ -1,14 +1,16 @@
 """A classifier with its examples."""
 
 import copy
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from ibpbench.backends.inputs import Clip, check_clip, check_examples, check_labels
+from ibpbench.backends.inputs import check_examples, check_labels
 from ibpbench.backends.interface import REFERENCE, Backend, check_backend
 from ibpbench.backends.layered import LayeredBounder
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Net
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.claims import Claim
@@ -18,14 +20,20 @@ from ibpbench.suite.evaluation import check_data, labels_for
 
 
 class RobustnessProblem:
-    """A classifier `net`, its checked examples `x` (n, d), and each one's true class, `classes`."""
+    """A classifier `net`, its checked examples `x` (n, d), and each one's true class, `classes`.
 
-    def __init__(self, net: Net, data: Dataset, clip: Clip, backend: Backend) -> None:
+    The `perturbations` differ only in their radii, and are kept in ascending order.
+    """
+
+    def __init__(
+        self, net: Net, data: Dataset, perturbations: Iterable[Perturbation], backend: Backend
+    ) -> None:
         check_data(net, data)
         check_backend(backend)
         self.x = check_examples(net, data.x, data.name)
-        self.data = data
-        self.net, self.clip, self.backend = net, check_clip(clip, self.x), backend
+        self.net, self.data, self.backend = net, data, backend
+        self.perturbations = sorted(set(perturbations), key=lambda each: each.eps)
+        self.perturbations[0].require_inside(self.x)
         task = f"comparing {net.outputs:,} classes for {len(data):,} examples"
         require_memory(net.outputs * (256 + 12 * len(data)), task, "take fewer of either")
         self.claim = Claim.of_classifier(net.outputs)

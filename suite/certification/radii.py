@@ -74,11 +74,15 @@ def _narrow(test: IsCertified, rows: Indices, rungs: Indices, low: Indices, high
 
 
 def _proves(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:
-    box = outer_box(problem.x[rows], Perturbation(_ladder()[rungs, None], problem.clip))
+    box = outer_box(problem.x[rows], _at(problem, rungs))
     return is_certified(problem.prover.margins(*box, problem.classes[rows]))
 
 
 def _seems_certified(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:
     with np.errstate(over="ignore"):
-        box = Perturbation(_ladder()[rungs, None], problem.clip).box(problem.x[rows])
+        box = _at(problem, rungs).box(problem.x[rows])
         return is_certified(problem.model.box_margins(*box, problem.classes[rows]))
+
+
+def _at(problem: RobustnessProblem, rungs: Indices) -> Perturbation:
+    return problem.perturbations[0].at(_ladder()[rungs, None])

@@ -1,7 +1,7 @@
 """`certify`: a verdict for each example, and the bounds that they give on the robust error."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.inputs import Clip
 from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.networks import Net
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.backends.registry import get_backend
-from ibpbench.checks import non_negative
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.expectations import Expectations, near_chance_warning
@@ -164,20 +162,15 @@ def certify(
     """
     effort = Effort(restarts, steps, seed)
     limits = limits_for_examples(bound, timeout)
-    is_slow = limits.bound != "ibp"
+    perturbation, is_slow = Perturbation.checked(eps, clip), limits.bound != "ibp"
     if backend is None:
         backend = get_backend() if is_slow else get_backend(REFERENCE)
-    stated = Expectations(data_order, model_order, mean, std, output_labels)
-    fitted_net, fitted_data = stated.applied(net, data)
-    problem, chosen = (
-        RobustnessProblem(fitted_net, fitted_data, clip, backend),
-        effort if attack else None,
+    net, data = Expectations(data_order, model_order, mean, std, output_labels).applied(net, data)
+    chosen = effort if attack else None
+    (result,) = certifications(
+        net, data, [perturbation], backend, chosen, limits, progress=is_slow, warn=True
     )
-    radii = [non_negative("eps", eps)]
-    kept = journal_of(problem, fitted_data, radii, chosen, limits) if is_slow else nullcontext()
-    with kept as journal:
-        (result,) = certify_at(problem, radii, chosen, limits, journal, progress=is_slow, warn=True)
-    problem.detach()  # `radii` is found later, when the caller may have changed the weights
+    result._problem.detach()  # `radii` is found later, when the caller may have changed the weights
     return result
 
 
@@ -190,17 +183,16 @@ def certifications(
     limits: SearchLimits | None = None,
     *,
     progress: bool = False,
+    warn: bool = False,
 ) -> list[Certification]:
     """The verdicts for each of `perturbations`, which differ only in radius, smallest first.
 
     With no `effort` there is no attack, and with no `limits` no bound past IBP. A search past IBP
     is journalled in the cache, so the same call resumes it.
     """
-    problem = RobustnessProblem(net, data, perturbations[0].clip, backend)
-    radii, limits = [each.eps for each in perturbations], limits or SearchLimits()
-    kept = journal_of(problem, data, radii, effort, limits) if limits.later_stages else None
-    with kept or nullcontext() as journal:
-        return list(certify_at(problem, radii, effort, limits, journal, progress=progress))
+    problem, limits = RobustnessProblem(net, data, perturbations, backend), limits or SearchLimits()
+    with journal_of(problem, effort, limits) if limits.later_stages else nullcontext() as journal:
+        return list(certify_at(problem, effort, limits, journal, progress=progress, warn=warn))
 
 
 def limits_for_examples(bound: VerifierBound, timeout: float | None) -> SearchLimits:
@@ -213,21 +205,18 @@ def limits_for_examples(bound: VerifierBound, timeout: float | None) -> SearchLi
 
 def journal_of(
     problem: RobustnessProblem,
-    data: Dataset,
-    radii: Iterable[float],
     effort: Effort | None,
     limits: SearchLimits,
     folder: Path | None = None,
 ) -> AbstractContextManager[Journal]:
     """The journal for `certify_at` with these arguments, in `folder` or else in the cache."""
-    contents = [network_digest(problem.net), data.digest, problem.classes.tolist()]
-    settings = [problem.clip, _ascending(radii), effort, limits, problem.backend]
+    contents = [network_digest(problem.net), problem.data.digest, problem.classes.tolist()]
+    settings = [problem.perturbations, effort, limits, problem.backend]
     return open_journal([*contents, *map(repr, settings)], folder)
 
 
 def certify_at(
     problem: RobustnessProblem,
-    radii: Iterable[float],
     effort: Effort | None,
     limits: SearchLimits | None = None,
     journal: Journal | None = None,
@@ -235,21 +224,20 @@ def certify_at(
     progress: bool = False,
     warn: bool = False,
 ) -> Iterator[Certification]:
-    """The verdicts at each of `radii`, smallest first. Counterexamples carry over to the next.
+    """The verdicts at each radius, smallest first. Counterexamples carry over to the next.
 
     With `warn`, a clean error near chance gets a warning before any search.
     """
     limits = limits or SearchLimits()
     searches = Searches(problem, effort, limits, journal or Journal(), progress=progress)
     wrong = None
-    for eps in _ascending(radii):
-        perturbation = Perturbation(eps, problem.clip)
+    for perturbation in problem.perturbations:
         margins = problem.prover.margins(*outer_box(problem.x, perturbation), problem.classes)
         certified = is_certified(margins)
         if wrong is None:
             wrong = problem.misclassified(~certified)
             if warn and (warning := near_chance_warning(float(wrong.mean()), problem.data)):
-                warnings.warn(warning, stacklevel=3)
+                warnings.warn(warning, stacklevel=4)
         unproved = ~(np.isfinite(margins) & (margins > 0)) & ~wrong[:, None]
         outcomes = searches.outcomes(perturbation, unproved)
         verdicts = np.select([wrong, certified], ["misclassified", "certified"], "undecided")
@@ -257,7 +245,7 @@ def certify_at(
             verdicts[index] = _VERDICT_OF.get(outcome.result, "undecided")
         ordered = tuple(sorted(outcomes.items()))
         yield Certification(
-            eps,
+            perturbation.eps,
             verdicts,
             margins.min(axis=1),
             {index: outcome.point for index, outcome in ordered if outcome.point is not None},
@@ -266,7 +254,3 @@ def certify_at(
             _problem=problem,
             _outcomes=ordered,
         )
-
-
-def _ascending(radii: Iterable[float]) -> list[float]:
-    return sorted({non_negative("eps", eps) + 0.0 for eps in radii})  # -0.0 is 0.0

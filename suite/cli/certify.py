@@ -87,10 +87,8 @@ def _certify_examples(args: argparse.Namespace) -> None:
     if folder is not None:
         folder.path.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
     # The report searches for each example's radius, so the journal is kept until it is printed.
-    with journal_of(problem, problem.data, args.eps, effort, limits, args.out) as journal:
-        results = list(
-            certify_at(problem, args.eps, effort, limits, journal, progress=True, warn=True)
-        )
+    with journal_of(problem, effort, limits, args.out) as journal:
+        results = list(certify_at(problem, effort, limits, journal, progress=True, warn=True))
         if args.format == "json":
             print(json.dumps(report.as_json(results, effort, title)))
         else:

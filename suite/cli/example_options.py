@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from ibpbench.backends.networks import Net
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.checks import non_negative
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.expectations import ORDERS, Expectations
@@ -80,16 +81,17 @@ def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[Robustness
 
     The problem's network is `net` behind any normalisation, and the data is in the model's order.
     """
-    for eps in args.eps:
-        non_negative("--eps", eps)
+    perturbations = [
+        Perturbation.checked(non_negative("--eps", eps), args.clip) for eps in args.eps
+    ]
     train, test = load_from_options(args)
     if args.split == "test" and test is None:
         raise InputError(f"{train.name} has no test split: leave out --split")
     loaded = train if args.split == "train" or test is None else test
     stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
     fitted, data = stated.applied(net, loaded)
-    problem = RobustnessProblem(fitted, data, args.clip, backend_from_options(args))
+    problem = RobustnessProblem(fitted, data, perturbations, backend_from_options(args))
     sentences = [f"{args.model.name} on {data.description}", *stated.sentences(net, loaded)]
-    clipped = "not clipped" if problem.clip is None else "clipped to [{:g}, {:g}]"
-    sentences.append(f"Boxes are {clipped.format(*problem.clip or ())}.")
+    clipped = "not clipped" if args.clip is None else "clipped to [{:g}, {:g}]".format(*args.clip)
+    sentences.append(f"Boxes are {clipped}.")
     return problem, " ".join(sentences)

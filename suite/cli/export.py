@@ -4,9 +4,8 @@ import argparse
 import os
 import warnings
 from difflib import get_close_matches
+from itertools import product, starmap
 from pathlib import Path
-
-import numpy as np
 
 from ibpbench.backends.networks import Net
 from ibpbench.checks import positive
@@ -123,21 +122,21 @@ def _export_instances(args: argparse.Namespace, net: Net, folder: OutputFolder) 
     effort = effort_from_options(args, Effort())
     timeout = positive("--timeout", _TIMEOUT if args.timeout is None else args.timeout)
     out, (asked, title) = folder.path, problem_from_options(args, net)
-    names = (property_file(index, eps + 0.0) for eps in args.eps for index in range(len(asked.x)))
+    perturbations, examples = asked.perturbations, range(len(asked.x))
+    names = starmap(property_file, product(examples, perturbations))
     folder.require_replaceable(MODEL_FILE, INSTANCES_FILE, *names)
     print(plain(title))
     with folder.replacing() as staged:
         _save(asked.net, staged / MODEL_FILE, out / MODEL_FILE)  # with any normalisation
         # The verdicts must be those of the file, whose weights may have been rounded.
         written = read_model(staged / MODEL_FILE)
-        problem = RobustnessProblem(written, asked.data, asked.clip, asked.backend)
-        results = certify_at(
-            problem, args.eps, None if args.all else effort, progress=True, warn=True
-        )
+        problem = RobustnessProblem(written, asked.data, perturbations, asked.backend)
+        results = certify_at(problem, None if args.all else effort, progress=True, warn=True)
         chosen = [
-            (int(index), result.eps)
-            for result in results
-            for index in np.flatnonzero((result.verdicts == "undecided") | bool(args.all))
+            (index, perturbation)
+            for perturbation, result in zip(perturbations, results, strict=True)
+            for index in examples
+            if args.all or result.verdicts[index] == "undecided"
         ]
         count = write_instances(problem, chosen, staged, timeout)
     properties = f"{count:,} propert{'y' if count == 1 else 'ies'}"

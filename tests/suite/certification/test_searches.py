@@ -9,6 +9,7 @@ import pytest
 
 from ibpbench.backends.layers import Dense, ReLU
 from ibpbench.backends.networks import Network
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
@@ -92,9 +93,9 @@ def test_points_count_only_inside_the_box_and_serve_larger_radii(script):
         point = confirm(np.array([[0.6], [-9.0]], np.float32))
         return Outcome("unknown" if point is None else "refuted", "branching", point)
 
-    calls = script(propose, propose)
-    problem = RobustnessProblem(LOOSE, Dataset([[0.7]], [1]), None, get_backend("torch"))
-    small, middle, large = certify_at(problem, [0.1, 0.3, 0.4], None, SearchLimits("complete"))
+    calls, perturbations = script(propose, propose), map(Perturbation, [0.1, 0.3, 0.4])
+    problem = RobustnessProblem(LOOSE, Dataset([[0.7]], [1]), perturbations, get_backend("torch"))
+    small, middle, large = certify_at(problem, None, SearchLimits("complete"))
     assert (len(calls), small.verdicts[0]) == (2, "undecided")
     assert middle.counterexamples == large.counterexamples == {0: pytest.approx([0.4])}
     assert (large.verdicts[0], large.stages[0]) == ("attacked", "branching")
@@ -121,14 +122,14 @@ def test_whichever_journal_lines_are_lost_the_results_are_those_of_an_unbroken_r
     rng, effort, radii = np.random.default_rng(0), Effort(restarts=3, steps=1), [0.05, 0.1]
     net = random_mlp(rng, (12, 16, 16, 3))
     data = self_labelled(net, rng.random((60, 12)))
-    problem = RobustnessProblem(net, data, None, get_backend("numpy"))
+    problem = RobustnessProblem(net, data, map(Perturbation, radii), get_backend("numpy"))
     monkeypatch.setattr(searches, "_EXAMPLES_AT_A_TIME", 16)
 
     def results():
-        with journal_of(problem, data, radii, effort, SearchLimits(), tmp_path) as journal:
+        with journal_of(problem, effort, SearchLimits(), tmp_path) as journal:
             return [
                 (r.verdicts.tolist(), {i: x.tolist() for i, x in r.counterexamples.items()})
-                for r in certify_at(problem, radii, effort, None, journal)
+                for r in certify_at(problem, effort, None, journal)
             ]
 
     unbroken, path = results(), tmp_path / "journal.jsonl"

@@ -7,13 +7,13 @@ import pytest
 
 from ibpbench.backends.layers import Dense, ReLU
 from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.problem import RobustnessProblem
-from ibpbench.suite.certification.verdicts import certify, certify_at
+from ibpbench.suite.certification.verdicts import certifications, certify
 from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.training.loop import train
 from ibpbench.suite.training.recipe import Recipe
@@ -92,8 +92,9 @@ def test_a_counterexample_that_only_float32_sees_is_rejected():
 
 
 def test_counterexamples_carry_over_to_larger_radii():
-    problem = RobustnessProblem(LOOSE, FOUR, None, REFERENCE)
-    small, large = certify_at(problem, [0.3, 0.1, 0.3], Effort())
+    small, large = certifications(
+        LOOSE, FOUR, map(Perturbation, [0.3, 0.1, 0.3]), REFERENCE, Effort()
+    )
     assert (small.eps, list(small.counterexamples)) == (0.1, [2])
     assert (large.eps, list(large.counterexamples)) == (0.3, [1, 2])
     assert large.counterexamples[2] == small.counterexamples[2]
