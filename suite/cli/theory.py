@@ -9,6 +9,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.progress import say
 from ibpbench.suite.proof import ProofGrid, measure_proof
 from ibpbench.suite.radius import radius
@@ -76,13 +77,14 @@ def _show_proof(args: argparse.Namespace) -> None:
     grid = ProofGrid(args.eps or _PROOF_RADII, args.width or _PROOF_WIDTHS, recipe, args.seed or 0)
     data, _ = load_from_options(args, default_limit=_PROOF_EXAMPLES)
     data, title = _as_asked(data, grid.radii[-1], args.rescale)
-    backend, folder = backend_from_options(args), args.out or Path("runs/proof")
-    folder.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work, not after
-    proof = measure_proof(data, grid, backend=backend, progress=True)
-    print(proof_table(proof, title).render(args.format))
-    (folder / "proof.csv").write_text(history_table(proof).render("csv") + "\n", encoding="utf-8")
-    figure = save_proof_figure(proof, folder, title)
-    say(f"Wrote {figure}, with proof.pdf and proof.csv beside it.")
+    folder = OutputFolder(args.out or Path("runs/proof"), "theory")
+    folder.require_replaceable("proof.csv", "proof.png", "proof.pdf")
+    with folder.replacing() as staged:  # entered first, so that a bad path fails before the work
+        proof = measure_proof(data, grid, backend=backend_from_options(args), progress=True)
+        print(proof_table(proof, title).render(args.format))
+        (staged / "proof.csv").write_text(history_table(proof).render("csv") + "\n", "utf-8")
+        save_proof_figure(proof, staged, title)
+    say(f"Wrote {folder.path / 'proof.png'}, with proof.pdf and proof.csv beside it.")
 
 
 def _as_asked(data: Dataset, eps: float, rescaled: bool) -> tuple[Dataset, str]:

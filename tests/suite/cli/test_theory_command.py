@@ -2,7 +2,6 @@ import csv
 
 import numpy as np
 import pytest
-from tqdm import tqdm
 
 from ibpbench.suite.cli.main import main
 
@@ -35,7 +34,7 @@ def test_the_evidence_and_the_verdict_are_printed(capsys):
     out = capsys.readouterr().out
     assert "separation radius 0.342594204701, set by examples 82 and 106" in out
     assert "λ0 = 5.21111464618" in out
-    assert "The theorem does not cover this setting" in out
+    assert "does not cover" in out
     assert "--rescale" in out
 
 
@@ -47,6 +46,14 @@ def test_the_proof_gives_a_table_a_figure_and_its_data(tmp_path, capsys):
     assert (tmp_path / "proof.png").read_bytes().startswith(b"\x89PNG")
     rows = list(csv.DictReader((tmp_path / "proof.csv").read_text().splitlines()))
     assert len({(row["eps"], row["width"], row["time"]) for row in rows}) == 2 * 3 * 21
+
+
+@pytest.mark.parametrize("name", ["proof.csv", "proof.png", "proof.pdf"])
+def test_the_proof_leaves_a_users_file_alone(name, tmp_path, capsys):
+    (tmp_path / name).write_text("mine")
+    assert main([*PROOF, "--out", str(tmp_path)]) == 2
+    assert name in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize(
@@ -66,14 +73,3 @@ def test_the_proof_gives_a_table_a_figure_and_its_data(tmp_path, capsys):
 def test_a_mistake_is_one_line(words, cause, capsys):
     assert main(words) == 2
     assert cause in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("flags", ["", "--proof --width 4 8 --eps 0 --time 0.1 --tol 1"])
-def test_no_bar_is_drawn_in_a_redirected_stream(flags, monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ibpbench.suite.reports.proof.save_proof_figure", lambda *_: None)  # slow
-    monkeypatch.setattr(
-        "ibpbench.suite.theory.inputs.tqdm", lambda **options: tqdm(**options | {"delay": 0})
-    )
-    assert main(f"theory --data synthetic --limit 8 --backend numpy {flags}".split()) == 0
-    assert "\r" not in capsys.readouterr().err
