@@ -7,6 +7,7 @@ import logging
 import sys
 import time
 from collections import Counter
+from typing import Any
 
 from tqdm import tqdm
 
@@ -28,6 +29,14 @@ _log.propagate = False
 def say(message: str) -> None:
     """Log a line of progress."""
     _log.info(message)
+
+
+def progress_bar(
+    task: str, total: float | None, unit: str = "", *, shown: bool = True, **options: Any
+) -> "tqdm[Any]":
+    """A bar that is drawn only on a terminal, and only if the task turns out to be slow."""
+    options = {"leave": False, "delay": 1, "mininterval": 1} | options
+    return tqdm(desc=task, total=total, unit=unit, disable=not shown or None, **options)
 
 
 class Tally:

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 
-from tqdm import tqdm
-
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.progress import progress_bar
 from ibpbench.suite.radius import radius
 from ibpbench.suite.reports.flow import flow_report
 from ibpbench.suite.reports.table import FORMATS
@@ -65,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     data, _ = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
     net = TwoLayerNet.random(args.width, data.x.shape[1], args.seed)
     backend = backend_from_options(args)
-    with _progress_bar(recipe.time) as progress:
+    with _time_bar(recipe.time) as progress:
         result = integrate(
             net, data, recipe, backend=backend, diagnostics=diagnostics, progress=progress
         )
@@ -100,11 +99,9 @@ def _diagnostics(args: argparse.Namespace) -> Diagnostics | None:
 
 
 @contextmanager
-def _progress_bar(end: float) -> Iterator[Progress]:
+def _time_bar(end: float) -> Iterator[Progress]:
     layout = "{desc}: time {n:.3g} of {total:g} |{bar}| {elapsed}"
-    with tqdm(
-        total=end, bar_format=layout, disable=None, leave=False, delay=1, mininterval=1, miniters=0
-    ) as bar:
+    with progress_bar("", end, bar_format=layout, miniters=0) as bar:
 
         def show(time: float, step: float) -> None:
             bar.set_description_str(f"step {step:.3g}", refresh=False)

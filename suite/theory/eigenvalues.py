@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.suite.theory.inputs import Floats, progress_bar
+from ibpbench.suite.progress import progress_bar
+from ibpbench.suite.theory.inputs import Floats
 
 _DENSE_UP_TO = 256  # rows, for which all the eigenvalues are as quick to find as one
 _ROUNDINGS = 8  # allowed for in an entry of a Gram matrix

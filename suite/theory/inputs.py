@@ -1,10 +1,9 @@
-"""What the theory's functions take: examples, and a way to show progress."""
+"""The examples, as the theory's functions take them."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from tqdm import tqdm
 
 from ibpbench.checks import finite_array
 from ibpbench.datasets.dataset import Dataset
@@ -24,16 +23,3 @@ def flat_examples(x: ArrayLike | Dataset) -> Floats:
     if size and not 1 / _EXTREME < size < _EXTREME:
         raise InputError(f"x must be rescaled: products of values near {size:g} do not fit a float")
     return array.reshape(len(array), -1).astype(np.float64, copy=False)
-
-
-def progress_bar(task: str, total: int | None, unit: str, *, shown: bool) -> "tqdm[Any]":
-    """A bar on standard error that appears only if the task turns out to be slow."""
-    return tqdm(
-        desc=task,
-        total=total,
-        unit=unit,
-        disable=not shown or None,
-        leave=False,
-        delay=1,
-        mininterval=1,
-    )

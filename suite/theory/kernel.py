@@ -7,8 +7,9 @@ from ibpbench.backends.footprint import gram_bytes
 from ibpbench.backends.memory import blocks, require_memory
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
+from ibpbench.suite.progress import progress_bar
 from ibpbench.suite.theory.eigenvalues import least_eigenvalue, noise_floor
-from ibpbench.suite.theory.inputs import Floats, flat_examples, progress_bar
+from ibpbench.suite.theory.inputs import Floats, flat_examples
 
 _BLOCK_VALUES = 2**21  # in each temporary
 _NEARLY_PARALLEL = 1 - 1e-4  # beyond this cosine, arccos loses more than two digits

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.memory import blocks
-from ibpbench.suite.theory.inputs import Floats, flat_examples, progress_bar
+from ibpbench.suite.progress import progress_bar
+from ibpbench.suite.theory.inputs import Floats, flat_examples
 
 _SCREEN_SIDE = 1024  # examples along each side of a block of pairs
 _SOLVE_VALUES = 2**17  # in each temporary of the exact solver, so that it stays in cache

@@ -5,7 +5,7 @@ import sys
 import pytest
 from tqdm import tqdm
 
-from ibpbench.suite.cli import flow
+from ibpbench.suite import progress
 from ibpbench.suite.cli.main import main
 
 TINY = ["flow", "--data", "synthetic", "--limit", "12", "--width", "16", "--backend", "numpy"]
@@ -48,7 +48,7 @@ def test_a_tolerance_that_is_not_reached_is_said_in_the_result_and_in_one_warnin
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_the_progress_bar_is_drawn_only_on_a_terminal(terminal, monkeypatch, capsys):
-    monkeypatch.setattr(flow, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    monkeypatch.setattr(progress, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert main([*TINY, "--time", "1", "--evaluations", "1"]) == 0
     assert bool(capsys.readouterr().err) == terminal
