@@ -19,6 +19,7 @@ from ibpbench.suite.sweep.environment import environment_of
 from ibpbench.suite.sweep.scoring import Scoring
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.training.flow import FlowInProgress, FlowRecipe, FlowRun
+from ibpbench.suite.training.imported import ImportedObjective
 from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.run import Checkpoint, Run
 
@@ -112,6 +113,7 @@ def _train(
     saved_at, has_advanced = time.monotonic(), False
 
     def save() -> None:
+        _require_same_files(job.spec)
         if _save_checkpoint(training, hardware, files):
             context.checkpointed()
 
@@ -124,7 +126,14 @@ def _train(
     # A rigorous score takes long, and resumes only on the very same weights.
     if has_advanced and job.scoring.search:
         save()
+    _require_same_files(job.spec)
     return training.result(), hardware
+
+
+def _require_same_files(spec: RunSpec) -> None:
+    """An objective may read its files at any step, so they are checked before each save."""
+    if isinstance(objective := getattr(spec.recipe, "objective", None), ImportedObjective):
+        objective.require_same_files()
 
 
 def _begin(

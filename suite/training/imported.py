@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,17 +13,21 @@ from typing import Any, Self
 from ibpbench.backends.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.errors import InputError, error_line
+from ibpbench.suite.files import file_digest, require_file
 from ibpbench.suite.training.snapshot import Snapshot, Source, places_of, read_file, read_module
+
+_DIGESTS = "<input_files>"
 
 
 @dataclass(frozen=True)
 class ImportedObjective:
-    """The class or function `attribute` of `module`. It pickles, and needs no file once made."""
+    """The class or function `attribute` of `module`. It pickles, with a copy of its code."""
 
     module: str
     attribute: str
     code: Snapshot
     settings_json: str = "{}"
+    input_files: tuple[str, ...] = ()  # the paths that it declares, whose digests `code` holds
 
     @classmethod
     def from_path(cls, path: str, folder: Path = Path()) -> Self:
@@ -48,7 +53,7 @@ class ImportedObjective:
     def with_settings(self, given: Mapping[str, Any]) -> Self:
         """A copy with the keyword settings `given`, and the code's own defaults for the rest.
 
-        This runs the user's code, to check that it accepts them.
+        This runs the user's code, to check that it accepts them and to read its `input_files`.
         """
         with explained(self.name, self.code):
             defaults = _defaults(self._target())
@@ -56,16 +61,27 @@ class ImportedObjective:
                 if not is_plain(value):
                     raise InputError(f"{name} must be a finite number, text or a list: {value!r}")
         chosen = replace(self, settings_json=json.dumps(defaults | dict(given), sort_keys=True))
-        chosen.build()
-        return chosen
+        with explained(self.name, self.code):
+            paths = _declared_files(chosen._instantiate()[0])
+            # As one more source, the digests join the code's hash. And since a module is imported
+            # once for each hash, one that reads a file as it loads never keeps an older file's.
+            sources = self.code.sources | ({_DIGESTS: _digests(paths)} if paths else {})
+        return replace(chosen, code=replace(self.code, sources=sources), input_files=paths)
+
+    def require_same_files(self) -> None:
+        """Refuse to go on if a declared file, on this machine, is not the one in the run's key."""
+        with explained(self.name):
+            if self.input_files and _digests(self.input_files) != self.code.sources[_DIGESTS]:
+                raise InputError(
+                    f"its input_files ({', '.join(self.input_files)}) are not as they were at the "
+                    "start: start again, with the same files on every machine"
+                )
 
     def build(self) -> Objective:
         """A function of a batch for one run: a class is instantiated afresh."""
+        self.require_same_files()
         with explained(self.name, self.code):
-            function, keywords = self._target(), self.settings
-            if isinstance(function, type):
-                function, keywords = function(**keywords), {}
-            inspect.signature(function).bind("batch", **keywords)
+            function, keywords = self._instantiate()
 
         def objective(batch: Batch) -> Array:
             with explained(self.name, self.code):
@@ -75,6 +91,14 @@ class ImportedObjective:
 
     def __call__(self, batch: Batch) -> Array:
         return self.build()(batch)
+
+    def _instantiate(self) -> tuple[Any, dict[str, Any]]:
+        """What is called with a batch, and the keywords that follow the batch."""
+        function, keywords = self._target(), self.settings
+        if isinstance(function, type):
+            function, keywords = function(**keywords), {}
+        inspect.signature(function).bind("batch", **keywords)
+        return function, keywords
 
     def _target(self) -> Any:
         target = getattr(self.code.load(self.module), self.attribute, None)
@@ -115,6 +139,18 @@ def _defaults(target: Any) -> dict[str, Any]:
     parameters = list(inspect.signature(target).parameters.values())
     settings = parameters if isinstance(target, type) else parameters[1:]
     return {p.name: p.default for p in settings if is_plain(p.default)}
+
+
+def _declared_files(objective: Any) -> tuple[str, ...]:
+    # Not `getattr` with a default, which would take a property's AttributeError for no files.
+    declared = objective.input_files if "input_files" in dir(objective) else ()
+    return tuple(map(os.fspath, [declared] if isinstance(declared, str | Path) else declared))
+
+
+def _digests(paths: tuple[str, ...]) -> Source:
+    for path in paths:
+        require_file(Path(path))
+    return Source(_DIGESTS, f"# {[file_digest(Path(path)) for path in paths]}")
 
 
 def _find_file(place: str, folder: Path) -> tuple[str, Source, Path]:

@@ -12,6 +12,7 @@ from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep.experiment import load_experiment
 from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.progress import Progress
 from tests.suite.sweep.commands import (
     FRAMEWORK,
     IDEAS,
@@ -145,6 +146,50 @@ def test_the_key_holds_the_code_and_its_imports_and_not_their_place(tmp_path):
     assert not set(keys_of(objectives, "two")) & set(keys)
 
 
+READERS = """
+from pathlib import Path
+
+class Taught:
+    def __init__(self, teacher="teacher.txt"):
+        self.input_files = [Path(teacher)]
+        self.weight = float(Path(teacher).read_text())
+
+    def __call__(self, batch):
+        return self.weight * batch.loss(batch.margin_bounds())
+
+WEIGHT = float(Path("teacher.txt").read_text())
+
+def on_import(batch):
+    return WEIGHT * batch.loss(batch.margin_bounds())
+
+on_import.input_files = "teacher.txt"
+"""
+
+
+@pytest.mark.parametrize("name", ["Taught", "on_import"])
+def test_a_declared_file_is_in_the_key_and_is_the_one_trained_on(name, out):
+    def final_loss(weight, objective=f"readers.py:{name}", lr=1):
+        Path("teacher.txt").write_text(weight)
+        settings = {"data": TRAIN, "width": 8, "eps": 0.01, "epochs": 1, "lr": lr}
+        return ib.sweep(objective=objective, out=out, **settings).train_loss.item()
+
+    Path("readers.py").write_text(READERS)
+    first, before = final_loss("1"), stamps(results(out))
+    assert first != final_loss("2") == pytest.approx(final_loss("0", "ibp", lr=2), rel=1e-5)
+    assert final_loss("1") == first
+    assert stamps(before) == before
+
+
+def test_a_run_whose_declared_file_changes_fails_and_saves_nothing(out, monkeypatch):
+    Path("readers.py").write_text(READERS)
+    Path("teacher.txt").write_text("1")
+    monkeypatch.setattr(Progress, "advance", lambda *_: Path("teacher.txt").write_text("2"))
+    flags = f"{FRAMEWORK} --objective readers.py:Taught --seeds 2 --checkpoint-seconds 0"
+    assert sweep(flags, out).status == 1
+    assert ["teacher.txt" in record.reason for record in read_records(out)] == [True, True]
+    assert not checkpoints(out) + finals(out)
+
+
 def test_a_module_is_found_where_python_would_import_it(monkeypatch):
     beside = keys_of('"ideas:Blend"')
     Path("elsewhere").mkdir()
@@ -203,6 +248,11 @@ def needy(batch, weight):
 def fussy(batch):
     assert len(batch.x) == 16, "a short batch"
     return batch.loss(batch.clean_margins)
+
+def reader(batch):
+    pass
+
+reader.input_files = ["absent.bin"]
 """
 
 
@@ -229,6 +279,7 @@ def fussy(batch):
         ("faulty.py:late --ramp 2", "AssertionError: not yet written (faulty.py, line 6)"),
         ("faulty.py:many", "must return one loss"),
         ("faulty.py:needy", "missing a required argument: 'weight'"),
+        ("faulty.py:reader", "absent.bin does not exist"),
         ("pgd --backend numpy", "the numpy backend does not offer"),
     ],
 )
