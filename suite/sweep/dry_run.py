@@ -1,93 +1,21 @@
 """What a sweep would do: its runs, with estimates of their time and memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from tabulate import tabulate
 
 from ibpbench.backends.memory import format_bytes
-from ibpbench.errors import InputError
 from ibpbench.suite.executor.worker import Worker
-from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.plan import Survey
 from ibpbench.suite.sweep.preflight import footprint
 from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.training.loop import RunInProgress
-from ibpbench.suite.training.recipe import Recipe, training_radius
+from ibpbench.suite.sweep.stopwatch import Stopwatch
 from ibpbench.text import plain
 
 _ALWAYS_SHOWN = "backend", "width", "objective", "eps", "seed"
-# The most examples and two-layer neurons in a sample: enough to keep each kind of device busy.
-_SAMPLE = {"cpu": (1024, 4096), "cuda": (16_384, 131_072)}
-
-
-@dataclass
-class Stopwatch:
-    """Estimates the time of runs, by timing a short sample of each kind once and scaling it up."""
-
-    worker: Worker[SweepData]
-    _samples: dict[RunSpec, tuple[float, float]] = field(default_factory=dict)
-
-    def seconds(self, job: Job) -> float | None:
-        """The time to train and score `job`. None for a flow, whose number of steps is unknown."""
-        spec, recipe, data = job.spec, job.spec.recipe, self.worker.data
-        if not isinstance(recipe, Recipe):
-            return None
-        try:
-            phases = [(n, *self._epoch_and_evaluation(spec, brief)) for n, brief in _phases(recipe)]
-        except InputError:  # it cannot run here, which the sweep's own checks go on to say
-            return None
-        scorings = sum(map(len, data.splits.values())) / len(data.train)
-        each = scorings if spec.follow_held_out else 1
-        evaluations = each * (1 + recipe.epochs / recipe.eval_every) + scorings
-        return sum(count * epoch for count, epoch, _ in phases) + evaluations * phases[-1][2]
-
-    def _epoch_and_evaluation(self, spec: RunSpec, brief: Recipe) -> tuple[float, float]:
-        data = self.worker.data.train
-        examples, widest = _SAMPLE[spec.device.partition(":")[0]]
-        architecture = spec.architecture
-        if architecture.is_two_layer:
-            architecture = architecture.no_wider_than(widest)
-        sample = RunSpec(spec.backend, spec.device, spec.dtype, architecture, brief, 0, None)
-        if sample not in self._samples:
-            self._samples[sample] = self._measure(sample, brief, examples)
-        scale = spec.parameter_count(data) / sample.parameter_count(data)
-        epoch, evaluation = self._samples[sample]
-        return scale * epoch, scale * evaluation
-
-    def _measure(self, spec: RunSpec, recipe: Recipe, examples: int) -> tuple[float, float]:
-        whole, backend = self.worker.data.train, self.worker.backend(spec)
-        data = whole.take(slice(examples))
-        training = RunInProgress(spec.initial_network(data), data, recipe, backend=backend)
-        for _ in training.epochs():
-            pass
-        *_, before, after = training.history.rows  # the first epoch warms up
-        scale = len(whole) / len(data)
-        epoch, evaluation = (scale * (after[c] - before[c]) for c in ("seconds", "eval_seconds"))
-        return epoch, evaluation
-
-
-def _phases(recipe: Recipe) -> list[tuple[float, Recipe]]:
-    """For the warm-up, the ramp and the rest: its epochs, and a short recipe with such steps.
-
-    That recipe keeps only the settings that affect the cost of a step, so that runs can share it.
-    """
-    kept = "objective", "batch_size", "clip", "optimizer", "momentum", "grad_clip", "tf32", "plain"
-    settings = {name: getattr(recipe, name) for name in (*kept, "crop", "flip")}
-    for weight in "l1", "weight_decay", "shi", "kappa", "kappa_end":
-        settings[weight] = 1e-3 if getattr(recipe, weight) else 0
-    brief = Recipe(eps=1e-3 if training_radius(recipe) else 0, epochs=2, lr=1e-9, **settings)
-    warmup = min(recipe.warmup, recipe.epochs)
-    ramp = min(recipe.ramp, recipe.epochs - warmup)
-    phases = [
-        (warmup, replace(brief, warmup=brief.epochs)),
-        (ramp, replace(brief, ramp=brief.epochs)),
-        (recipe.epochs - warmup - ramp, brief),
-    ]
-    return [(epochs, sample) for epochs, sample in phases if epochs > 0]
 
 
 def describe(jobs: Sequence[Job], survey: Survey) -> str:
@@ -98,7 +26,7 @@ def describe(jobs: Sequence[Job], survey: Survey) -> str:
         task, checkpoint = survey.standing(job).task, survey.folder.weights(job.key).checkpoint
         row = {**shown, "to do": "resume" if task == "train" and checkpoint.exists() else task}
         if task == "train":
-            times.append(stopwatch.seconds(job))
+            times.append(stopwatch.seconds(job.spec))
             row |= {"time": _duration(times[-1]), "memory": _memory(job.spec, survey)}
         rows.append(row)
     table = tabulate(rows, headers="keys", disable_numparse=True, stralign="right")
@@ -169,6 +97,6 @@ def _total(count: int, times: list[float | None]) -> str:
         total += f", and {len(times) - len(known)} unknown"
     return (
         f"Runs: {count}, of which {len(times)} to train. Time, one run after another: {total}.\n"
-        "Times are estimates, scaled up from a brief measurement on this machine. They leave out\n"
-        "compilation, saving, diagnostics, the attack and --bound, and count a resumed run in full."
+        "Times are rough estimates, scaled up from a few steps on this machine. They leave out\n"
+        "compilation, saving, diagnostics and the final scores, and count a resumed run in full."
     )

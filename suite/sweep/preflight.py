@@ -21,6 +21,7 @@ from ibpbench.suite.evaluation import check_data, inputs_of, labels_for
 from ibpbench.suite.executor.worker import Worker
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.training.objective import built_in
 from ibpbench.suite.training.recipe import Recipe
 from ibpbench.suite.training.schedule import epoch_steps, step_shape
 
@@ -76,34 +77,44 @@ def _narrowest(spec: RunSpec) -> RunSpec:
     return replace(spec, architecture=spec.architecture.no_wider_than(1))
 
 
-def _rehearse(spec: RunSpec, worker: Worker[SweepData]) -> None:
-    """Set up the run at width 1 on one batch, so that it raises any error that it would later."""
-    # An objective's faults show only when it is called, and it may count on a whole batch.
-    recipe = spec.recipe
-    stepped = recipe if isinstance(recipe, Recipe) and recipe.objective != "ibp" else None
-    data = worker.data.train.take(slice(stepped.batch_size if stepped else 2))
-    backend = worker.backend(spec)
-    net, loss = _narrowest(spec).initial_network(data), spec.loss(data)
+def trainer_on_sample(
+    spec: RunSpec, worker: Worker[SweepData], examples: int, *, plain: bool
+) -> Trainer:
+    """The run's trainer, with only the first `examples` of the training set."""
+    data = worker.data.train.take(slice(examples))
+    net, recipe = spec.initial_network(data), spec.recipe
     check_data(net, data)
-    examples = inputs_of(data), labels_for(net, data)
-    trainer = Trainer(
-        backend,
+    return Trainer(
+        worker.backend(spec),
         net,
-        *examples,
+        inputs_of(data),
+        labels_for(net, data),
         spec.optimizer,
-        loss=loss,
+        loss=spec.loss(data),
         clip=spec.clip,
         tf32=spec.tf32,
-        plain=True,
+        plain=plain,
+        step=step_shape(recipe, len(data)) if isinstance(recipe, Recipe) else None,
     )
-    if stepped:
-        for epoch in sorted({0, stepped.epochs - 1}):  # the ramp's end may change its path
-            trainer.advance(epoch_steps(stepped, epoch, len(data)))
+
+
+def _rehearse(spec: RunSpec, worker: Worker[SweepData]) -> None:
+    """Set up the run at width 1 on a few examples, so that it raises any error that it would."""
+    spec = _narrowest(spec)
+    recipe, data, backend = spec.recipe, worker.data.train, worker.backend(spec)
+    examples = min(2, len(data))
+    if isinstance(recipe, Recipe) and not built_in(recipe.objective):
+        examples = step_shape(recipe, len(data)).batch_size  # it may count on a whole batch
+    trainer = trainer_on_sample(spec, worker, examples, plain=True)
+    if isinstance(recipe, Recipe) and recipe.objective != "ibp":  # only a step shows its faults
+        for epoch in sorted({0, recipe.epochs - 1}):  # the ramp's end may change its path
+            trainer.advance(epoch_steps(recipe, epoch, examples))
     if spec.diagnostics:
-        probe_for(spec.diagnostics, net, data, spec.recipe, backend)
+        sample = data.take(slice(examples))
+        probe_for(spec.diagnostics, spec.initial_network(sample), sample, recipe, backend)
         groups = set(spec.diagnostics.record or ["drift"])
         if groups - {"movement", "layers"}:
-            count = len(worker.data.train.labels[: spec.diagnostics.examples])
+            count = len(data.labels[: spec.diagnostics.examples])
             require_room_for_spectrum(backend, count, drift="drift" in groups)
 
 
