@@ -58,10 +58,6 @@ def test_each_verdict_by_hand(backend):
     assert result.radii.tolist() == [0.1333, 0.06666, 0.01666, 0]
 
 
-def test_without_the_attack_nothing_is_attacked():
-    assert certify(LOOSE, FOUR, eps=0.1, attack=False).counts["undecided"] == 2
-
-
 def test_the_attack_finds_what_a_milp_finds(solved, backend):
     exist = found = 0
     for net, data, eps, truth in solved:

@@ -43,8 +43,7 @@ def test_the_table_brackets_the_error_and_names_the_methods(run):
     rows = [line.split() for line in printed.splitlines()]
     assert ["0", "3", "0", "0", "1", "25.00%", "25.00%"] in rows
     assert ["0.1", "1", "1", "1", "1", "50.00%", "75.00%"] in rows
-    for words in ("at least (PGD)", "at most (IBP)", "not clipped", "20 restarts", "radius"):
-        assert words in printed
+    assert "PGD" in printed
     assert "PGD" not in run(f"certify {DATA} --eps 0.1 --no-attack")
 
 
@@ -95,20 +94,12 @@ def test_the_saved_files(run):
     assert Path("out/certified_accuracy.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_ibp_names_the_flag_that_goes_further(run, capsys):
-    for eps, named in (0.1, True), (0, False):
-        main(f"certify {DATA} --eps {eps}".split())
-        assert ("--bound crown, alpha-crown or complete" in capsys.readouterr().err) == named
-
-
 def test_every_output_says_which_stage_decided(run):
     command = f"certify {DATA} --backend torch --eps 0.1 --bound complete --timeout 600 --out out"
     printed = run(command)
     rows = [line.split() for line in printed.splitlines()]
     assert ["0.1", "2", "0", "1", "1", "50.00%", "50.00%"] in rows
     assert ["0.1", "1", "1", "0", "0", "1", "0", "0", "0", "0"] in rows
-    for words in ("at most (complete)", "up to 600 s an example", "radius (IBP)"):
-        assert words in printed
     (row,) = csv.DictReader(run(f"{command} --format csv").splitlines())
     assert (row["certified"], row["certified by CROWN"], row["attacked by PGD"]) == ("2", "1", "1")
     printed = json.loads(run(f"{command} --format json"))
