@@ -28,7 +28,7 @@ def first_part(labels: NDArray[np.int64], count: int) -> NDArray[np.bool_]:
 
 
 def _is_sorted(labels: NDArray[np.int64]) -> bool:
-    return np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
+    return int(np.count_nonzero(np.diff(labels))) < len(np.unique(labels))
 
 
 def _is_lopsided(labels: NDArray[np.int64], count: int) -> bool:

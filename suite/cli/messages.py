@@ -1,13 +1,9 @@
 """What several commands say to their user in the same way."""
 
 import argparse
-import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from ibpbench.errors import InputError
-from ibpbench.text import plain
 
 
 def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
@@ -15,17 +11,3 @@ def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) ->
     for name in names:
         if getattr(args, name) is not None:
             raise InputError(f"--{name.replace('_', '-')} {reason}")
-
-
-def warn(command: str, message: str) -> None:
-    """Show a warning as one line on standard error."""
-    print(f"ibpbench {command}: warning: {plain(message)}", file=sys.stderr)
-
-
-@contextmanager
-def plain_warnings(command: str, category: type[Warning]) -> Iterator[None]:
-    """Show each warning of the block afterwards, as one line that quotes no source code."""
-    with warnings.catch_warnings(record=True, action="always", category=category) as caught:
-        yield
-    for warning in caught:
-        warn(command, str(warning.message))

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -50,15 +49,6 @@ class SweepData:
             return self
         sample = {f"{name}{size}": self.splits[name].head(size)}
         return replace(self, splits=self.splits | sample)
-
-    def lopsided(self) -> Iterator[str]:
-        """A warning for each split that has only one class, as when sorted data is cut short."""
-        for name, split in self.splits.items():
-            if (split.labels == split.labels[0]).all():
-                yield (
-                    f"every {name} example is of class {split.classes[split.labels[0]]!r}: limit "
-                    "and validation cut the data in its stored order, so shuffle it first"
-                )
 
 
 def split_for_sweep(
