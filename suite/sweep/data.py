@@ -21,6 +21,7 @@ class SweepData:
 
     splits: dict[str, Dataset]
     summary: DataSummary
+    stratified_sample: str | None = None  # its name, if it is not simply the first examples
 
     @property
     def train(self) -> Dataset:
@@ -47,8 +48,10 @@ class SweepData:
         name = self.judged_split
         if not 0 < size < len(self.splits[name]):
             return self
-        sample = {f"{name}{size}": self.splits[name].head(size)}
-        return replace(self, splits=self.splits | sample)
+        first, sample = first_part(self.splits[name].labels, size), f"{name}{size}"
+        splits = self.splits | {sample: self.splits[name].take(first)}
+        stratified = None if first[:size].all() else sample
+        return replace(self, splits=splits, stratified_sample=stratified)
 
 
 def split_for_sweep(
