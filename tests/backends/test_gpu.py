@@ -1,32 +1,34 @@
-"""What only a GPU can show. `ibpbench check --device cuda` compares every operation there."""
+"""Training on a GPU. Without one, the tests not marked `gpu` take the emulated card."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import jax
-import numpy as np
 import pytest
 import torch
 
 import ibpbench as ib
 from ibpbench.backends import cards
-from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.guard import FallbackWarning
 from ibpbench.backends.precision import probe_precision
-from ibpbench.backends.steps import Steps
-from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.cli.main import main
-from ibpbench.suite.runs.store import read_records
+from ibpbench.suite.speed.workload import our_steps, two_layer_workload
 from tests.backends.cases import assert_close, retiled, two_layer_case
+from tests.rehearsal import rehearsal
 
-pytestmark = [
-    pytest.mark.gpu,
-    # The plain path would give the right numbers too.
-    pytest.mark.filterwarnings("error::ibpbench.backends.guard.FallbackWarning"),
-]
+# The plain path would give the right numbers too.
+pytestmark = pytest.mark.filterwarnings("error::ibpbench.backends.guard.FallbackWarning")
 each_framework = pytest.mark.parametrize("name", ["torch", "jax"])
 
 NET, X, Y = two_layer_case(width=300, dim=130, count=150)
 DATA = ib.Dataset(X, Y)
-RECIPE = ib.Recipe(eps=0.002, epochs=3, batch_size=64, lr=0.05, ramp=2)
+RECIPE = ib.Recipe(eps=0.002, epochs=3, batch_size=64, lr=0.05, ramp=3)
+
+
+@pytest.fixture(autouse=True)
+def card():
+    with nullcontext() if cards.count() else rehearsal():
+        yield
 
 
 def reference_weights(recipe):
@@ -41,13 +43,14 @@ def test_auto_picks_the_gpu(name):
 @each_framework
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"momentum": 0.9}, {"optimizer": "adam", "kappa": 0.5, "warmup": 1}, {"plain": True}],
+    [{}, {"momentum": 0.9}, {"optimizer": "adam", "grad_clip": 0.1, "kappa": 0.5}, {"plain": True}],
     ids=str,
 )
-def test_training_matches_the_reference(name, settings):
+def test_training_over_several_tiles_matches_the_reference(name, settings, monkeypatch):
     recipe = replace(RECIPE, **settings)
-    run = ib.train(NET, DATA, recipe, backend=ib.get_backend(name, "cuda", "float64"))
-    assert_close(run.net.w, reference_weights(recipe), 1e-9)
+    backend = retiled(ib.get_backend(name, "cuda", "float64"), monkeypatch, neurons=128)
+    change = ib.train(NET, DATA, recipe, backend=backend).net.w - NET.w
+    assert_close(change, reference_weights(recipe) - NET.w, 1e-10)
 
 
 @each_framework
@@ -58,6 +61,7 @@ def test_fused_float32_steps_over_several_tiles_match_the_reference(name, monkey
     assert_close(change, reference_weights(recipe) - NET.w, 2e-5)
 
 
+@pytest.mark.gpu
 @each_framework
 @pytest.mark.parametrize("objective", ["ibp", "sabr"])
 def test_a_float32_network_with_batch_norm_passes_its_trials(name, objective):
@@ -76,6 +80,7 @@ def test_a_float32_network_with_batch_norm_passes_its_trials(name, objective):
     assert ib.train(net, data, recipe, backend=ib.get_backend(name, "cuda")).fallback is None
 
 
+@pytest.mark.gpu
 def test_the_driver_shows_the_cards_that_torch_does():
     ib.get_backend("jax", "cuda")
     assert cards.count() == torch.cuda.device_count()
@@ -83,15 +88,17 @@ def test_the_driver_shows_the_cards_that_torch_does():
     assert 0 < free <= total == torch.cuda.mem_get_info(0)[1]
 
 
+@pytest.mark.gpu
 @each_framework
 def test_a_sweeps_workers_find_their_cards(name, tmp_path):
     flags = "--device cuda --workers 2 --data synthetic --limit 16 --width 8 --epochs 1 --seeds 2"
     assert main(["sweep", *flags.split(), "--backend", name, "--out", str(tmp_path)]) == 0
-    places = [run.environment for run in read_records(tmp_path)]
-    assert {place.device for place in places} == {"cuda:0", f"cuda:{1 % cards.count()}"}
-    assert [place.fallback for place in places] == [None, None]
+    runs = ib.load_runs(tmp_path)
+    assert set(runs["device"]) == {"cuda:0", f"cuda:{1 % cards.count()}"}
+    assert runs["fallback"].isna().all()
 
 
+@pytest.mark.gpu
 def test_the_triton_kernel_makes_each_term_exactly():
     from ibpbench.backends.torch.fused import descend
 
@@ -101,14 +108,26 @@ def test_the_triton_kernel_makes_each_term_exactly():
     assert torch.equal(w, weighted.T)
 
 
+@pytest.mark.gpu
 @each_framework
 def test_tf32_is_for_training_only(name):
     backend = ib.get_backend(name, "cuda")
     assert (probe_precision(backend, tf32=True), probe_precision(backend)) == ("tf32", "float32")
-    trainer = Trainer(backend, NET, X, Y, Optimizer(), tf32=True)
-    trainer.advance(Steps.constant(2, eps=0.002, lr=1))
-    exact = ib.get_backend("numpy").margins(trainer.network(), X, Y, eps=0.002)
-    assert_close(trainer.margins([0.002]).ravel(), exact, 2e-6)
+    run = ib.train(NET, DATA, replace(RECIPE, tf32=True), backend=backend)
+    exact, _ = ib.get_backend("numpy").loss_and_grad(run.net, X, Y, eps=RECIPE.eps)
+    assert run.history["loss"][-1] == pytest.approx(exact / len(Y), rel=2e-6)
+
+
+def test_a_failed_capture_leaves_the_card_usable():
+    def waiting(batch):
+        loss = batch.loss(batch.margin_bounds())
+        return loss if loss.item() > 0 else -loss
+
+    backend = ib.get_backend("torch", "cuda")
+    with pytest.warns(FallbackWarning):
+        ib.train(NET, DATA, replace(RECIPE, objective=waiting), backend=backend)
+    backend.runtime.release_memory()
+    assert ib.train(NET, DATA, RECIPE, backend=backend).fallback is None
 
 
 def test_the_callers_tf32_is_neither_used_nor_changed():
@@ -120,28 +139,28 @@ def test_the_callers_tf32_is_neither_used_nor_changed():
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.gpu
 def test_torch_waits_for_the_gpu_only_at_the_end_of_an_epoch(monkeypatch):
     backend = ib.get_backend("torch", "cuda")
-    trainer = Trainer(backend, NET, X, Y, Optimizer())
-    steps = Steps(np.full(3, 0.01), np.ones(3), np.zeros(3), np.arange(150), 64)
-    trainer.compile(steps)
+    steps = our_steps(two_layer_workload(300, 3), backend)
+    steps.run()
     waits = []
     monkeypatch.setattr(backend.runtime, "wait", waits.append)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        trainer.advance(steps)
+        steps.run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 1
 
 
+@pytest.mark.gpu
 def test_jax_reads_nothing_back_during_an_epoch_and_leaves_the_card_to_others():
     backend = ib.get_backend("jax", "cuda")
-    trainer = Trainer(backend, NET, X, Y, Optimizer())
-    steps = Steps.constant(3, eps=0.01, lr=1, order=np.arange(150))
-    trainer.compile(steps)
+    steps = our_steps(two_layer_workload(300, 3), backend)
+    steps.run()
     with jax.transfer_guard_device_to_host("disallow"):
-        trainer.advance(steps)
+        steps.run()
     free, total = torch.cuda.mem_get_info()
     assert free > total / 2
     assert backend.runtime.peak_bytes() > NET.w.nbytes

@@ -22,19 +22,6 @@ NET, X, Y = two_layer_case()
 DATA = ib.Dataset(X, Y)
 # Standard, mixed and robust epochs, each with a short last batch.
 RECIPE = ib.Recipe(eps=0.01, epochs=3, batch_size=8, lr=0.05, warmup=1, ramp=1, kappa=0.5)
-RULES = {
-    "sgd": {},
-    "momentum": {"momentum": 0.9},
-    "adam": {"optimizer": "adam", "grad_clip": 0.1},
-}
-
-
-@pytest.mark.parametrize("rule", RULES)
-def test_a_whole_run_over_several_tiles_matches_the_reference(rehearsed, rule, monkeypatch):
-    recipe = replace(RECIPE, warmup=0, ramp=3, **RULES[rule])
-    run = ib.train(NET, DATA, recipe, backend=retiled(rehearsed, monkeypatch, neurons=12))
-    expected = ib.train(NET, DATA, recipe, backend=ib.get_backend("numpy"))
-    assert_close(run.net.w - NET.w, expected.net.w - NET.w, 1e-10)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +54,7 @@ def test_the_optimiser_can_be_restored_between_calls_of_a_compiled_loop(rehearse
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(rehearsed, monkeypatch):
     retiled(rehearsed, monkeypatch, neurons=12)
-    recipe = replace(RECIPE, warmup=0, ramp=3, **RULES["adam"])
+    recipe = replace(RECIPE, warmup=0, ramp=3, optimizer="adam", grad_clip=0.1)
     unbroken = RunInProgress(NET, DATA, recipe, backend=rehearsed)
     checkpoints = [unbroken.checkpoint() for _ in unbroken.epochs()]
     resumed = RunInProgress(checkpoints[0], DATA, recipe, backend=rehearsed)

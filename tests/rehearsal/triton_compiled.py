@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ibpbench.backends.torch import fused
+from scripts.gpu_check.measurements import KERNEL_VARIANTS
 
 # Triton specialises on sizes that are 1 or a multiple of 16: (examples, features, neurons).
 CASES = {
@@ -73,3 +74,10 @@ def test_a_wide_step_spills_no_register(capability, shrinks, monkeypatch, tmp_pa
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernel = compiled(monkeypatch, capability, (128, 784, 2048), shrinks, proximal=False)
     assert stack_bytes(kernel, tmp_path) == 0
+
+
+@pytest.mark.parametrize("changes", KERNEL_VARIANTS, ids=str)
+def test_each_variant_that_a_card_tries_compiles(changes, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fused, "LAUNCH", fused.LAUNCH | changes)
+    assert stack_bytes(compiled(monkeypatch, 90, *CASES["IBP"]), tmp_path) == 0
