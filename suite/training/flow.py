@@ -22,7 +22,7 @@ from ibpbench.suite.training.history import History
 from ibpbench.suite.training.mesh import Mesh
 from ibpbench.suite.training.run import Checkpoint, Run
 from ibpbench.suite.training.status import LATE, LossTrend, judge, lost_classes
-from ibpbench.suite.training.trajectory import Course, Pair
+from ibpbench.suite.training.trajectory import FlowState, Pair
 
 # A callback that is given the flow time that has been reached, and the present step size.
 Progress: TypeAlias = Callable[[float, float], None]
@@ -159,27 +159,27 @@ class FlowInProgress:
         self._net, self._data, self._recipe, self._backend = net, data, recipe, backend
         stable = stable_step(inputs_of(data), recipe.eps)
         self._mesh = Mesh.over(recipe.time, recipe.evaluations, stable)
-        nets, course, self._late_loss = (net, net), Course(), math.nan
+        nets, state, self._late_loss = (net, net), FlowState(), math.nan
         if checkpoint:
             coarse = net.with_parameters([checkpoint.optimizer_state["coarse"]])
             nets = net.with_parameters(checkpoint.net.parameters), coarse
             saved = copy.deepcopy(checkpoint.progress["course"])
-            course = Course(**saved | {"history": History(**saved["history"])})
+            state = FlowState(**saved | {"history": History(**saved["history"])})
             self._late_loss = checkpoint.progress["late_loss"]
-        self._pair = self._new_pair(nets, course)
+        self._pair = self._new_pair(nets, state)
         self._probe = probe_for(diagnostics, net, data, recipe, backend)
 
     def legs(self) -> Iterator[tuple[float, float]]:
         """Go to the end, yielding the flow time and the step after each leg of the mesh."""
         while not self._is_over():
-            course = self._pair.course
+            state = self._pair.state
             if self._is_rejected():
                 del self._pair  # so that two trajectories are on the device at most
-                finer = Course(course.halvings + 1, fallback=course.fallback)
+                finer = FlowState(state.halvings + 1, fallback=state.fallback)
                 self._pair, self._late_loss = self._new_pair((self._net,) * 2, finer), math.nan
-            elif course.time < self._interval()[1] and course.history.rows and self._is_finite():
+            elif state.time < self._interval()[1] and state.history.rows and self._is_finite():
                 self._advance()
-                yield course.time, course.step
+                yield state.time, state.step
             else:
                 self._evaluate()
 
@@ -188,13 +188,13 @@ class FlowInProgress:
         fine, coarse = self._pair.fine.network(), self._pair.coarse.network()
         if fine is None or coarse is None:
             return None
-        progress = {"course": asdict(self._pair.course), "late_loss": self._late_loss}
+        progress = {"course": asdict(self._pair.state), "late_loss": self._late_loss}
         return Checkpoint(fine, {"coarse": coarse.parameters[0]}, progress)
 
     def result(self) -> FlowRun:
         """The run, once `legs` has ended."""
-        course, fine = self._pair.course, self._pair.fine
-        net, rows = fine.network(), course.history.rows
+        state, fine = self._pair.state, self._pair.fine
+        net, rows = fine.network(), state.history.rows
         margins = fine.margins(sorted({0.0, self._recipe.eps}))  # as in the last row
         trend = LossTrend(rows[0]["loss"], self._late_loss)
         status = judge(margins[-1], margins[0], self._data.labels, trend)
@@ -202,32 +202,32 @@ class FlowInProgress:
         return FlowRun(
             net,
             status,
-            course.history.arrays() | {"step_error": np.full(len(rows), course.error)},
-            course.step,
-            course.error,
-            course.error <= self._recipe.tol,
-            fallback=course.fallback,
+            state.history.arrays() | {"step_error": np.full(len(rows), state.error)},
+            state.step,
+            state.error,
+            state.error <= self._recipe.tol,
+            fallback=state.fallback,
             lost_classes=() if status == "diverged" else lost_classes(margins[0], self._data),
         )
 
-    def _new_pair(self, nets: tuple[Net, Net], course: Course) -> Pair:
+    def _new_pair(self, nets: tuple[Net, Net], state: FlowState) -> Pair:
         eps, plain = self._recipe.eps, self._recipe.plain
-        return Pair(nets, self._data, eps, self._mesh, course, backend=self._backend, plain=plain)
+        return Pair(nets, self._data, eps, self._mesh, state, backend=self._backend, plain=plain)
 
     def _interval(self) -> tuple[float, float]:
         """The times of the two evaluations that the next leg lies between."""
-        index, time_of = max(1, len(self._pair.course.history.rows)), self._recipe.evaluation_time
+        index, time_of = max(1, len(self._pair.state.history.rows)), self._recipe.evaluation_time
         return time_of(index - 1), time_of(index)
 
     def _advance(self) -> None:
         pair, late = self._pair, LATE * self._recipe.time
-        start, loss = pair.course.time, pair.loss
+        start, loss = pair.state.time, pair.loss
         pair.advance(self._interval())
-        if start < late <= pair.course.time:
-            self._late_loss = float(np.interp(late, [start, pair.course.time], [loss, pair.loss]))
+        if start < late <= pair.state.time:
+            self._late_loss = float(np.interp(late, [start, pair.state.time], [loss, pair.loss]))
 
     def _evaluate(self) -> None:
-        if not self._pair.course.history.rows and self._is_finite():
+        if not self._pair.state.history.rows and self._is_finite():
             self._pair.aim(self._interval())  # the first row has the first step
         self._pair.evaluate()
         if self._probe and not self._is_rejected():
@@ -238,11 +238,11 @@ class FlowInProgress:
 
     def _is_rejected(self) -> bool:
         """Whether to start again with half the step. The error usually shows early in the flow."""
-        course, recipe = self._pair.course, self._recipe
-        return course.error > recipe.tol and course.halvings + 1 < recipe.max_halvings
+        state, recipe = self._pair.state, self._recipe
+        return state.error > recipe.tol and state.halvings + 1 < recipe.max_halvings
 
     def _is_over(self) -> bool:
-        rows, recipe = self._pair.course.history.rows, self._recipe
+        rows, recipe = self._pair.state.history.rows, self._recipe
         if not rows or self._is_rejected():
             return False
         certified = recipe.stop_early and rows[-1]["certified_error"] == 0

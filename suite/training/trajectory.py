@@ -27,7 +27,7 @@ _NEGLIGIBLE = 2e-3  # the share of the pull that the coarser may leave out, befo
 
 
 @dataclass
-class Course:
+class FlowState:
     """The state of a `Pair` apart from its weights. The figures are the finer trajectory's."""
 
     halvings: int = 0  # of the coarser one's mesh
@@ -42,7 +42,7 @@ class Course:
 
 
 class Pair:
-    """The fine and the coarse trajectory, which go on from `nets` (fine, coarse) and `course`."""
+    """The fine and the coarse trajectory, which go on from `nets` (fine, coarse) and `state`."""
 
     def __init__(
         self,
@@ -50,62 +50,62 @@ class Pair:
         data: Dataset,
         eps: float,
         mesh: Mesh,
-        course: Course,
+        state: FlowState,
         *,
         backend: Backend,
         plain: bool,
     ) -> None:
-        plain = plain or bool(course.fallback)
+        plain = plain or bool(state.fallback)
         self.fine, self.coarse = (flow_trainer(net, data, backend, plain=plain) for net in nets)
-        self.course, self._mesh, self._eps, self._count = course, mesh, eps, len(data)
+        self.state, self._mesh, self._eps, self._count = state, mesh, eps, len(data)
         self._update_margins()
 
     def aim(self, interval: tuple[float, float]) -> float:
-        """Set `course.step` for the next leg within `interval`, and return that leg's end time."""
-        course, gram_of = self.course, partial(self.fine.gram, eps=self._eps)
+        """Set `state.step` for the next leg within `interval`, and return that leg's end time."""
+        state, gram_of = self.state, partial(self.fine.gram, eps=self._eps)
         # The first Gram matrix is mostly compilation.
-        with course.history.timing("seconds" if course.history.rows else "compile_seconds"):
+        with state.history.timing("seconds" if state.history.rows else "compile_seconds"):
             curvature, descent = curvature_and_descent(self._margins, gram_of)
-        fall = descent / (self._count * self.loss) if course.fall is None else course.fall
-        end = self._mesh.leg_end(course.time, interval, curvature, fall, course.halvings)
-        course.step = (end - course.time) / (2 * self._mesh.burst)
+        fall = descent / (self._count * self.loss) if state.fall is None else state.fall
+        end = self._mesh.leg_end(state.time, interval, curvature, fall, state.halvings)
+        state.step = (end - state.time) / (2 * self._mesh.burst)
         return end
 
     def advance(self, interval: tuple[float, float]) -> None:
         """Advance both trajectories by one leg, towards the end of `interval`."""
-        course, before, end = self.course, self.loss, self.aim(interval)
-        rows, left_out = select(self._margins, _NEGLIGIBLE / 2**course.halvings)
-        self._take_steps(self.coarse, 2 * course.step, rows, History())
+        state, before, end = self.state, self.loss, self.aim(interval)
+        rows, left_out = select(self._margins, _NEGLIGIBLE / 2**state.halvings)
+        self._take_steps(self.coarse, 2 * state.step, rows, History())
         for half in range(2):
             if rows is not None:
-                with course.history.timing("seconds"):
+                with state.history.timing("seconds"):
                     if half:
                         self._update_margins()
                     rows = select(self._margins, left_out / 2).rows
-            self._take_steps(self.fine, course.step, rows, course.history)
-        with course.history.timing("seconds"):
+            self._take_steps(self.fine, state.step, rows, state.history)
+        with state.history.timing("seconds"):
             self._update_margins()
-        course.fall = abs(math.log(before) - math.log(self.loss)) / (end - course.time)
-        course.time, course.steps = end, course.steps + 2 * self._mesh.burst
-        course.examples = self._count if rows is None else len(rows)
+        state.fall = abs(math.log(before) - math.log(self.loss)) / (end - state.time)
+        state.time, state.steps = end, state.steps + 2 * self._mesh.burst
+        state.examples = self._count if rows is None else len(rows)
 
     def evaluate(self) -> None:
-        """Add a row to the history, and update `course.error` from the gap between the losses."""
-        course, radii = self.course, sorted({0.0, self._eps})
-        with course.history.timing("eval_seconds"):
+        """Add a row to the history, and update `state.error` from the gap between the losses."""
+        state, radii = self.state, sorted({0.0, self._eps})
+        with state.history.timing("eval_seconds"):
             margins = self.fine.margins(radii)
-        row = course.history.record({"time": course.time}, margins[-1], margins[0])
-        row.update(step=course.step, steps=course.steps, examples=course.examples or self._count)
+        row = state.history.record({"time": state.time}, margins[-1], margins[0])
+        row.update(step=state.step, steps=state.steps, examples=state.examples or self._count)
         gap = abs(row["loss"] - mean_loss(self.coarse.margins(radii)[-1]))
         gap /= max(row["loss"], math.ulp(0))
-        course.error = max(course.error, math.inf if math.isnan(gap) else gap)
+        state.error = max(state.error, math.inf if math.isnan(gap) else gap)
 
     def measure(self, probe: Instruments) -> None:
         """Add the figures of `probe` to the latest row."""
-        history = self.course.history
+        history = self.state.history
         with history.timing("eval_seconds"):
             if net := self.fine.network():
-                history.rows[-1].update(probe(net, self.course.step))
+                history.rows[-1].update(probe(net, self.state.step))
         history.rows[-1].update(history.clocks)
 
     def _update_margins(self) -> None:
@@ -119,8 +119,8 @@ class Pair:
         steps = flow_steps(self._mesh.burst, step, self._eps, self._count, rows)
         with clocks.timing("compile_seconds"):
             trainer.compile(steps)
-        if trainer.fallback and not self.course.fallback:  # one warning is enough
-            self.course.fallback = trainer.fallback
+        if trainer.fallback and not self.state.fallback:  # one warning is enough
+            self.state.fallback = trainer.fallback
             (self.coarse if trainer is self.fine else self.fine).leave_fast_path()
         with clocks.timing("seconds"):
             trainer.advance(steps)

@@ -1,7 +1,6 @@
 """Each objective and penalty against its definition, which `ibpbench check` ships."""
 
-from dataclasses import dataclass, fields, replace
-from itertools import cycle
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -13,20 +12,12 @@ from ibpbench.backends.objectives.methods import METHODS
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.definitions import defined_loss
 from ibpbench.suite.check.differences import differences
-from ibpbench.suite.check.objectives import SingleStep
+from ibpbench.suite.check.objectives import VARIED_METHODS, SingleStep
 from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.schedule import epoch_steps
 from tests.backends.cases import assert_close
 from tests.backends.objective_cases import DATA, EPS, X, Y, flat, small_cnn, state_of
 from tests.rehearsal import rehearsal
-
-
-def _varied(method):
-    weights = cycle((0.3, 0.7, 0.6))
-    return method(**{f.name: 1 if f.type is int else next(weights) for f in fields(method)})
-
-
-VARIED_METHODS = {name: _varied(method) for name, method in METHODS.items()}
 
 
 @dataclass

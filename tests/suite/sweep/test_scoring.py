@@ -71,3 +71,12 @@ def test_scores_that_ignored_rounding_are_redone_or_stay_labelled(has_weights, o
         shutil.rmtree(out / "weights")
         with pytest.warns(UserWarning, match="no weights"):
             assert not scores(net, data, out, eps=0.5)["ibp"].rigorous
+
+
+@pytest.mark.filterwarnings("ignore:.*Sigmoid is dropped")
+def test_a_sweep_reads_one_sigmoid_as_the_label_1_and_saves_the_classes(out, tmp_path):
+    layers = [ib.Dense(np.float32([[4, -4]])), ib.Sigmoid()]
+    ib.save_model(ib.Network(2, layers), tmp_path / "net.onnx")
+    data = ib.Dataset.from_labels([[1.0, 0], [0, 1.0]], [1, 0])
+    assert scores(str(tmp_path / "net.onnx"), data, out, eps=0.1)["ibp"].certified_error == 0
+    assert ib.load_model(*out.glob("weights/*/final.safetensors")).classes == ("1", "0")

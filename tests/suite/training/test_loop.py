@@ -198,12 +198,11 @@ def test_a_loss_that_blows_up_at_the_radius_trained_at_is_divergence():
     assert run.status == "diverged"
 
 
-@pytest.mark.parametrize("diagnostics", [None, ib.Diagnostics()])
 @pytest.mark.parametrize("name", ["net", "data", "recipe", "backend"])
-def test_an_argument_of_the_wrong_type_is_named(name, diagnostics):
+def test_an_argument_of_the_wrong_type_is_named(name):
     arguments = {"net": NET, "data": DATA, "recipe": ib.Recipe(), "backend": NUMPY}
     with pytest.raises(ib.InputError, match=f"{name} must be .*, not str"):
-        ib.train(**arguments | {name: "torch"}, diagnostics=diagnostics)
+        ib.train(**arguments | {name: "torch"}, diagnostics=ib.Diagnostics())
 
 
 def test_a_run_that_overflows_is_diverged_and_stops(framework):

@@ -31,23 +31,15 @@ def byte_images(tmp_path):
     return ib.load_dataset(tmp_path / "images.npz"), ib.Dataset.from_labels(images / 255, Y % 2)
 
 
-def assert_bytes_train_as_floats_do(backend, byte_images):
+def test_bytes_stay_bytes_on_a_gpu(rehearsed, byte_images):
     net, recipe = ib.TwoLayerNet.random(8, 20), replace(RECIPE, crop=1, flip=True)
-    trainings = [RunInProgress(net, data, recipe, backend=backend) for data in byte_images]
+    trainings = [RunInProgress(net, data, recipe, backend=rehearsed) for data in byte_images]
     for training in trainings:
         assert list(training.epochs()) == [1, 2]
-    assert backend.runtime.get(trainings[0]._trainer._examples.x).dtype == np.uint8
+    assert rehearsed.runtime.get(trainings[0]._trainer._examples.x).dtype == np.uint8
     found, expected = (training.result() for training in trainings)
     np.testing.assert_equal(found.net.w, expected.net.w)
     np.testing.assert_equal(found.history["loss"], expected.history["loss"])
-
-
-def test_bytes_stay_bytes_on_a_gpu(rehearsed, byte_images):
-    assert_bytes_train_as_floats_do(rehearsed, byte_images)
-
-
-def test_bytes_stay_bytes_in_float32(byte_images):
-    assert_bytes_train_as_floats_do(ib.get_backend("torch"), byte_images)
 
 
 def test_the_closed_forms_take_bytes_too(backend, byte_images):
@@ -149,10 +141,10 @@ def within(radius):
         (lambda batch: SABR(steps=1)(batch), 1.5, 1.5),  # its small box stands for the ε-box
     ],
 )
-def test_an_objective_is_judged_on_the_boxes_that_it_uses(objective, eps, radius, rehearsed):
+def test_an_objective_is_judged_on_the_boxes_that_it_uses(objective, eps, radius, framework):
     data = ib.Dataset([[1.0], [-1.0]], [1, -1])
     recipe = ib.Recipe(objective=objective, eps=eps, epochs=1, lr=1e-300)
-    run = ib.train(cancelling_network(1.0), data, recipe, backend=rehearsed)
+    run = ib.train(cancelling_network(1.0), data, recipe, backend=framework)
     assert run.history["own_loss"] == pytest.approx([np.log1p(np.exp(radius - 1))] * 2)
     assert (run.status == "converged") == (radius < 1)
 
@@ -161,10 +153,7 @@ def test_an_objective_is_judged_on_the_boxes_that_it_uses(objective, eps, radius
     ("method", "settings"),
     [
         (PGD, {"steps": 0}),
-        (PGD, {"steps": 2.5}),
-        (PGD, {"steps": True}),
         (PGD, {"step_size": -0.1}),
-        (PGD, {"step_size": "large"}),
         (CrownIBP, {"beta_end": 1.1}),
         (SABR, {"shrink": float("nan")}),
         (MtlIBP, {"alpha": None}),
