@@ -155,7 +155,7 @@ class Trainer:
             stored, y = self._examples.block(rows)
             x = model.fixed.floats(ops, stored)
             boxes = boxes_of(self._loss.objective, ops, self._clip, layers, x, y, radius)
-            found = [model.kernels.attacked_margins(layers, *box, y) for box in boxes]
+            found = [model.kernels.attacked_margins(layers, low, high, y) for low, high in boxes]
             parts.append(np.min(model.to_host(found), axis=0))
         return np.concatenate(parts)
 

@@ -16,7 +16,6 @@ from ibpbench.backends.networks import Net
 from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import InputError
 from ibpbench.suite.certification.pgd import Effort
 from ibpbench.suite.certification.search_limits import SearchLimits
 from ibpbench.suite.certification.verdicts import certifications
@@ -53,8 +52,6 @@ class Scoring:
         """The scoring for a sweep's settings `eval_eps`, `attack`, `bound` and `timeout`."""
         if bound in RIGOROUS_BOUNDS:
             return cls(radii, attack, search=SearchLimits.asked(bound, timeout))
-        if timeout is not None:
-            raise InputError(f"timeout is for a bound among {', '.join(RIGOROUS_BOUNDS)}: set one")
         return cls(radii, attack, bound)
 
     def is_met_by(self, record: RunRecord, data: SweepData) -> bool:
@@ -65,7 +62,7 @@ class Scoring:
         self, record: RunRecord, net: Net, spec: RunSpec, worker: Worker[SweepData]
     ) -> RunRecord:
         """Add to `record` the scores of `net` that it lacks, and keep the others that it has."""
-        data, scores = worker.data, _indexed(record.scores)
+        data, scores = worker.data, self._held(record, worker.data)
         for (split, certifier), radii in self._work(record, data).items():
             scorer = _Scorer(net, split, data.splits[split], radii, spec, worker.backend(spec))
             if certifier == "crown-ibp":
@@ -110,9 +107,17 @@ class Scoring:
     def _proves(self, record: RunRecord, split: str, data: SweepData) -> bool:
         return split in data.attacked_splits and (split != "train" or self._attacks(record))
 
+    def _held(self, record: RunRecord, data: SweepData) -> _Scores:
+        """The scores that still hold. Those from before the prover's had no stratified sample."""
+        sample = data.stratified_sample
+        is_stale = any(
+            s.split == sample and s.bound == "ibp" and not s.rigorous for s in record.scores
+        )
+        return _indexed(s for s in record.scores if not (is_stale and s.split == sample))
+
     def _work(self, record: RunRecord, data: SweepData) -> dict[_Part, list[float]]:
         """The radii at which each part is still to be scored."""
-        held, work = _indexed(record.scores), defaultdict(set)
+        held, work = self._held(record, data), defaultdict(set)
         for part in self._parts(record, data):
             needs_attack = self._attacks(record) and part[0] in data.attacked_splits
             for eps in record.settings["eps"], *self.radii:

@@ -83,7 +83,7 @@ class Stopwatch:
 
     def _evaluation(self, spec: RunSpec) -> float:
         data, eps, examples = self.worker.data.train, spec.recipe.eps, self._sample_size(spec)
-        trainer, is_ibp = self._trainer(spec, examples), spec.loss(data).yardstick == "ibp"
+        trainer, is_ibp = self._trainer(spec, examples), spec.loss(data).criterion == "ibp"
 
         def evaluate() -> None:
             trainer.margins(sorted({0.0, eps}))
