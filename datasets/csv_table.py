@@ -57,7 +57,7 @@ class Table:
         """(n,): a column's numbers, with NaN for other cells. One of True and False is 1 and 0."""
         if column not in self.text_columns:
             return np.asarray(self.frame[column].to_numpy(), np.float64)
-        text = self.frame[column].astype(object).fillna("").astype(str).str.strip().str.lower()
+        text = self.frame[column].astype("string").fillna("").str.strip().str.lower()
         other_mark = ".,".replace(self._mark, "")
         numbers = [cell for cell in set(text) if _is_number(cell) and other_mark not in cell]
         values = {cell: float(cell.replace(",", ".")) for cell in numbers}
@@ -70,8 +70,8 @@ class Table:
     def refuse(self, column: int, faulty: Any, fault: str) -> None:
         """Name the first of the column's cells that the mask `faulty` picks, if it picks any."""
         if faulty.any():
-            row, cell = next(self.frame[column][faulty].astype(object).fillna("").items())
-            text = f" ({str(cell)[:40]!r})" if cell != "" else ""
+            row, cell = next(self.frame[column][faulty].astype("string").fillna("").items())
+            text = f" ({cell[:40]!r})" if cell else ""
             raise InputError(f"row {row}, {self.title(column)}{text} {fault}")
 
 
