@@ -2,6 +2,9 @@
 
 That module is what a sweep hashes and runs. It holds the definition's source, and the present value
 of every outside name that it reads. Whatever cannot be written out faithfully is refused.
+
+Stored runs' keys hold the hash of this text, so its form must not change. A pickle cannot take its
+place: that holds a path and a random class id, and of an importable function only the name.
 """
 
 import ast

@@ -103,19 +103,25 @@ class Doubled(ib.objectives.SABR):
         return 2 * super().__call__(batch)
 
 
+def own(name, code, **settings):
+    """An own objective's saved settings. `code` is the hash that release 5efaae3 stored for it."""
+    prefixed = {f"objective.{setting}": value for setting, value in settings.items()}
+    return {"objective": name, "objective_code": code, **prefixed}
+
+
 @pytest.mark.parametrize(
     ("objective", "settings"),
     [
         (ib.objectives.SABR(shrink=0.4), {"objective": "sabr", "objective.shrink": 0.4}),
-        (Blend(0.25), {"objective": "ideas:Blend", "objective.alpha": 0.25}),
-        (partial(blend, alpha=0.25), {"objective": "ideas:blend", "objective.alpha": 0.25}),
-        (Slotted(0.25), {"objective": "test_api:Slotted", "objective.alpha": 0.25}),
-        (weighted, {"objective": "test_api:weighted"}),
-        (scaled_by(3), {"objective": "test_api:scaled"}),
-        (Doubled(shrink=0.3), {"objective": "test_api:Doubled", "objective.shrink": 0.3}),
+        (Blend(0.25), own("ideas:Blend", "4c1c87be517f", alpha=0.25)),
+        (partial(blend, alpha=0.25), own("ideas:blend", "d91f480ecd03", alpha=0.25)),
+        (Slotted(0.25), own("test_api:Slotted", "e4553ef81ba1", alpha=0.25)),
+        (weighted, own("test_api:weighted", "31e447f589f1")),
+        (scaled_by(3), own("test_api:scaled", "dee94938366c")),
+        (Doubled(shrink=0.3), own("test_api:Doubled", "9142bf7aef7b", shrink=0.3)),
     ],
 )
-def test_an_objective_object_trains_as_it_does_in_a_recipe(objective, settings, out):
+def test_an_objective_object_keeps_its_key_and_trains_as_in_a_recipe(objective, settings, out):
     runs = ib.sweep(out=out, objective=objective, **OWN)
     assert runs.loc[0, list(settings)].to_dict() == settings
     recipe = ib.Recipe(eps=0.01, objective=objective, **RECIPE)

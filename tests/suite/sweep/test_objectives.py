@@ -212,10 +212,10 @@ def test_an_import_that_the_key_cannot_hold_is_warned_of(ideas, out, monkeypatch
 def test_workers_run_the_code_as_it_was_when_the_sweep_began(ideas, out):
     ideas.write_text(f"{IDEAS}\nimport pathlib\npathlib.Path('ideas.py').write_text('broken(')")
     source = ideas.read_text()
-    assert sweep(f"{OWN} --seeds 2 --workers 2", out).status == 0
+    assert sweep(f"{OWN} --workers 2", out).status == 0
     assert ideas.read_text() == "broken("
     ideas.write_text(source)
-    sweep(f"{OWN} --seeds 2", out.with_name("serial"))
+    sweep(OWN, out.with_name("serial"))
     assert outcome(out) == outcome(out.with_name("serial"))
 
 

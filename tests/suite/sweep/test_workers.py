@@ -12,11 +12,12 @@ from ibpbench.datasets.load import load_splits
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.executor.worker import Worker
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import preflight
+from ibpbench.suite.sweep import driver, preflight
 from ibpbench.suite.sweep.data import split_for_sweep
+from ibpbench.suite.sweep.job import perform
 from ibpbench.suite.sweep.preflight import footprint, require_feasible
-from ibpbench.suite.sweep.progress import Progress
 from ibpbench.suite.sweep.spec import RunSpec
+from tests.suite.executor.tasks import die
 from tests.suite.sweep.commands import (
     LONG,
     PATIENCE,
@@ -39,16 +40,13 @@ def workers_of(pid=None):
 
 
 def test_a_killed_worker_fails_one_run_and_the_results_equal_a_serial_sweeps(out, monkeypatch):
-    flags, killed = f"{LONG} --seeds 3", []
+    def deadly(job, worker, context):
+        return perform(job, worker, context) if job.spec.seed else die(worker, context)
 
-    def kill_a_worker(self, key, share):
-        if not killed:
-            killed.append(workers_of()[-1])
-            killed[0].kill()
-
+    flags = f"{TINY} --seeds 3"
     with monkeypatch.context() as patch:
-        patch.setattr(Progress, "advance", kill_a_worker)
-        status, printed, _ = sweep(f"{flags} --workers 2 --checkpoint-seconds 0", out)
+        patch.setattr(driver, "perform", deadly)
+        status, printed, _ = sweep(f"{flags} --workers 2", out)
     assert status == 1
     assert "SIGKILL" in printed
     succeeded = [record for record in read_records(out) if record.status != "failed"]
@@ -68,6 +66,7 @@ def test_workers_end_with_their_sweep(out, send, fault):
         send(child.pid, fault)
         printed, said = child.communicate(timeout=PATIENCE)  # once no worker holds the pipes
     assert "Traceback" not in printed + said
+    assert child.returncode == (130 if fault == signal.SIGINT else -fault)
 
 
 def test_each_further_worker_needs_room_for_its_run_and_for_itself(monkeypatch):
