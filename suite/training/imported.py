@@ -144,7 +144,8 @@ def _defaults(target: Any) -> dict[str, Any]:
 def _declared_files(objective: Any) -> tuple[str, ...]:
     # Not `getattr` with a default, which would take a property's AttributeError for no files.
     declared = objective.input_files if "input_files" in dir(objective) else ()
-    return tuple(map(os.fspath, [declared] if isinstance(declared, str | Path) else declared))
+    paths = [declared] if isinstance(declared, str | Path) else declared
+    return tuple(os.fspath(path) for path in paths)
 
 
 def _digests(paths: tuple[str, ...]) -> Source:
