@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ibpbench.suite.reports.diagnostics import sample
 from ibpbench.suite.reports.groups import Group, runs_of, split_by
-from ibpbench.suite.reports.panels import Sheet
+from ibpbench.suite.reports.panels import PanelGrid
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.reports.style import series_style
 from ibpbench.suite.reports.table import Table
@@ -62,16 +62,17 @@ def collapse_map() -> Figure:
     dots: dict[str, Any] = {"linestyle": "none", "markersize": 3, "alpha": 0.6}
     legend = {label: series_style(index) | dots for index, label in enumerate(labels)}
     heading = "Few helpful gates at the start mean a collapse"
+    seen = sample(["helpful_gates"], runs_of(starts[0][0]))
     footnote = (
-        f"Each dot is a run, at its own ε. Gates are counted {sample(runs_of(starts[0][0]))}, "
-        f"before training. The dotted line is the threshold of {THRESHOLD}."
+        f"Each dot is a run, at its own ε. Gates are counted {seen}, before training. "
+        f"The dotted line is the threshold of {THRESHOLD}."
     )
-    sheet = Sheet(heading, list(DATA.values()), legend, footnote)
-    for axes, by_start in zip(sheet.panels, starts, strict=True):
+    grid = PanelGrid(heading, list(DATA.values()), legend, footnote)
+    for axes, by_start in zip(grid.panels, starts, strict=True):
         for groups, style in zip(by_start, legend.values(), strict=True):
             histories = [run.history for run in runs_of(groups)]
             shares = [history["helpful_gates"][0] for history in histories]
             axes.plot(shares, [100 * h["certified_error"][-1] for h in histories], **style)
         axes.axvline(THRESHOLD, color="0.4", linestyle=":")
         axes.set(xlabel="share of helpful gates open", ylabel="IBP-certified training error, %")
-    return sheet.figure
+    return grid.figure

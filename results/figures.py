@@ -1,32 +1,25 @@
 """The page's figures."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ibpbench.suite.reports.axes import draw_points, error_axis
 from ibpbench.suite.reports.diagnostics import titled
-from ibpbench.suite.reports.groups import Group, runs_of, split_by
-from ibpbench.suite.reports.measures import error
-from ibpbench.suite.reports.panels import (
-    Sheet,
-    TrainingStyles,
-    draw_history,
-    draw_points,
-    error_axis,
-    progress_axis,
-    provenance,
-    value_axis,
-)
-from ibpbench.suite.reports.style import series_style, width_axis
+from ibpbench.suite.reports.error_charts import size_chart
+from ibpbench.suite.reports.groups import pooled, runs_of, split_by
+from ibpbench.suite.reports.history_charts import draw_column
+from ibpbench.suite.reports.measures import own_error
+from ibpbench.suite.reports.panels import Series, chart, styled
+from ibpbench.suite.reports.sizes import SizeAxis
+from ibpbench.suite.reports.style import width_axis
 from ibpbench.suite.reports.tuning import best
 from results.collapse_map import collapse_map
 from results.lazy_regime import lazy_regime
-from results.study import study, width_label
-
-TRAIN_ERROR = error("certified", "train")
-_NUDGE = 1.07  # between neighbouring lines, so that equal errors stay visible
+from results.study import study
 
 
 def figures() -> dict[str, Figure]:
@@ -34,7 +27,7 @@ def figures() -> dict[str, Figure]:
     return {
         "errors": _errors(),
         "eigenvalues": _eigenvalues(),
-        "loss": _curves("loss", "mean IBP loss").figure,
+        "loss": _curves("loss", "mean IBP loss"),
         "width": _rates(),
         "theorem": lazy_regime(),
         "collapse": collapse_map(),
@@ -42,64 +35,41 @@ def figures() -> dict[str, Figure]:
 
 
 def _errors() -> Figure:
-    groups = [*study("paper"), *best(study("rescue"), ["width"], ["train.ibp", "to_zero"])]
-    trainings, lines = TrainingStyles(groups), split_by(groups, ["eps", "ramp"])
-    legend = {
-        label + ", Adam" * (line[0].settings["optimizer"] == "adam"): style
-        for (label, style), line in zip(trainings.legend(groups).items(), lines, strict=True)
-    }
-    heading = "At ε = 0.04, Adam with a ramp does what width cannot"
-    sheet = Sheet(heading, ["After 70 epochs, each at its own ε"], legend, provenance(groups))
-    (axes,) = sheet.panels
-    for index, (line, style) in enumerate(zip(lines, legend.values(), strict=True)):
-        _draw_errors(axes, line, "width", style, _NUDGE ** (index - len(lines) // 2))
-    width_axis(axes, [group.settings["width"] for group in groups])
-    return sheet.figure
+    rescued = best(study("rescue"), ["width"], ["train.ibp", "to_zero"])
+    groups = styled(pooled([*study("paper"), *rescued]))
+    groups = [
+        replace(g, label=g.label + ", Adam" * (g.settings["optimizer"] == "adam")) for g in groups
+    ]
+    figure = size_chart(SizeAxis(groups, "width")).figure
+    figure.texts[0].set_text("At ε = 0.04, Adam with a ramp does what width cannot")
+    return figure
 
 
 def _eigenvalues() -> Figure:
-    sheet = _curves("lambda_min", "least eigenvalue of H(t)")
-    for axes in sheet.panels:
+    figure = _curves(
+        "lambda_min", "least eigenvalue of H(t)", "Each line has its noise floor in grey."
+    )
+    for axes in figure.axes:
         axes.set_yscale("symlog", linthresh=1e-3, linscale=0.6)
         axes.set_yticks([0, 0.001, 0.01, 0.1, 1, 10], ["0", "0.001", "0.01", "0.1", "1", "10"])
         axes.set_ylim(-3e-4, 10)
-    return sheet.figure
+    return figure
 
 
-def _curves(column: str, label: str) -> Sheet:
-    groups = study("paper")
-    trainings, widths = TrainingStyles(groups), split_by(groups, ["width"])
-    legend = trainings.legend(groups, markers=False)
+def _curves(column: str, label: str, caption: str = "") -> Figure:
+    groups = styled(pooled(study("paper")))
     heading = titled(f"The {label} in training", [column], runs_of(groups))
-    titles = list(map(width_label, widths))
-    sheet = Sheet(heading, titles, legend, provenance(groups), panel=(2.1, 2.3))
-    for axes, same_width in zip(sheet.panels, widths, strict=True):
-        for group in same_width:
-            draw_history(axes, group, column, trainings.style(group, markers=False))
-        progress_axis(axes, same_width)
-        value_axis(axes, label)
-    return sheet
+    draws = [partial(draw_column, column, label)]
+    return chart(column, heading, caption, groups, draws, markers=False, panel=(2.1, 2.3)).figure
 
 
 def _rates() -> Figure:
-    groups = study("width")
-    lines = split_by(groups, ["width"])
-    legend = {width_label(line): series_style(index) for index, line in enumerate(lines)}
-    sheet = Sheet(
-        "Error against learning rate, at ε = 0.01", ["After 70 epochs"], legend, provenance(groups)
-    )
-    (axes,) = sheet.panels
-    for line, style in zip(lines, legend.values(), strict=True):
-        _draw_errors(axes, line, "lr", style)
-    width_axis(axes, [group.settings["lr"] for group in groups], "learning rate")
-    return sheet.figure
+    def draw(axes: Axes, groups: Sequence[Series]) -> None:
+        for line in split_by(groups, ["width"]):
+            rates = [group.settings["lr"] for group in line]
+            draw_points(axes, rates, [group.values(own_error) for group in line], line[0].style())
+            width_axis(axes, rates, "learning rate")
+        error_axis(axes, "IBP-certified training error")
 
-
-def _draw_errors(
-    axes: Axes, groups: Sequence[Group], along: str, style: dict[str, Any], nudge: float = 1.0
-) -> None:
-    """The certified training error against the setting `along`, moved sideways by `nudge`."""
-    groups = sorted(groups, key=lambda group: group.settings[along])
-    x = [nudge * group.settings[along] for group in groups]
-    draw_points(axes, x, [group.values(TRAIN_ERROR) for group in groups], style)
-    error_axis(axes, "IBP-certified training error")
+    heading, groups = "Error against learning rate, at ε = 0.01", styled(study("width"), ["width"])
+    return chart("width", heading, "After 70 epochs.", groups, [draw], ["width", "lr"]).figure

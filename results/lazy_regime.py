@@ -10,14 +10,15 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import ibpbench as ib
+from ibpbench.suite.reports.axes import draw_points
 from ibpbench.suite.reports.columns import span_of
 from ibpbench.suite.reports.groups import Group, partition, runs_of, split_by
-from ibpbench.suite.reports.panels import Sheet, draw_points, provenance
+from ibpbench.suite.reports.panels import PanelGrid, provenance
 from ibpbench.suite.reports.settings import shown
 from ibpbench.suite.reports.style import series_style
 from ibpbench.suite.reports.table import Table
 from ibpbench.suite.runs.record import RunRecord
-from results.study import study, width_label
+from results.study import study
 
 
 def largest_radii() -> Table:
@@ -49,11 +50,11 @@ def lazy_regime() -> Figure:
     groups = [group for group in study("theorem") if group.settings["eps"]]
     x = _examples(groups)
     lines, lambda0 = split_by(groups, ["width"]), ib.theory.lambda0(x)
-    legend = {width_label(line): series_style(index) for index, line in enumerate(lines)}
+    legend = {f"width {line[0].settings['width']}": series_style(i) for i, line in enumerate(lines)}
     titles = ["Movement follows γ", "The drift of H follows ε"]
     footnote = f"{provenance(groups)} The dotted lines are at γ = 1 and at a drift of λ0 / 4."
-    sheet = Sheet(f"Until the flow certifies all {len(x)} examples", titles, legend, footnote)
-    movement, drift = sheet.panels
+    grid = PanelGrid(f"Until the flow certifies all {len(x)} examples", titles, legend, footnote)
+    movement, drift = grid.panels
     for line, style in zip(lines, legend.values(), strict=True):
         root = math.sqrt(line[0].settings["width"])
         radii = np.array([group.settings["eps"] for group in line])
@@ -64,9 +65,9 @@ def lazy_regime() -> Figure:
     movement.set(xlabel="γ = ε d √(m / 2π)", ylabel="√m × largest movement", ylim=(0.3, 500))
     drift.axhline(1 / 4, color="0.4", linestyle=":")
     drift.set(xlabel="radius ε", ylabel="‖H(t) - H(0)‖ / λ0", ylim=(0.02, 30))
-    for axes in sheet.panels:
+    for axes in grid.panels:
         axes.set(xscale="log", yscale="log")
-    return sheet.figure
+    return grid.figure
 
 
 def _examples(groups: Sequence[Group]) -> NDArray[Any]:

@@ -33,8 +33,8 @@ def with_current_tables(page: str) -> str:
 
 
 def _reported(command: str) -> Table:
-    """What the command prints, less the title and notes, which the page's own text replaces."""
+    """What the command prints, less the notes, which the page's own text replaces."""
     args = parse(shlex.split(command))
     with chdir(ROOT):
         table = compact_table(selected_runs(args), request_of(args))
-    return replace(table, title="", notes=())
+    return replace(table, notes=())

@@ -14,11 +14,10 @@ ABSENT = "-"
 
 
 class Column(NamedTuple):
-    """A header and each group's cell. Neighbours may share a `span`, and a `note` explains it."""
+    """A header, each group's cell, and a note that explains them."""
 
     header: str
     cell: Callable[[Group], object]
-    span: str = ""
     note: str = ""
 
 
@@ -42,7 +41,7 @@ def table_of(
         cells = [str(column.cell(group)) if group else "" for group in found for column in columns]
         body.append([*(label.cell(row[0]) for label in labels), *cells])
     title, headers = "", [column.header for column in columns] * len(blocks)
-    spans = [_block_title(b, across) or column.span for b in blocks for column in columns]
+    spans = [_block_title(block, across) for block in blocks for _ in columns]
     if across and len(columns) == 1:
         title, headers, spans = headers[0].replace("\n", " "), spans, []
     return Table(
@@ -78,12 +77,13 @@ def over_seeds(
     The ± is their sample standard deviation. A `share` is written as a percentage.
     """
 
+    def write(value: float) -> str:
+        value = value if exact(value) else 0
+        sign = "-" if value < 0 else "+" * signed
+        return sign + (percent(abs(value)) if share else number(abs(value), digits))
+
     def exact(value: float) -> float:  # so that rounding invents no spread and no difference
         return round(value, 12) if share else value
-
-    def write(value: float) -> str:
-        sign, size = "-" if exact(value) < 0 else "+" * signed, abs(exact(value))
-        return sign + (percent(size) if share else number(size, digits))
 
     if spread == "range" or len(set(map(exact, values))) == 1:
         return span_of(values, write)
@@ -107,6 +107,11 @@ def number(value: float, digits: int = 3) -> str:
 def span_of(values: Sequence[float], write: Callable[[float], str] = number) -> str:
     """Such as "3 to 5", or "3" if the least and the greatest read alike."""
     return " to ".join(dict.fromkeys([write(min(values)), write(max(values))]))
+
+
+def seed_range(groups: Sequence[Group]) -> str:
+    """How many seeds each of `groups` was run with, such as "1 to 3"."""
+    return span_of([len({run.settings["seed"] for run in group.runs}) for group in groups])
 
 
 def _block_title(group: Group, names: Sequence[str]) -> str:

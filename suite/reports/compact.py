@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.reports import measures
-from ibpbench.suite.reports.columns import Column, setting_column, span_of, table_of
+from ibpbench.suite.reports.columns import Column, seed_range, setting_column, table_of
 from ibpbench.suite.reports.convergence import SEEDS, STATUS
 from ibpbench.suite.reports.groups import (
     OF_ONE_RUN,
@@ -80,9 +80,9 @@ def compact_table(records: Sequence[RunRecord], request: Request) -> Table:
     }
     for name, figure in figures.items():
         columns[name] = _against(baseline, figure, groups, request)
-    notes = _notes(groups, request, baseline, timed=any(f.is_time for f in figures.values()))
+    timed = any(figure.is_time for figure in figures.values())
+    notes = [*_notes(groups, request, baseline, timed=timed), *cases(whole, lost_classes)]
     wanted = [columns[name] for name in request.show]
-    notes = [*notes, *cases(whole, lost_classes)]
     return table_of(groups, request.rows, wanted, request.columns, notes)
 
 
@@ -155,7 +155,7 @@ def _notes(
 ) -> Iterator[str]:
     """What a reader must know and cannot see in the cells."""
     runs = runs_of(groups)
-    seeds = span_of([len({run.settings["seed"] for run in group.runs}) for group in groups])
+    seeds = seed_range(groups)
     yield "One seed." if seeds == "1" else f"Over {seeds} seeds: {_SPREADS[request.spread]}."
     if baseline:
         yield (
@@ -167,7 +167,7 @@ def _notes(
     if hidden := _varied(groups, [*request.layout, *request.show]):
         yield f"The cells also differ in {', '.join(hidden)}."
     if timed:
-        kinds = {measures.hardware(run) for run in filter(measures.succeeded, runs)}
+        kinds = {run.environment.hardware for run in filter(measures.succeeded, runs)}
         yield f"Timed on: {'; '.join(sorted(kinds))}."
     collapsed = {run.key for run in runs if run.status == "collapsed"}
     if collapsed and "collapsed" not in request.show:

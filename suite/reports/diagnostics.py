@@ -1,60 +1,51 @@
-"""What the diagnostics in a history are called, and the tables that they are shown in."""
+"""What the diagnostics in a history are called, in tables and in figures."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 
 from ibpbench.suite.runs.record import RunRecord
 
-# For each column of the history: its heading and its header.
 GRAM = {
-    "lambda_min": ("eigenvalues of H", "least"),
-    "lambda_max": ("eigenvalues of H", "greatest"),
-    "noise_floor": ("eigenvalues of H", "noise floor"),
-    "gram_drift": ("drift", "H from H(0)"),
-    "gram_drift_infinite": ("drift", "H(0) from H∞"),
-    "movement_max": ("neuron movement", "largest"),
-    "movement_mean": ("neuron movement", "mean"),
-    "activation_flips": ("flipped", "activations"),
-    "sign_flips": ("flipped", "signs"),
-    "descent_measured": ("rate of descent", "measured"),
-    "descent_gram": ("rate of descent", "pᵀHp"),
-    "descent_bound": ("rate of descent", "bound"),
+    "lambda_min": "least\neigenvalue",
+    "lambda_max": "greatest\neigenvalue",
+    "noise_floor": "noise\nfloor",
+    "gram_drift": "drift of H\nfrom H(0)",
+    "gram_drift_infinite": "H(0)\nfrom H∞",
+    "movement_max": "largest\nmovement",
+    "movement_mean": "mean\nmovement",
+    "activation_flips": "activations\nflipped",
+    "sign_flips": "signs\nflipped",
+    "descent_measured": "descent,\nmeasured",
+    "descent_gram": "descent,\npᵀHp",
+    "descent_bound": "descent,\nbound",
 }
-LAYER_QUANTITIES = ("width", "active", "inactive", "unstable")
 GRAM_LEGEND = (
     "H is the Gram matrix of the IBP margins' gradients. An eigenvalue below the noise floor means "
-    "nothing."
+    "nothing. Movement is that of a neuron's weights."
 )
 _DESCENT = "The bound on the rate of descent is the least eigenvalue times the squared norm of p."
+LAYER_QUANTITIES = ("width", "active", "inactive", "unstable")
 LAYER_LEGEND = (
     "A layer's width is the mean length of the intervals that enter its ReLUs. A ReLU is active if "
     "its interval is above 0, inactive if none of it is, and otherwise unstable."
 )
-PROPAGATION = {
-    "tightness": ("propagation", "tightness"),
-    "helpful_gates": ("helpful gates", "still open"),
-}
+PROPAGATION = {"tightness": "propagation\ntightness", "helpful_gates": "helpful gates\nstill open"}
 PROPAGATION_LEGEND = (
     "Tightness is 1 where IBP's interval of a margin is exact for fixed gates, and near 0 where it "
     "is far too wide. A helpful gate is a neuron that fires for an example and votes for its label."
 )
 
 
-def is_diagnostic(column: str) -> bool:
-    """Whether this column of the history is measured on the diagnostics' examples alone."""
-    return any(sections([column]))
-
-
-def sample(runs: Iterable[RunRecord]) -> str:
-    """Such as "on 256 examples": what the diagnostics of `runs` saw, if they have any."""
+def sample(columns: Collection[str], runs: Iterable[RunRecord]) -> str:
+    """Such as "on 256 examples", if any of these `columns` of the history is a diagnostic."""
     counts = {count for run in runs for count in run.history.get("diagnostic_examples", [])[:1]}
-    return f"on {' or '.join(f'{n:,.0f}' for n in sorted(counts))} examples" if counts else ""
+    numbers = " or ".join(f"{count:,.0f}" for count in sorted(counts))
+    return f"on {numbers} examples" if counts and any(sections(columns)) else ""
 
 
-def titled(title: str, columns: Iterable[str], runs: Iterable[RunRecord]) -> str:
-    """`title`, with the `sample` if any of these `columns` rests on it."""
-    seen = sample(runs) if any(map(is_diagnostic, columns)) else ""
-    return f"{title}, measured {seen}" if seen else title
+def titled(title: str, columns: Collection[str], runs: Iterable[RunRecord]) -> str:
+    """`title`, with the `sample` if there is one."""
+    return f"{title}, measured {seen}" if (seen := sample(columns, runs)) else title
 
 
 def layer_numbers(columns: Iterable[str]) -> list[int]:
@@ -62,17 +53,17 @@ def layer_numbers(columns: Iterable[str]) -> list[int]:
     return sorted({int(found[1]) for name in columns if (found := re.match(r"layer(\d+)_", name))})
 
 
-def sections(columns: Collection[str]) -> Iterator[tuple[str, dict[str, tuple[str, str]], str]]:
-    """For each table that has some of `columns`: its title, their headings, and its legend."""
+def sections(columns: Collection[str]) -> Iterator[tuple[str, dict[str, str], str]]:
+    """For each table that has some of `columns`: its title, their headers, and its legend."""
     layers = {
-        f"layer{layer}_{quantity}": (f"layer {layer}", quantity)
+        f"layer{layer}_{quantity}": f"layer {layer}\n{quantity}"
         for layer in layer_numbers(columns)
         for quantity in LAYER_QUANTITIES
-    } | {"output_width": ("output", "width")}
-    for title, headings, legend in (
+    }
+    for title, headers, legend in (
         ("The Gram matrix", GRAM, f"{GRAM_LEGEND} {_DESCENT}"),
-        ("Intervals by layer", layers, LAYER_LEGEND),
+        ("Intervals by layer", layers | {"output_width": "output\nwidth"}, LAYER_LEGEND),
         ("Propagation", PROPAGATION, PROPAGATION_LEGEND),
     ):
-        if present := {name: headings[name] for name in headings if name in columns}:
+        if present := {name: headers[name] for name in headers if name in columns}:
             yield title, present, legend

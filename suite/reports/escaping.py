@@ -1,11 +1,14 @@
-"""Keep users' text as text in a terminal, Markdown, LaTeX and spreadsheets."""
+"""Keep users' text as text in a terminal, Markdown, HTML, LaTeX and spreadsheets."""
 
 import re
+from html import escape
 
 from ibpbench.text import plain
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?%?|-")
+_SYMBOLS = {"α": "alpha", "δ": "delta", "ε": "varepsilon", "κ": "kappa", "λ": "lambda", "ξ": "xi"}
+_SYMBOLS |= {"Ω": "Omega", "×": "times", "±": "pm", "≤": "le", "≥": "ge", "∞": "infty"}
 _LATEX = str.maketrans(
     {
         **{sign: "\\" + sign for sign in "&%$#_{}"},
@@ -14,19 +17,8 @@ _LATEX = str.maketrans(
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
-        "ε": r"$\varepsilon$",
-        "λ": r"$\lambda$",
-        "α": r"$\alpha$",
-        "×": r"$\times$",
-        "Ω": r"$\Omega$",
+        **{sign: rf"$\{name}$" for sign, name in _SYMBOLS.items()},
         "⁴": r"$^4$",
-        "δ": r"$\delta$",
-        "κ": r"$\kappa$",
-        "ξ": r"$\xi$",
-        "±": r"$\pm$",
-        "≤": r"$\le$",
-        "≥": r"$\ge$",
-        "∞": r"$\infty$",
         "ᵀ": r"$^\top$",
     }
 )
@@ -37,9 +29,14 @@ def markdown(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", plain(text))
 
 
+def html(text: str) -> str:
+    """`text` with no tag in it."""
+    return escape(plain(text))
+
+
 def latex(text: str) -> str:
     """`text` with no command in it, and our own symbols in a form that pdfLaTeX knows."""
-    return plain(text).translate(_LATEX)
+    return re.sub(r"^-(?=\d)", "$-$", plain(text).translate(_LATEX))
 
 
 def spreadsheet(text: str) -> str:

@@ -58,7 +58,7 @@ def _object(run: RunRecord) -> dict[str, Any]:
         "step_error": measures.step_error(run),
         "tol_missed": measures.missed_tol(run) if flow else None,
         "reason": run.reason,
-        "lost_classes": getattr(run, "lost_classes", []),
+        "lost_classes": run.lost_classes,
         **{name: value for name, value in settings.items() if name not in _FIRST},
         "data": run.data.name,
         "data_digest": run.data.digest,

@@ -8,10 +8,10 @@ from ibpbench.suite.reports.table import Table, percent
 from ibpbench.suite.training.flow import FlowRecipe, FlowRun
 
 _PROGRESS = {
-    "loss": ("", "mean loss"),
-    "certified_error": ("", "certified error"),
-    "clean_error": ("", "clean error"),
-    "seconds": ("", "seconds"),
+    "loss": "mean loss",
+    "certified_error": "certified error",
+    "clean_error": "clean error",
+    "seconds": "seconds",
 }
 
 
@@ -22,22 +22,19 @@ def flow_report(run: FlowRun, recipe: FlowRecipe, title: str, form: str) -> str:
         rows = zip(*(column.tolist() for column in history.values()), strict=True)
         return Table(list(history), list(rows)).render(form)
     tables = [_table(run, _PROGRESS, title, [_outcome(run, recipe), _accuracy(run, recipe)])]
-    for name, headings, legend in sections(history):
+    for name, headers, legend in sections(history):
         count = history["diagnostic_examples"][0]
-        tables.append(_table(run, headings, f"{name}, on {count:,.0f} examples:", [legend]))
+        tables.append(_table(run, headers, f"{name}, on {count:,.0f} examples:", [legend]))
     return "\n\n".join(table.render(form) for table in tables)
 
 
-def _table(
-    run: FlowRun, headings: Mapping[str, tuple[str, str]], title: str, notes: list[str]
-) -> Table:
-    shown = {"time": ("", "time"), **headings}
-    spans, headers = zip(*shown.values(), strict=True)
+def _table(run: FlowRun, headers: Mapping[str, str], title: str, notes: list[str]) -> Table:
+    shown = {"time": "time", **headers}
     columns = [
         [percent(value) if is_share(name) else f"{value:.4g}" for value in run.history[name]]
         for name in shown
     ]
-    return Table(headers, list(zip(*columns, strict=True)), title, notes, spans * any(spans), 1)
+    return Table(list(shown.values()), list(zip(*columns, strict=True)), title, notes, labels=1)
 
 
 def _outcome(run: FlowRun, recipe: FlowRecipe) -> str:

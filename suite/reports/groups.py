@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports.measures import Measure, device_kind, final, hardware, succeeded
+from ibpbench.suite.reports.measures import Measure, final, succeeded
 from ibpbench.suite.reports.settings import (
     NETWORK,
     TRAINING,
@@ -31,11 +31,12 @@ OF_ONE_RUN: dict[str, Callable[[RunRecord], Hashable]] = {
     "backend": lambda run: run.settings["backend"],
     "seed": lambda run: run.settings["seed"],
     "dtype": lambda run: run.settings["dtype"],
-    "device": device_kind,
-    "hardware": hardware,
+    "device": lambda run: run.environment.device.partition(":")[0],  # whichever GPU it was
+    "hardware": lambda run: run.environment.hardware,
 }
 
 _Item = TypeVar("_Item")
+_Group = TypeVar("_Group", bound="Group")
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -50,17 +51,17 @@ class Group:
     runs: list[RunRecord]
     timed: list[RunRecord]
 
-    def by_seed(self, measure: Measure) -> list[list[float]]:
+    def by_seed(self, measure: Measure) -> dict[int, list[float]]:
         """For each seed, the figure of each backend. Failed and diverged runs have none."""
-        return list(self._values(measure).values())
-
-    def seed_means(self, measure: Measure) -> dict[int, float]:
-        """For each seed, the mean of the figure over its backends."""
-        return {seed: fmean(found) for seed, found in self._values(measure).items()}
+        seeds = defaultdict(list)
+        for run in self.runs:
+            if succeeded(run) and (value := measure(run)) is not None:
+                seeds[run.settings["seed"]].append(value)
+        return seeds
 
     def values(self, measure: Measure) -> list[float]:
-        """The values of `seed_means`."""
-        return list(self.seed_means(measure).values())
+        """For each seed, the mean of the figure over its backends."""
+        return list(map(fmean, self.by_seed(measure).values()))
 
     def mean(self, measure: Measure) -> float | None:
         """The figure over seeds, each seed being the mean of its backends."""
@@ -68,11 +69,11 @@ class Group:
 
     def gaps(self, measure: Measure) -> list[float]:
         """For each seed that several backends finished, the most that their figures differ."""
-        return [max(found) - min(found) for found in self.by_seed(measure) if len(found) > 1]
+        return [max(same) - min(same) for same in self.by_seed(measure).values() if len(same) > 1]
 
     def count(self, measure: Measure) -> int:
         """How many runs have the figure."""
-        return sum(map(len, self.by_seed(measure)))
+        return sum(map(len, self.by_seed(measure).values()))
 
     def seed_count(self) -> int:
         """How many seeds have a run that neither failed nor diverged."""
@@ -83,8 +84,9 @@ class Group:
         return Counter(run.status for run in self.runs)
 
     def criterion(self) -> str:
-        """What gave the runs their status, or "clean" at ε = 0, where every criterion is that."""
-        return criterion(self.runs[0].settings) if self.settings["eps"] else "clean"
+        """What gave the runs their status, or "clean" where the box is a point."""
+        saved = self.runs[0].settings
+        return criterion(saved) if saved["eps"] or saved.get("objective_code") else "clean"
 
     def place(self, names: Iterable[str]) -> tuple[object, ...]:
         """The values of the settings `names`."""
@@ -100,13 +102,6 @@ class Group:
         parts = partition(self.timed, lambda run: tuple((n, f(run)) for n, f in readers.items()))
         return [_group({**self.settings, **dict(key)}, runs) for key, runs in parts.items()]
 
-    def _values(self, measure: Measure) -> dict[int, list[float]]:
-        seeds = defaultdict(list)
-        for run in self.runs:
-            if succeeded(run) and (value := measure(run)) is not None:
-                seeds[run.settings["seed"]].append(value)
-        return seeds
-
 
 def partition(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
     """`items` by their key, in the order of first appearance."""
@@ -116,7 +111,7 @@ def partition(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key
     return dict(parts)
 
 
-def split_by(groups: Iterable[Group], names: Sequence[str]) -> list[list[Group]]:
+def split_by(groups: Iterable[_Group], names: Sequence[str]) -> list[list[_Group]]:
     """The lists of groups that agree on the settings `names`, in the order of those."""
     parts = partition(groups, lambda group: group.place(names))
     return [parts[key] for key in sorted(parts, key=lambda key: tuple(map(sort_key, key)))]
@@ -188,7 +183,7 @@ def _group(settings: Settings, records: list[RunRecord]) -> Group:
     runs, timed = [], []
     for key in sorted(repeats):
         ended = [run for run in repeats[key] if run.status != "failed"] or repeats[key][:1]
-        by_hardware = partition(ended, hardware)
+        by_hardware = partition(ended, OF_ONE_RUN["hardware"])
         distinct = [_merged(copies) for copies in by_hardware.values()]
         runs.append(max(distinct, key=lambda run: (succeeded(run), len(run.scores))))
         timed += distinct
@@ -212,7 +207,14 @@ def _merged(copies: list[RunRecord]) -> RunRecord:
 
 def _settings(records: Sequence[RunRecord]) -> Iterator[Settings]:
     """For each run, what it must share with the others of its group."""
-    saved, apart = list(named_settings(records)), _apart_from_backend(records)
+    saved, backends = list(named_settings(records)), partition(records, OF_ONE_RUN["backend"])
+    # These are part of what a backend is, so that NumPy in float64 compares with torch in float32,
+    # unless they differ within one.
+    apart = [
+        name
+        for name in ("device", "dtype")
+        if any(len(set(map(OF_ONE_RUN[name], runs))) > 1 for runs in backends.values())
+    ]
     # Batch norm goes unsaid only where no model has it, and none had it taken away.
     if any(s.get("batch_norm") is False or with_batch_norm(s).get("batch_norm") for s in saved):
         saved = list(map(with_batch_norm, saved))
@@ -220,16 +222,6 @@ def _settings(records: Sequence[RunRecord]) -> Iterator[Settings]:
     for run, settings, labelled in zip(records, saved, labels(saved), strict=True):
         own = {n: frozen(v) for n, v in settings.items() if n not in named and OWN not in n}
         yield own | labelled | {"data": settings["data"]} | {n: OF_ONE_RUN[n](run) for n in apart}
-
-
-def _apart_from_backend(records: Sequence[RunRecord]) -> list[str]:
-    """Of device and dtype, those that differ within a backend, and so are settings like any other.
-
-    Otherwise they are part of what the backend is: NumPy in float64 compares with torch in float32.
-    """
-    backends = partition(records, OF_ONE_RUN["backend"]).values()
-    names = ["device", "dtype"]
-    return [n for n in names if any(len(set(map(OF_ONE_RUN[n], runs))) > 1 for runs in backends)]
 
 
 def named_settings(records: Sequence[RunRecord]) -> Iterator[Settings]:

@@ -30,25 +30,9 @@ def is_flow(run: RunRecord) -> bool:
     return bool(run.settings.get("method") == "flow")
 
 
-def device_kind(run: RunRecord) -> str:
-    """Either "cpu" or "cuda", whichever of a machine's GPUs it was."""
-    return run.environment.device.partition(":")[0]
-
-
-def hardware(run: RunRecord) -> str:
-    """What the run's timings compare within. The first release's flows took one fixed step."""
-    fixed_step = "step" in run.history and "steps" not in run.history
-    return run.environment.hardware + ", fixed step" * fixed_step
-
-
 def positions(run: RunRecord) -> list[float]:
     """The epoch, or the flow's time, of each row of the history."""
     return run.history.get("time" if is_flow(run) else "epoch", [])
-
-
-def held_out_split(run: RunRecord) -> str:
-    """The split that the history's `held_out_` columns are of."""
-    return "validation" if run.data.validation_size else "test"
 
 
 def is_share(column: str) -> bool:
@@ -60,8 +44,7 @@ def is_share(column: str) -> bool:
 def curve(run: RunRecord, column: str) -> list[float]:
     """A column of the history, or nothing if the run lacks it.
 
-    "own_error" and "own_loss" are those on which the run was judged: a bound's, or an attack's.
-    A run that was trained for IBP does not record them apart from IBP's.
+    "own_error" and "own_loss" are those on which the run was judged. IBP's are recorded only once.
     """
     fallback = {OWN_ERROR: "certified_error", "own_loss": "loss"}.get(column, column)
     return run.history.get(column) or run.history.get(fallback, [])
@@ -80,30 +63,6 @@ def latest(column: str) -> Measure:
     # A NaN tightness is no skipped row: the network has died, and an earlier value would mislead.
     rows = slice(-1, None) if column == "tightness" else slice(None)
     return lambda run: next(filterfalse(math.isnan, run.history.get(column, [])[rows][::-1]), None)
-
-
-def error(kind: str, split: str, eps: float | None = None, bound: str = "ibp") -> Measure:
-    """The "clean", "certified" or "attack" error on `split` at `eps`, by default the run's own.
-
-    A certified error is that of the `Score.certifier` named `bound`, and never another's.
-    The `kind` "undecided" is the part of that error for which no counterexample is known.
-    """
-    column = kind if kind == "undecided" else f"{kind}_error"
-
-    def is_wanted(by: str) -> bool:
-        return kind in ("clean", "attack") or by == bound
-
-    def measure(run: RunRecord) -> float | None:
-        own = run.settings["eps"]
-        radius = own if eps is None else eps
-        # The status was judged on the history, so the table must agree with that.
-        if split == "train" and radius == own and is_wanted("ibp") and run.history.get(column):
-            return run.history[column][-1]
-        scores = (s for s in run.scores if (s.split, s.eps) == (split, radius))
-        found = (getattr(score, column) for score in scores if is_wanted(score.certifier))
-        return next((value for value in found if value is not None), None)
-
-    return measure
 
 
 def first_zero(run: RunRecord) -> float | None:

@@ -28,7 +28,7 @@ def proof_table(proof: Proof, title: str = "") -> Table:
         exponents = [_exponent(proof.law(eps, name)) for name in SCALING]
         rows += [[f"{eps:g}", "exponent", "", "", "", *exponents, ""]]
     headers = ["ε", "width", "mean\nloss", "certified\nerror", "least\nλ_min"]
-    headers += [*("\n".join(GRAM[name]) for name in SCALING), "step\nerror"]
+    headers += [*(GRAM[name] for name in SCALING), "step\nerror"]
     return Table(headers, rows, title, _notes(proof), labels=2)
 
 

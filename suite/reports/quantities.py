@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
+from statistics import fmean
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.radius import radius
@@ -62,7 +63,7 @@ class Quantity:
     def values(self, group: Group) -> dict[int, float]:
         """The figure of each seed of `group`."""
         self.require_comparable_times([group])
-        return group.seed_means(self.measure)
+        return {seed: fmean(same) for seed, same in group.by_seed(self.measure).items()}
 
     def written(self, values: Sequence[float], spread: str, *, signed: bool = False) -> str:
         """The text of a value for each seed."""
@@ -94,7 +95,10 @@ def quantity(
     errors, columns = _errors(runs), list(dict.fromkeys(c for run in runs for c in run.history))
     if whole_split(prefix) in SPLITS:
         require_known("figure", stem, errors)
-        return _error(name, errors[stem], _number(at), runs, accuracy=accuracy)
+        error = error_quantity(errors[stem], _number(at), accuracy=accuracy)
+        if at and all(error.measure(run) is None for run in runs):
+            raise InputError(f"no run has {name}: repeat the sweep with --eval-eps {at}")
+        return error
     if prefix in _OVER_HISTORY and not at:
         require_known("column of the history", rest, columns)
         return replace(_history(name, rest, runs, _OVER_HISTORY[prefix]), of_whole_run=True)
@@ -105,6 +109,30 @@ def quantity(
     known = [*errors, *_CLOCKS, "to_zero", *columns, *others]
     require_known("figure", stem if stem in columns else name, dict.fromkeys(known))
     return _history(name, stem, runs, _OVER_HISTORY["last"], _number(at))
+
+
+def error_quantity(metric: Metric, eps: float | None = None, *, accuracy: bool = False) -> Quantity:
+    """The final error `metric` at the radius `eps`, by default each run's own."""
+    split, kind, certifier = metric
+    error, title = metric.at(eps), kind.replace("attack", "PGD")
+    if certifier:
+        bound, *details = certifier.replace(" rigorous", "").split()
+        title = bound_title(bound) + (f" ({' '.join(details)})" if details else "")
+    accuracy = accuracy and kind != "undecided"
+    noun = "accuracy" if accuracy else "undecided" if kind == "undecided" else "error"
+    header = title + "\n" + on_split(split, noun).replace(" (", "\n(")
+    header += "" if eps is None else f"\nat {radius_label(eps)}"
+
+    def complement(run: RunRecord) -> float | None:
+        return None if (value := error(run)) is None else 1 - value
+
+    return Quantity(
+        header,
+        complement if accuracy else error,
+        is_share=True,
+        of_test_set=whole_split(split) == "test",
+        at_own_radius=eps is None and kind != "clean",
+    )
 
 
 def to_zero(runs: Sequence[RunRecord]) -> Quantity:
@@ -146,34 +174,6 @@ def _number(text: str) -> float | None:
         raise InputError(f"@ takes a radius, an epoch or a flow time, not {text!r}") from None
 
 
-def _error(
-    name: str, metric: Metric, eps: float | None, runs: Sequence[RunRecord], *, accuracy: bool
-) -> Quantity:
-    split, kind, certifier = metric
-    error, title = metric.at(eps), kind.replace("attack", "PGD")
-    if certifier:
-        bound, *details = certifier.replace(" rigorous", "").split()
-        title = bound_title(bound) + (f" ({' '.join(details)})" if details else "")
-    accuracy = accuracy and kind != "undecided"
-    noun = "accuracy" if accuracy else "undecided" if kind == "undecided" else "error"
-    header = title + "\n" + on_split(split, noun).replace(" (", "\n(")
-    if eps is not None:
-        header += f"\nat {radius_label(eps)}"
-        if all(error(run) is None for run in runs):
-            raise InputError(f"no run has {name}: repeat the sweep with --eval-eps {eps:g}")
-
-    def complement(run: RunRecord) -> float | None:
-        return None if (value := error(run)) is None else 1 - value
-
-    return Quantity(
-        header,
-        complement if accuracy else error,
-        is_share=True,
-        of_test_set=whole_split(split) == "test",
-        at_own_radius=eps is None and kind != "clean",
-    )
-
-
 def _history(
     name: str,
     column: str,
@@ -194,9 +194,8 @@ def _history(
         return None if not kept or math.isnan(found := summarise(kept)) else found
 
     def basis(group: Group) -> str:
-        if diagnostics.is_diagnostic(column):
-            return diagnostics.sample(group.runs)
-        return judged_by(group) if column.startswith("own_") else ""
+        own = column.startswith("own_")
+        return judged_by(group) if own else diagnostics.sample([column], group.runs)
 
     if position is not None and all(measure(run) is None for run in runs):
         raise InputError(f"no run has {name}: none recorded {column} at {position:g}")

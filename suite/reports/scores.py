@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from string import digits
 from typing import NamedTuple
 
-from ibpbench.suite.reports.measures import SPLITS, Measure, error
+from ibpbench.suite.reports.measures import SPLITS, Measure
 from ibpbench.suite.reports.settings import bound_title
 from ibpbench.suite.runs.record import RunRecord
 
@@ -19,8 +19,20 @@ class Metric(NamedTuple):
     certifier: str = ""
 
     def at(self, eps: float | None = None) -> Measure:
-        """This error at the radius `eps`, by default each run's own."""
-        return error(self.kind, self.split, eps, self.certifier)
+        """This error at the radius `eps`, by default each run's own, and never another bound's."""
+        column = self.kind if self.kind == "undecided" else f"{self.kind}_error"
+        in_history = self.split == "train" and self.certifier in ("", "ibp")
+
+        def measure(run: RunRecord) -> float | None:
+            radius = run.settings["eps"] if eps is None else eps
+            # The status was judged on the history, so the table must agree with that.
+            if in_history and radius == run.settings["eps"] and run.history.get(column):
+                return run.history[column][-1]
+            scores = (s for s in run.scores if (s.split, s.eps) == (self.split, radius))
+            found = (getattr(s, column) for s in scores if self.certifier in ("", s.certifier))
+            return next((value for value in found if value is not None), None)
+
+        return measure
 
     @property
     def title(self) -> str:

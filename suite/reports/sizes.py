@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from matplotlib.axes import Axes
 
-from ibpbench.suite.reports.groups import Group, split_by
-from ibpbench.suite.reports.panels import TrainingStyles, draw_points, panel_settings, shifts
+from ibpbench.suite.reports.axes import draw_points, shifts
+from ibpbench.suite.reports.groups import split_by
+from ibpbench.suite.reports.panels import Series, panel_settings
 from ibpbench.suite.reports.settings import TRAINING, phrase
 from ibpbench.suite.reports.style import literal
 
@@ -18,7 +19,7 @@ _MAX_TICKS = 6
 class SizeAxis:
     """The values that `groups` take of `name`, and where each stands. `groups` all have one."""
 
-    def __init__(self, groups: Sequence[Group], name: str) -> None:
+    def __init__(self, groups: Sequence[Series], name: str) -> None:
         self.name, self.settings = name, _MODEL if name == "model" else (name,)
         self.inside = [*self.settings, *TRAINING]  # what varies within a panel
         self.groups = [group for group in groups if group.settings.get(name) is not None]
@@ -34,14 +35,17 @@ class SizeAxis:
         self.only = phrase(firsts[0], self.settings) if len(firsts) == 1 else ""  # as "width 128"
         self._places = [math.log2(s[name]) if name == "width" else i for i, s in enumerate(firsts)]
 
+    def titled(self, title: str) -> str:
+        """`title`, with the size if there is only one."""
+        return f"{title}, {self.only}" if self.only else title
+
     def draw(
         self,
         axes: Axes,
-        groups: Sequence[Group],
-        styles: TrainingStyles,
-        values: Callable[[Group], Sequence[float]],
+        groups: Sequence[Series],
+        values: Callable[[Series], Sequence[float]],
         nudge: float = 1.0,
-    ) -> dict[Group, tuple[float, float]]:
+    ) -> dict[Series, tuple[float, float]]:
         """Plot each group's `values` along this axis, and return where each mean stands.
 
         A line joins the groups that differ in nothing but their size, and what follows from it.
@@ -52,11 +56,11 @@ class SizeAxis:
         offsets = shifts(len(lines), nudge * (self._places[-1] - self._places[0]))
         if self.only:
             offsets = list(range(len(lines)))
-        points: dict[Group, tuple[float, float]] = {}
+        points: dict[Series, tuple[float, float]] = {}
         for unsorted, offset in zip(lines, offsets, strict=True):
             line = sorted(unsorted, key=self.index.__getitem__)
             places = [self._places[self.index[group]] + offset for group in line]
-            style = styles.style(line[0]) | {"linestyle": "none" if self.name == "model" else "-"}
+            style = line[0].style() | {"linestyle": "none" if self.name == "model" else "-"}
             means = draw_points(axes, places, list(map(values, line)), style)
             points |= zip(line, zip(places, means, strict=True), strict=True)
         self._label(axes, len(lines))
@@ -76,7 +80,7 @@ class SizeAxis:
         axes.set_xlim(first - 0.1 * (last - first), last + 0.1 * (last - first))
 
 
-def size_axes(groups: Sequence[Group]) -> list[SizeAxis]:
+def size_axes(groups: Sequence[Series]) -> list[SizeAxis]:
     """Each axis along which `groups` differ. Failing that, one axis with a single value."""
     width, depth, model = (SizeAxis(groups, name) for name in ("width", "depth", "model"))
     found = [axis for axis in (width, depth) if len(axis.labels) > 1]
@@ -85,6 +89,6 @@ def size_axes(groups: Sequence[Group]) -> list[SizeAxis]:
     return found or [width if width.groups else model]
 
 
-def main_axis(groups: Sequence[Group]) -> SizeAxis:
+def main_axis(groups: Sequence[Series]) -> SizeAxis:
     """The first of `size_axes` that leaves no group out."""
     return next(axis for axis in size_axes(groups) if len(axis.groups) == len(groups))

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from ibpbench.suite.reports import convergence, diagnostics, measures
 from ibpbench.suite.reports.columns import table_of
 from ibpbench.suite.reports.groups import (
+    OF_ONE_RUN,
     Group,
     differing,
     flattened,
@@ -61,10 +62,9 @@ def cases(groups: Sequence[Group], reason: Callable[[RunRecord], str | None]) ->
 
 
 def lost_classes(run: RunRecord) -> str | None:
-    """The reason, for `cases`, of a network that never predicts some class."""
-    if not (names := list(map(repr, getattr(run, "lost_classes", [])))):
-        return None
-    return f"never predicted the class{'es' * (len(names) > 1)} {some(names, ', ')}"
+    """The reason, for `cases`, of a network that has lost some class."""
+    names = some(list(map(repr, run.lost_classes)), ", ")
+    return f"misclassified every training example of class {names}" if names else None
 
 
 def tables(groups: Sequence[Group]) -> Iterator[Table]:
@@ -73,15 +73,13 @@ def tables(groups: Sequence[Group]) -> Iterator[Table]:
     rows += ["width"] * any(group.settings.get("width") for group in groups)
     rows += [] if _shared_training(groups) else ["training"]
     yield table_of(groups, rows, list(convergence.default_columns(groups)))
-    for title, headings, legend in diagnostics.sections(recorded(groups)):
-        having = [group for group in groups if recorded([group]) & headings.keys()]
-        columns = [
-            Quantity(header, measures.latest(name), measures.is_share(name))
-            .column(having)
-            ._replace(span=span)
-            for name, (span, header) in headings.items()
-        ]
-        title = diagnostics.titled(f"{title}, as last recorded", headings, runs_of(having)) + ":"
+    for title, headers, legend in diagnostics.sections(recorded(groups)):
+        having = [group for group in groups if recorded([group]) & headers.keys()]
+        figures = (
+            Quantity(h, measures.latest(n), measures.is_share(n)) for n, h in headers.items()
+        )
+        columns = [figure.column(having) for figure in figures]
+        title = diagnostics.titled(f"{title}, as last recorded", headers, runs_of(having)) + ":"
         yield replace(table_of(having, rows, columns, notes=[legend]), title=title)
 
 
@@ -140,10 +138,10 @@ def _objectives(groups: Sequence[Group]) -> Iterator[str]:
 
 def _machines(groups: Sequence[Group]) -> Iterator[str]:
     timed = [run for group in groups for run in group.timed]
-    by_hardware = partition(timed, measures.hardware)
+    by_hardware = partition(timed, OF_ONE_RUN["hardware"])
     for hardware, mark in convergence.hardware_marks(groups).items():
         engines = {
-            f"{r.settings['backend']} ({measures.device_kind(r)}, {r.environment.precision})"
+            f"{r.settings['backend']} ({OF_ONE_RUN['device'](r)}, {r.environment.precision})"
             for r in by_hardware[hardware]
         }
         yield f"Hardware{mark}: {hardware}, with {', '.join(sorted(engines))}"

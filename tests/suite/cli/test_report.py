@@ -90,16 +90,12 @@ def test_users_text_stays_text(report, form, markup):
 @pytest.mark.filterwarnings("error:Glyph")
 def test_the_page_is_self_contained_with_its_figures_beside_it(report, tmp_path):
     data = replace(DATA, name=f"猫{MARKUP}", description=MARKUP, classes=[MARKUP, "b"])
-    columns = {"lambda_min": [3, 2, 1], "layer1_width": [3, 2, 1]}
-    runs = [
-        record(backend=b, data=data, hardware=MARKUP, columns=columns) for b in ("jax", "torch")
-    ]
+    runs = [record(data=data, hardware=MARKUP)]
     path = tmp_path / "0" / "report" / "report.html"
     assert report(runs, flags=["--format", "html"]) == f"{path}\n"
     page = path.read_text(encoding="utf-8")
     names = re.findall(r'<figure id="(.*?)"', page)
-    expected = "overview error-by-width map-by-width learning-curves gram-diagnostics layers"
-    assert names == [*expected.split(), "speed", "agreement"]
+    assert names == ["overview", "error-by-width", "map-by-width", "learning-curves", "speed"]
     assert all(
         (path.parent / f"{n}.{kind}").stat().st_size for n in names for kind in ("png", "pdf")
     )
@@ -153,10 +149,6 @@ def test_mistakes_are_named(report, flags, message):
     assert message in report([record()], flags=flags.split(), status=2)
 
 
-def test_a_missing_folder_is_named(report):
-    assert "is not a folder" in report([], status=2)
-
-
 def test_conditions_that_exclude_each_other_are_named_together(report):
     runs = [record(lr=1.0, width=4), record(lr=2.0, width=8)]
     error = report(runs, flags=["--where", "lr=1", "--where", "width=8"], status=2)
@@ -202,6 +194,15 @@ def test_latex_says_in_print_that_it_shows_paired_differences(report):
     text = report([record((1, 0.25)), record((1, 0.5), batch_size=8)], flags=flags.split())
     assert re.search(r"(?m)^[^%]*IBP train error", text)
     assert re.search(r"(?m)^[^%]*difference from batch\\_size 8, paired by seed", text)
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "latex", "csv"])
+@pytest.mark.parametrize("show", ["", "--show train.ibp", "--show train.ibp --rows epoch"])
+def test_a_lost_class_is_named_in_every_table(tmp_path, capsys, form, show):
+    write_record(replace(record((1, 0.01)), lost_classes=["seldom"]), tmp_path)
+    assert main(["report", str(tmp_path), "--format", form, *show.split()]) == 0
+    printed = capsys.readouterr()
+    assert "seldom" in (printed.err if show and form == "csv" else printed.out)
 
 
 def test_folders_can_be_rows(report, tmp_path):

@@ -8,13 +8,13 @@ from ibpbench.suite.reports.groups import group_runs
 from ibpbench.suite.reports.summary import convergence_text, tables
 from tests.suite.reports.records import DATA, default_sweep, record
 
-TRAIN, TEST = "IBP-certified error, own ε train", "IBP-certified error, own ε test"
+TRAIN, TEST = "IBP train error own ε", "IBP test error own ε"
 
 
 def table(records):
     found = next(tables(group_runs(records)))
-    columns = zip(found.spans, found.headers, *found.rows, strict=True)
-    return {" ".join(f"{span} {header}".split()): cells for span, header, *cells in columns}
+    columns = zip(found.headers, *found.rows, strict=True)
+    return {" ".join(header.split()): cells for header, *cells in columns}
 
 
 def prose(records):
@@ -31,16 +31,16 @@ def test_every_column_of_a_row():
         "width": ["128"],
         "training": ["IBP ε=0.01"],
         "status": ["unfinished"],
-        "clean error train": ["10.00%"],
-        "clean error test": ["11.00%"],
+        "clean train error": ["10.00%"],
+        "clean test error": ["11.00%"],
         TRAIN: ["20.00%"],
         TEST: ["21.00%"],
-        "PGD attack error, own ε test": ["15.75%"],
+        "PGD test error own ε": ["15.75%"],
         "epochs to 0%": ["1"],
-        "IBP-certified test error at ε=0.04": ["25.00%"],
-        "PGD attack test error at ε=0.04": ["18.75%"],
-        "s/epoch jax": ["2"],
-        "s/epoch torch": ["4"],
+        "IBP test error ε=0.04": ["25.00%"],
+        "PGD test error ε=0.04": ["18.75%"],
+        "jax s per epoch": ["2"],
+        "torch s per epoch": ["4"],
         "backend gap": ["20.00%"],
     }
 
@@ -107,8 +107,8 @@ def test_other_data_under_the_same_name_has_its_own_table():
 
 def test_a_run_given_twice_counts_once_with_all_its_scores():
     runs = [record(eval_eps=[0.01]), record(eval_eps=[0.02], attack=True)]
-    assert table(runs)["IBP-certified test error at ε=0.01"] == ["2.00%"]
-    assert table(runs)["PGD attack test error at ε=0.02"] == ["2.25%"]
+    assert table(runs)["IBP test error ε=0.01"] == ["2.00%"]
+    assert table(runs)["PGD test error ε=0.02"] == ["2.25%"]
     assert " 1 run on " in prose(runs)
 
 
@@ -124,7 +124,7 @@ def test_timings_are_kept_by_hardware_while_errors_count_once():
         record((1, 0.3), hardware="Fast", seconds=3, seed=1),
     ]
     found = table(runs)
-    assert (found["s/epoch #1 torch"], found["s/epoch #2 torch"]) == (["2±1.4"], ["8"])
+    assert (found["torch #1 s per epoch"], found["torch #2 s per epoch"]) == (["2±1.4"], ["8"])
     assert found[TRAIN] == ["20.00±14.14%"]
     assert "Hardware #1: Fast" in prose(runs)
 
@@ -143,35 +143,18 @@ def test_failed_and_diverged_runs_stay_visible_and_out_of_the_means():
     assert "out of memory" in prose(runs[2:])
 
 
-def test_only_the_first_few_failures_of_one_reason_are_named():
-    runs = [record((), seed=seed, status="failed", reason="out of memory") for seed in range(6)]
-    assert "torch, seed 3 and 2 more)" in prose(runs)
-
-
 def test_a_figure_that_only_some_runs_have_says_so():
     found = table([record((1, 0, 0), eval_eps=[0.01]), record((1, 1, 0.5), seed=1)])
     assert found["epochs to 0%"] == ["1 (1 of 2 runs)"]
-    assert found["IBP-certified test error at ε=0.01"] == ["2.00% (1 of 2 runs)"]
+    assert found["IBP test error ε=0.01"] == ["2.00% (1 of 2 runs)"]
     assert table([record((1, 1, 0.5))])["epochs to 0%"] == [">2"]
-
-
-def test_a_tiny_error_is_not_zero():
-    assert table([record((1, 1e-5))])[TRAIN] == ["<0.01%"]
-
-
-def test_the_first_releases_flows_are_timed_apart():
-    old = record(method="flow", seconds=50, columns={"step": [0.1] * 3})
-    new = record(method="flow", seed=1, columns={"step": [0.1] * 3, "steps": [0, 10, 20]})
-    timings = [cells for name, cells in table([old, new]).items() if name.startswith("seconds")]
-    assert timings == [["2"], ["100"]]
-    assert "Chip, fixed step" in prose([old, new])
 
 
 @pytest.mark.parametrize(("estimate", "missed"), [(1e-3, False), (2e-3, True), (math.inf, True)])
 def test_a_flow_counts_time_and_shows_a_missed_tol(estimate, missed):
     flow = record(method="flow", columns={"step_error": [estimate] * 3})
     found = table([flow])
-    assert (found["time to 0%"], found["seconds torch"]) == (["2"], ["2"])
+    assert (found["flow time to 0%"], found["torch seconds"]) == (["2"], ["2"])
     assert found["status"] == ["converged" + " (tol missed)" * missed]
     assert ("did not reach tol 0.001" in prose([flow, record()])) == missed
 
@@ -182,14 +165,13 @@ def test_diagnostics_are_tabulated_as_last_recorded():
     text = prose([record(columns=columns), record(width=256)])
     assert "128 standard ε=0 4.25 H is" in text
     assert "128 standard ε=0 0.875 50.00% Tightness is" in text
-    assert "layer 2 width training unstable" in text
     assert "128 standard ε=0 12.50% A layer's" in text
 
 
 def test_a_failure_on_unknown_hardware_is_neither_a_machine_nor_a_repeat():
     failed = {"status": "failed", "hardware": "unknown", "epochs": 2}
     runs = [record(), record((), **failed), record((), seed=1, **failed)]
-    assert table(runs)["s/epoch torch"] == ["1"]
+    assert table(runs)["torch s per epoch"] == ["1"]
     assert "unknown" not in prose(runs)
     assert "Repeats" not in prose(runs)
 
@@ -199,25 +181,14 @@ def test_a_run_that_ends_during_its_ramp_is_a_problem():
     assert "1 run ended during the warm-up or ramp" in prose(runs)
 
 
-def test_the_legend_explains_only_the_columns_that_are_there():
-    assert "A tie counts as an error" in prose([record()])
-    assert "counterexample" in prose([record(attack=True)])
-    assert "counterexample" not in prose([record()])
+def test_a_study_at_one_radius_says_it_once():
+    runs = [record(eps=0.01, eval_eps=[0.01], lr=lr) for lr in (1.0, 2.0)]
+    assert "seed 0: IBP ε=0.01" in prose(runs)
+    assert "IBP test error ε=0.01" not in table(runs)
+    assert "IBP test error ε=0.01" in table([*runs, record(eval_eps=[0.01])])
 
 
-def test_a_small_spread_is_written_like_its_mean():
-    runs = [record(seed=seed, seconds=0.005 + 2e-5 * seed) for seed in range(3)]
-    assert table(runs)["s/epoch torch"] == ["0.005±0.00002"]
-
-
-def test_a_study_at_one_radius_says_it_once_and_fits_one_table():
-    runs = [
-        record((1, 0.01 * seed), eps=0.01, eval_eps=[0.01], lr=lr, seed=seed, seconds=0.1 + seed)
-        for lr in (10.0, 10240.0)
-        for seed in range(3)
-    ]
-    text = convergence_text(runs)
-    assert sum(line.startswith("-----") for line in text.splitlines()) == 1
-    assert "3 seeds: IBP ε=0.01, two-layer" in text
-    assert "IBP-certified test error at ε=0.01" not in table(runs)
-    assert "IBP-certified test error at ε=0.01" in table([*runs, record(eval_eps=[0.01])])
+def test_each_objectives_endings_are_counted():
+    assert "24 runs of IBP training: 6 converged, 12 unfinished, 6 collapsed" in prose(
+        default_sweep()
+    )

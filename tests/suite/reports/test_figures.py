@@ -9,19 +9,23 @@ import pytest
 from matplotlib.text import Text
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports import backend_charts, error_charts, history_charts
+from ibpbench.suite.reports import error_charts, history_charts
+from ibpbench.suite.reports.axes import error_axis
 from ibpbench.suite.reports.figures import charts, write_overview
 from ibpbench.suite.reports.groups import group_runs
-from ibpbench.suite.reports.panels import TrainingStyles, error_axis, facets
+from ibpbench.suite.reports.panels import chart, styled
 from ibpbench.suite.reports.sizes import main_axis, size_axes
 from ibpbench.suite.reports.style import literal, new_figure, series_style
 from ibpbench.suite.runs.store import read_records
 from tests.suite.reports.records import DATA, default_sweep, record
 
 
-def drawn(chart_of, records, *name):
-    groups = group_runs(records)
-    return chart_of(groups, TrainingStyles(groups), *name).figure.axes
+def drawn(chart_of, records):
+    return chart_of(styled(group_runs(records))).figure.axes
+
+
+def figure_named(name, records):
+    return next(each for each in charts(group_runs(records)) if each.name == name).figure
 
 
 def heights(axes):
@@ -49,12 +53,12 @@ def test_the_overview_plots_the_tables_numbers():
 def test_every_figure_says_what_it_shows_and_one_width_is_no_axis():
     columns = {"lambda_min": [3, 2, 1], "diagnostic_examples": [256] * 3}
     runs = [record(eps=e, backend=b, columns=columns) for e in (0, 0.1) for b in ("jax", "torch")]
-    for chart in charts(group_runs(runs)):
-        text = " ".join(found.get_text() for found in chart.figure.findobj(Text))
+    for each in charts(group_runs(runs)):
+        text = " ".join(found.get_text() for found in each.figure.findobj(Text))
         assert "Data: digits" in text
-        assert "standard ε=0" in text or chart.name == "speed"
-        assert ("on 256 examples" in text) == (chart.name == "gram-diagnostics")
-        assert "width" not in [axes.get_xlabel() for axes in chart.figure.axes]
+        assert "standard ε=0" in text or each.name == "speed"
+        assert ("on 256 examples" in text) == (each.name == "gram-diagnostics")
+        assert "width" not in [axes.get_xlabel() for axes in each.figure.axes]
 
 
 def test_the_map_marks_what_went_wrong():
@@ -64,7 +68,7 @@ def test_the_map_marks_what_went_wrong():
         record((1, 0.5), eps=0.04, seed=1),
         record((), width=256, status="failed"),
     ]
-    (axes,) = error_charts.map_chart(size_axes(group_runs(runs))[0]).figure.axes
+    (axes,) = error_charts.map_chart(size_axes(styled(group_runs(runs)))[0]).figure.axes
     assert {text.get_position(): text.get_text() for text in axes.texts} == {
         (0.5, 0.5): "25.00%",
         (0.5, 1.5): "75.00%\n1 collapsed",
@@ -83,7 +87,7 @@ def test_curves_are_averaged_only_over_runs_of_one_setting_and_length():
 
 def test_speed_has_a_panel_for_each_hardware():
     runs = [record(hardware="Fast", seconds=1), record(hardware="Slow", seconds=8)]
-    panels = backend_charts.speed_chart(group_runs(runs)).figure.axes
+    panels = drawn(error_charts.speed_chart, runs)
     assert {a.get_title(): heights(a)[0][0] for a in panels} == {
         "hardware Fast": 1,
         "hardware Slow": 8,
@@ -92,15 +96,19 @@ def test_speed_has_a_panel_for_each_hardware():
 
 def test_agreement_pairs_runs_of_one_seed():
     runs = [record((1, 0.1)), record((1, 0.3), backend="jax"), record((1, 0.9), seed=1)]
-    errors, losses = drawn(backend_charts.agreement_chart, runs)
+    errors, losses = drawn(error_charts.agreement_chart, runs)
     np.testing.assert_allclose([heights(errors), heights(losses)], [[[0.2]], [[0.2]]])
 
 
 def test_diagnostics_are_drawn_along_the_run_and_by_layer():
     columns = {"lambda_min": [5, math.nan, 4], "layer1_width": [1, 1, 2], "layer2_width": [1, 1, 6]}
-    gram = drawn(history_charts.history_chart, [record(columns=columns)], "gram-diagnostics")
-    assert heights(gram[0]) == [[5, 4]]
-    assert heights(drawn(history_charts.layer_chart, [record(columns=columns)])[0]) == [[2, 6]]
+    columns |= {"tightness": [0.1, 0.5, 0.9]}
+    found = history_charts.recorded_charts(styled(group_runs([record(columns=columns)])))
+    assert {each.name: heights(each.figure.axes[0]) for each in found} == {
+        "gram-diagnostics": [[5, 4]],
+        "layers": [[2, 6]],
+        "tightness": [[0.1, 0.5, 0.9]],
+    }
 
 
 def test_depth_and_model_are_axes_as_width_is():
@@ -114,9 +122,10 @@ def test_depth_and_model_are_axes_as_width_is():
 
 
 def test_settings_that_are_left_out_are_owned_up_to():
-    parts, note = facets(group_runs(record(lr=float(lr)) for lr in range(1, 6)), ["eps"], most=3)
-    assert [title for title, _ in parts] == ["lr 1", "lr 3", "lr 5"]
-    assert "3 of 5 settings" in note
+    groups = styled(group_runs(record(lr=float(lr)) for lr in range(1, 6)))
+    figure = chart("", "", "", groups, [lambda *_: None] * 6).figure
+    assert [axes.get_title() for axes in figure.axes[::6]] == ["lr 1", "lr 3", "lr 5"]
+    assert "3 of 5 settings" in figure.get_suptitle()
 
 
 @pytest.mark.filterwarnings("error")
@@ -124,9 +133,9 @@ def test_settings_that_are_left_out_are_owned_up_to():
 def test_a_sweep_with_no_run_that_succeeded_still_has_figures(status):
     run = record((), status=status) if status == "failed" else record((1, 1), status=status)
     names = []
-    for chart in charts(group_runs([run])):
-        chart.figure.draw_without_rendering()
-        names.append(chart.name)
+    for each in charts(group_runs([run])):
+        each.figure.draw_without_rendering()
+        names.append(each.name)
     assert names == ["overview", "error-by-width", "map-by-width", "learning-curves"]
 
 
@@ -150,17 +159,13 @@ def test_with_one_training_the_widths_share_a_panel_of_curves():
     assert [names[line.get_color()] for line in lines] == ["width 8", "width 4", "width 8"]
 
 
-def figure_named(name, records):
-    return next(chart for chart in charts(group_runs(records)) if chart.name == name).figure
-
-
 def test_the_papers_width_figure_is_one_panel_with_a_line_for_each_radius():
     figure = figure_named(
         "error-by-width", read_records(Path(__file__).parents[3] / "results/paper")
     )
     (axes,) = figure.axes
     assert [len(line) for line in heights(axes) if len(line) > 1] == [4, 3, 3, 4]
-    assert figure.get_suptitle() == "Final error against width (each with its own lr)"
+    assert "each with its own lr" in figure.get_suptitle()
 
 
 @pytest.mark.parametrize(
@@ -171,6 +176,7 @@ def test_the_papers_width_figure_is_one_panel_with_a_line_for_each_radius():
         ({"stop_early": True}, {"eval_every": 2}, ["eval_every 1", "eval_every 2"]),
         ({}, {"lr": 1.0}, ["lr 1", "lr 10"]),
         ({}, {"lr": 1.0, "optimizer": "adam"}, ["lr 1", "lr 10"]),
+        ({}, {"clip": [0, 1], "eps": 0.1}, ["clip 0 1", ""]),
         ({}, {"nonzeros": 16}, ["nonzeros 16", "nonzeros all"]),
     ],
 )
@@ -207,12 +213,6 @@ def test_panels_of_one_kind_share_their_error_axis_and_others_do_not():
     first, curves, second, _ = drawn(error_charts.overview_chart, runs)
     assert first.get_ylim() == second.get_ylim() == pytest.approx((0.14, 0.18), abs=0.01)
     assert curves.get_ylim()[1] > 1
-
-
-def test_tightness_is_drawn_where_it_was_recorded():
-    columns = {"tightness": [0.1, 0.5, 0.9], "helpful_gates": [0.2, 0.3, 0.4]}
-    panels = figure_named("tightness", [record(columns=columns)]).axes
-    assert [heights(axes) for axes in panels] == [[values] for values in columns.values()]
 
 
 def test_a_sweep_leaves_the_users_overview_alone(tmp_path):

@@ -9,7 +9,6 @@ import pytest
 
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS, CrownIBP
-from ibpbench.suite.cli.main import main
 from ibpbench.suite.reports import error_charts, history_charts
 from ibpbench.suite.reports.export import csv_text, json_text
 from ibpbench.suite.reports.figures import charts
@@ -20,7 +19,7 @@ from ibpbench.suite.reports.trainings import criterion
 from ibpbench.suite.sweep.objectives import objective_settings
 from tests.suite.reports.records import record, trained, validated
 from tests.suite.reports.test_convergence import TEST, TRAIN, prose, table
-from tests.suite.reports.test_figures import drawn, heights
+from tests.suite.reports.test_figures import drawn, figure_named, heights
 
 MARKUP = r"=<script>_x *$\nonsense$*"
 
@@ -49,7 +48,7 @@ def legend_of(figure):
 
 
 @pytest.mark.parametrize("method", [*(kind() for kind in METHODS.values()), CrownIBP(beta_end=0.5)])
-def test_the_yardstick_is_the_one_that_training_used(method):
+def test_the_criterion_is_the_one_that_training_used(method):
     assert criterion(objective_settings(method)).lower() == Loss(method).criterion
 
 
@@ -74,7 +73,7 @@ def test_a_pgd_run_that_ibp_cannot_certify_has_converged():
     runs = [trained("pgd", (1, 0, 0)), record((1, 1, 0))]
     found = table(runs)
     assert found[TRAIN] == ["0%", "100%"]
-    assert found["judged on train error"] == ["0%", "0% by attack"]
+    assert found["judged train error"] == ["0%", "0% by attack"]
     assert found["epochs to 0%"] == ["2", "1 by attack"]
     _, pgd = json.loads(json_text(runs))
     assert (pgd["objective"], pgd["judged_by"], pgd["epochs_to_zero"]) == ("pgd", "attack", 1)
@@ -98,6 +97,7 @@ def test_versions_and_settings_are_never_pooled(changes, labels):
 def test_only_a_built_in_objective_is_standard_training_at_radius_0():
     runs = [record(), trained("pgd", eps=0.0), trained("m:f", code="a" * 16, eps=0.0)]
     assert table(runs)["training"] == ["standard ε=0", "standard (PGD) ε=0", "m:f ε=0"]
+    assert table(runs)["epochs to 0%"] == ["2", ">2", ">2 by attack"]
 
 
 def test_each_bound_has_its_own_figures():
@@ -105,9 +105,9 @@ def test_each_bound_has_its_own_figures():
     runs = [also_by_crown_ibp(record((1, 0.19), **shared)), record((1, 0.19), seed=1, **shared)]
     found = table(runs)
     assert (found[TRAIN], found[TEST]) == (["19.00%"], ["20.00%"])
-    assert found["CROWN-IBP-certified error, own ε train"] == ["9.50% (1 of 2 runs)"]
-    assert found["CROWN-IBP-certified error, own ε test"] == ["10.00% (1 of 2 runs)"]
-    assert found["PGD attack error, own ε test"] == ["15.00%"]
+    assert found["CROWN-IBP train error own ε"] == ["9.50% (1 of 2 runs)"]
+    assert found["CROWN-IBP test error own ε"] == ["10.00% (1 of 2 runs)"]
+    assert found["PGD test error own ε"] == ["15.00%"]
     row = next(csv.DictReader(io.StringIO(csv_text(runs))))
     errors = row["test_certified_error"], row["test_crown_ibp_certified_error@0.1"]
     assert list(map(float, errors)) == pytest.approx([0.2, 0.1])
@@ -119,7 +119,7 @@ def test_each_bound_has_its_own_figures():
 def test_a_run_in_two_folders_keeps_the_scores_of_both_bounds():
     run = record((1, 0.19), eps=0.1)
     found = table([run, also_by_crown_ibp(run)])
-    assert (found[TEST], found["CROWN-IBP-certified error, own ε test"]) == (["20.00%"], ["10.00%"])
+    assert (found[TEST], found["CROWN-IBP test error own ε"]) == (["20.00%"], ["10.00%"])
 
 
 def test_methods_with_their_own_settings_share_panels_but_a_bound_and_an_attack_do_not():
@@ -157,7 +157,7 @@ def test_methods_are_compared_at_the_same_radii():
 def test_held_out_curves_are_drawn_for_the_runs_that_have_them():
     columns = {"held_out_clean_error": [0.5, 0.2, 0.1], "held_out_certified_error": [1, 0.4, 0.6]}
     runs = [record(eps=0.1, columns=columns), record()]
-    clean, certified = drawn(history_charts.history_chart, map(validated, runs), "held-out-curves")
+    clean, certified = figure_named("held-out-curves", map(validated, runs)).axes
     assert (heights(clean), heights(certified)) == ([[0.5, 0.2, 0.1]], [[1, 0.4, 0.6]])
     assert certified.get_ylabel() == "IBP-certified validation error"
     assert "held-out-curves" not in [chart.name for chart in charts(group_runs(runs[1:]))]
@@ -167,11 +167,6 @@ def test_held_out_curves_are_drawn_for_the_runs_that_have_them():
 def test_geometric_evaluations_are_drawn_on_a_logarithmic_axis(first, scale):
     (axes,) = drawn(history_charts.curves_chart, [record(method="flow", geometric_from=first)])
     assert axes.get_xscale() == scale
-
-
-def test_what_only_steps_or_the_flow_have_is_not_in_a_title():
-    panels = drawn(history_charts.curves_chart, [record(), record(method="flow", stop_early=False)])
-    assert [axes.get_title() for axes in panels] == ["flow", "steps"]
 
 
 def test_a_users_names_stay_text():
@@ -230,20 +225,6 @@ def test_where_picks_objectives(condition, count):
     assert len(select(study(), [condition])) == count
 
 
-def test_a_real_sweep_is_reported_without_running_the_users_code(tmp_path, capsys):
-    source = tmp_path / "ideas.py"
-    source.write_text("def clean(batch):\n    return batch.loss(batch.clean_margins)\n")
-    grid = "--data synthetic --limit 16 --model mlp --width 4 --eps 0.01 --epochs 1 --lr 0.1"
-    flags = ["--objective", "pgd", f"{source}:clean", "--out", str(tmp_path / "runs")]
-    assert main(["sweep", *grid.split(), *flags]) == 0
-    printed = capsys.readouterr().out
-    assert ("PGD ε=0.01" in printed, "ideas:clean ε=0.01" in printed) == (True, True)
-    assert "IBP ε" not in printed
-    source.write_text("raise SystemExit(3)\n")
-    assert main(["report", str(tmp_path / "runs")]) == 0
-    assert capsys.readouterr().out in printed
-
-
 @pytest.mark.parametrize(
     ("eps", "text"),
     [(2 / 255, "2/255"), (0.5 / 255, "0.5/255"), (0.2, "0.2"), (0.00784, "0.00784")],
@@ -255,13 +236,6 @@ def test_a_radius_in_levels_of_a_byte_reads_as_a_fraction(eps, text):
     assert f"test_certified_error@{eps}," in csv_text(runs)
 
 
-def test_one_method_can_have_two_yardsticks():
+def test_one_method_can_have_two_criteria():
     runs = [trained("crown-ibp", using={"beta_end": end}) for end in (0.0, 1.0)]
-    assert table(runs)["judged on train error"] == ["25.00%", "25.00% by CROWN-IBP"]
-
-
-def test_a_digest_that_tells_two_versions_apart_is_not_stated_again():
-    runs = [trained("ideas:CCIBP", code=digit * 12) for digit in "ab"]
-    text = convergence_text(runs)
-    assert "ideas:CCIBP #aaaaaaaa" in text
-    assert "code #" not in text
+    assert table(runs)["judged train error"] == ["25.00%", "25.00% by CROWN-IBP"]

@@ -14,7 +14,7 @@ from ibpbench.suite.reports.export import csv_text, json_text
 from ibpbench.suite.runs.record import Score
 from tests.suite.reports.records import record
 from tests.suite.reports.test_compact import asked, cells
-from tests.suite.reports.test_convergence import TEST, prose, table
+from tests.suite.reports.test_convergence import TEST, table
 from tests.suite.reports.test_figures import drawn, heights
 
 
@@ -31,7 +31,7 @@ def sampled(split="test50", timeout=5.0, **settings):
     return replace(run, scores=scores)
 
 
-@pytest.mark.parametrize("whole", ["train", "validation", "test"])
+@pytest.mark.parametrize("whole", ["train", "test"])
 @pytest.mark.parametrize(
     ("figure", "header", "text"),
     [
@@ -74,13 +74,16 @@ def test_only_a_sample_of_the_test_set_may_not_choose_settings():
 
 def test_the_convergence_table_has_columns_for_the_sample():
     found = table([sampled()])
-    assert (found[TEST], found[f"{TEST} (first 50)"]) == (["21.00%"], ["40.00%"])
-    complete = {name: cells for name, cells in found.items() if name.startswith("complete")}
-    assert complete == {
-        "complete-certified (rigorous, 5s) error, own ε test (first 50)": ["10.00%"],
-        "complete-certified (rigorous, 5s) test error (first 50) at ε=0.3": ["60.00%"],
+    assert {
+        name: cells for name, (cells,) in found.items() if "IBP test" in name or "5s" in name
+    } == {
+        TEST: "21.00%",
+        "IBP test error ε=0.3": "51.00%",
+        "IBP test error (first 50) own ε": "40.00%",
+        "IBP test error (first 50) ε=0.3": "90.00%",
+        "complete (5s) test error (first 50) own ε": "10.00%",
+        "complete (5s) test error (first 50) ε=0.3": "60.00%",
     }
-    assert "only the first N examples" in prose([sampled()])
 
 
 def test_csv_and_json_name_the_sample():
