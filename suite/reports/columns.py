@@ -7,18 +7,18 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ibpbench.suite.reports.groups import Group, split_by
-from ibpbench.suite.reports.settings import NAMED_BY_VALUE, shown
+from ibpbench.suite.reports.settings import NAMED_BY_VALUE, heading, shown
 from ibpbench.suite.reports.table import Table, percent
 
 ABSENT = "-"
 
 
 class Column(NamedTuple):
-    """A header, each group's cell, and a note that explains them."""
+    """A header, each group's cell, and notes that explain them."""
 
     header: str
     cell: Callable[[Group], object]
-    note: str = ""
+    notes: Sequence[str] = ()
 
 
 def table_of(
@@ -48,7 +48,7 @@ def table_of(
         [*(label.header for label in labels), *headers],
         body,
         title,
-        [*dict.fromkeys(column.note for column in columns if column.note), *notes],
+        [*dict.fromkeys(note for column in columns for note in column.notes), *notes],
         [""] * len(rows) + spans if any(spans) else (),
         len(rows),
     )
@@ -61,7 +61,7 @@ def setting_column(name: str) -> Column:
         value = group.settings.get(name)
         return ABSENT if name == "batch_norm" and value is None else shown(name, value)
 
-    return Column("ε" if name == "eps" else name.removeprefix("objective."), cell)
+    return Column(heading(name), cell)
 
 
 def over_seeds(

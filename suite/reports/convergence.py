@@ -45,22 +45,22 @@ def default_columns(groups: Sequence[Group]) -> Iterator[Column]:
     runs, errors = runs_of(groups), _errors(groups)
     statuses, flow = {run.status for run in runs}, measures.is_flow(runs[0])
     meanings = [f"{name}: {text}." for name, text in measures.STATUSES.items() if name in statuses]
-    yield STATUS._replace(note=" ".join(meanings))
+    yield STATUS._replace(notes=[" ".join(meanings)])
     if len({run.settings["seed"] for run in runs}) > 1:
-        yield SEEDS._replace(note="±: the standard deviation over seeds, shown unless it is 0.")
+        yield SEEDS._replace(notes=["±: the standard deviation over seeds, shown unless it is 0."])
     for metric, figure in errors:
         narrow = figure.header.replace(" error", "\nerror").replace("\nat ", "\n")
-        header = narrow + "\nown ε" * figure.at_own_radius
-        yield Column(header, figure.column(groups).cell, _ERRORS[metric.kind].format(metric))
+        header, (_, cell, notes) = narrow + "\nown ε" * figure.at_own_radius, figure.column(groups)
+        yield Column(header, cell, [_ERRORS[metric.kind].format(metric), *notes])
     if any(map(judged_by, groups)):
         own = Quantity("judged\ntrain error", measures.own_error, is_share=True, basis=judged_by)
-        yield own.column(groups)._replace(note=_JUDGED)
-    yield to_zero(runs).column(groups)._replace(note=_TO_ZERO)
+        yield own.column(groups)._replace(notes=[_JUDGED])
+    yield to_zero(runs).column(groups)._replace(notes=[_TO_ZERO])
     if flow:
-        yield Column("step\nerror", _step_error, _STEP_ERROR)
+        yield Column("step\nerror", _step_error, [_STEP_ERROR])
     yield from _timings(groups, "seconds" if flow else "s per\nepoch")
     if any(gap(group) != ABSENT for group in groups):
-        yield Column("backend\ngap", gap, _GAP)
+        yield Column("backend\ngap", gap, [_GAP])
 
 
 def hardware_marks(groups: Sequence[Group]) -> dict[str, str]:

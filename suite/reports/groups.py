@@ -191,17 +191,20 @@ def _group(settings: Settings, records: list[RunRecord]) -> Group:
 
 
 def _merged(copies: list[RunRecord]) -> RunRecord:
-    """The first of `copies`, with the scores of those that ended on the same loss."""
+    """The first of `copies`, with the strongest scores of those that ended on the same loss."""
     first = copies[0]
     same = [run for run in copies if final("loss")(run) == final("loss")(first)]
     if len(same) < 2:
         return first
-    scores = sorted((s for run in same for s in run.scores), key=lambda s: s.attack_error is None)
+    scores = sorted((s for run in same for s in run.scores), key=lambda s: not s.rigorous)
+    best = []
+    for alike in partition(scores, lambda s: (s.split, s.eps, s.certifier)).values():
+        attacks = [score.attack_error for score in alike if score.attack_error is not None]
+        best.append(replace(alike[0], attack_error=max(attacks, default=None)))
     asked = {
         "eval_eps": sorted({eps for run in same for eps in run.settings["eval_eps"]}),
         "attack": any(run.settings["attack"] for run in same),
     }
-    best = [same[0] for same in partition(scores, lambda s: (s.split, s.eps, s.certifier)).values()]
     return replace(first, settings=first.settings | asked, scores=best)
 
 

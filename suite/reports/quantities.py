@@ -43,6 +43,7 @@ class Quantity:
     of_whole_run: bool = False  # so it has no value at one evaluation
     basis: Callable[[Group], str] = lambda _: ""  # what else it rests on, as "on 256 examples"
     absent: Callable[[Group], str] = lambda _: ABSENT  # what to write where no run has it
+    caveat: Callable[[RunRecord], str] = lambda _: ""  # for the notes
     digits: int = 3
 
     def column(self, groups: Sequence[Group], spread: str = "deviation") -> Column:
@@ -58,7 +59,8 @@ class Quantity:
             text += f" ({have} of {count} runs)" * (0 < have < count)
             return text if shared else f"{text} {self.basis(group)}".rstrip()
 
-        return Column(f"{self.header}\n{shared}".rstrip(), cell)
+        caveats = {self.caveat(run) for run in runs_of(groups) if succeeded(run)}
+        return Column(f"{self.header}\n{shared}".rstrip(), cell, sorted(caveats - {""}))
 
     def values(self, group: Group) -> dict[int, float]:
         """The figure of each seed of `group`."""
@@ -132,6 +134,7 @@ def error_quantity(metric: Metric, eps: float | None = None, *, accuracy: bool =
         is_share=True,
         of_test_set=whole_split(split) == "test",
         at_own_radius=eps is None and kind != "clean",
+        caveat=metric.caveat,
     )
 
 

@@ -34,6 +34,12 @@ class Metric(NamedTuple):
 
         return measure
 
+    def caveat(self, run: RunRecord) -> str:
+        """A sentence, if this is a certified error of `run` that the prover did not check."""
+        scores = [s for s in run.scores if (s.split, s.certifier) == (self.split, self.certifier)]
+        unproved = self == _IN_HISTORY or not all(score.rigorous for score in scores)
+        return f"The {self.title} {on_split(self.split)} does not allow for rounding." * unproved
+
     @property
     def title(self) -> str:
         """Such as "clean", "IBP-certified" or "complete-certified (rigorous, 30s)"."""
@@ -43,17 +49,21 @@ class Metric(NamedTuple):
         return f"{bound_title(bound)}-{self.kind}" + f" ({', '.join(details)})" * bool(details)
 
 
+_IN_HISTORY = Metric("train", "certified", "ibp")
+
+
 def metrics(runs: Iterable[RunRecord], *, undecided: bool = False) -> list[Metric]:
     """Each error that some run has, by kind and then by split. IBP is the first of the bounds."""
-    found = {("train", "clean", ""), ("train", "certified", "ibp")}  # every history has these
+    found = {Metric("train", "clean"), _IN_HISTORY}
     for score in (score for run in runs for score in run.scores):
-        found |= {(score.split, "clean", ""), (score.split, "certified", score.certifier)}
+        found.add(Metric(score.split, "clean"))
+        found.add(Metric(score.split, "certified", score.certifier))
         if score.attack_error is not None:
-            found.add((score.split, "attack", ""))
+            found.add(Metric(score.split, "attack"))
         if undecided and score.undecided is not None:
-            found.add((score.split, "undecided", score.certifier))
+            found.add(Metric(score.split, "undecided", score.certifier))
     return sorted(
-        map(Metric._make, found),
+        found,
         key=lambda e: (_KINDS.index(e.kind), e.certifier != "ibp", e.certifier, _order(e.split)),
     )
 
@@ -70,14 +80,16 @@ def common_radii(runs: Iterable[RunRecord]) -> list[float]:
 
 
 def whole_split(split: str) -> str:
-    """Such as "test", both for itself and for "test500", the sample of its first 500 examples."""
+    """Such as "test", both for itself and for "test500", a sample of 500 of its examples."""
     return split.rstrip(digits)
 
 
 def on_split(split: str, figure: str = "error") -> str:
-    """Such as "test error", or "test error (first 500)" for a sample."""
+    """Such as "test error", or "test error (sample of 500)" for a sample."""
     whole = whole_split(split)
-    return f"{whole} {figure}".rstrip() + f" (first {split.removeprefix(whole)})" * (split != whole)
+    return f"{whole} {figure}".rstrip() + f" (sample of {split.removeprefix(whole)})" * (
+        split != whole
+    )
 
 
 def _order(split: str) -> tuple[int, int, str]:

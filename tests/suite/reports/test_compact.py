@@ -33,7 +33,7 @@ def test_one_figure_by_rows_and_columns():
     table = asked(runs, "train.ibp", rows="width", columns="eps")
     assert (table.title, table.headers) == ("IBP train error", ["width", "ε = 0", "ε = 0.1"])
     assert table.rows == [["8", "20.00±14.14%", "50.00%"], ["64", "0%", ""]]
-    assert table.notes[0].startswith("Over 1 to 2 seeds")
+    assert "Over 1 to 2 seeds" in str(table)
 
 
 def test_several_figures_under_each_column():
@@ -161,6 +161,15 @@ def test_a_bound_without_a_time_limit_keeps_its_name_beside_one_with():
     assert cells(runs, "test.complete test.complete-30s") == [
         ["20.00% (1 of 2 runs)", "10.00% (1 of 2 runs)"]
     ]
+
+
+def test_a_table_says_when_a_certified_error_was_not_proved():
+    old = record((1, 0.2), eps=0.1, attack=True)
+    proof = {"rigorous": True, "certified_error": 0.25, "attack_error": None}
+    new = replace(old, scores=[replace(score, **proof) for score in old.scores])
+    assert "rounding" in str(asked([new, record(eps=0.1, seed=1)], "test.ibp"))
+    both = asked([old, new], "test.ibp test.attack")
+    assert (both.rows, "rounding" in str(both)) == ([["25.00%", "15.75%"]], False)
 
 
 def test_a_row_for_each_epoch():

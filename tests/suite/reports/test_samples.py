@@ -1,4 +1,4 @@
-"""A split's first examples, which `sweep --sample` scores, are never confused with the whole."""
+"""The sample that `sweep --sample` scores is never confused with the whole."""
 
 import csv
 import io
@@ -35,12 +35,12 @@ def sampled(split="test50", timeout=5.0, **settings):
 @pytest.mark.parametrize(
     ("figure", "header", "text"),
     [
-        ("clean", "clean {} error (first 50)", "2.00%"),
-        ("ibp", "IBP {} error (first 50)", "40.00%"),
-        ("attack@0.3", "PGD {} error (first 50) at ε=0.3", "56.00%"),
-        ("complete", "complete (5s) {} error (first 50)", "10.00%"),
-        ("undecided", "complete (5s) {} undecided (first 50)", "4.00%"),
-        ("undecided@0.3", "complete (5s) {} undecided (first 50) at ε=0.3", "14.00%"),
+        ("clean", "clean {} error (sample of 50)", "2.00%"),
+        ("ibp", "IBP {} error (sample of 50)", "40.00%"),
+        ("attack@0.3", "PGD {} error (sample of 50) at ε=0.3", "56.00%"),
+        ("complete", "complete (5s) {} error (sample of 50)", "10.00%"),
+        ("undecided", "complete (5s) {} undecided (sample of 50)", "4.00%"),
+        ("undecided@0.3", "complete (5s) {} undecided (sample of 50) at ε=0.3", "14.00%"),
     ],
 )
 def test_each_figure_of_a_sample(whole, figure, header, text):
@@ -79,10 +79,10 @@ def test_the_convergence_table_has_columns_for_the_sample():
     } == {
         TEST: "21.00%",
         "IBP test error ε=0.3": "51.00%",
-        "IBP test error (first 50) own ε": "40.00%",
-        "IBP test error (first 50) ε=0.3": "90.00%",
-        "complete (5s) test error (first 50) own ε": "10.00%",
-        "complete (5s) test error (first 50) ε=0.3": "60.00%",
+        "IBP test error (sample of 50) own ε": "40.00%",
+        "IBP test error (sample of 50) ε=0.3": "90.00%",
+        "complete (5s) test error (sample of 50) own ε": "10.00%",
+        "complete (5s) test error (sample of 50) ε=0.3": "60.00%",
     }
 
 
@@ -99,11 +99,11 @@ def test_a_panel_holds_errors_of_the_same_examples():
     panels = drawn(error_charts.methods_chart, [sampled()])
     assert {(axes.get_title(), axes.get_ylabel()): heights(axes)[0] for axes in panels} == {
         ("IBP-certified", "test error"): pytest.approx([0.11, 0.51]),
-        ("IBP-certified", "test error (first 50)"): [0.02, 0.9],
-        ("complete-certified (rigorous, 5s)", "test error (first 50)"): [0.02, 0.6],
+        ("IBP-certified", "test error (sample of 50)"): [0.02, 0.9],
+        ("complete-certified (rigorous, 5s)", "test error (sample of 50)"): [0.02, 0.6],
         ("PGD attack", "test error"): pytest.approx([0.11, 0.3825]),
-        ("PGD attack", "test error (first 50)"): [0.02, 0.56],
+        ("PGD attack", "test error (sample of 50)"): [0.02, 0.56],
     }
     radii = drawn(error_charts.overview_chart, [sampled()])[2]
-    assert radii.get_ylabel().endswith("test error (first 50)")
+    assert radii.get_ylabel().endswith("test error (sample of 50)")
     assert heights(radii) == [[0.02, 0.6]]
