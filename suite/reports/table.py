@@ -5,7 +5,7 @@ import io
 import re
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 
 from tabulate import tabulate
@@ -57,9 +57,10 @@ class Table:
             return text.getvalue().removesuffix("\n")
         if form == "table":
             grids = [part._text() for part in self._parts(len, _WIDEST_TEXT)]
-        elif form == "latex":  # in the largest type that needs the fewest parts
-            sized = {size: self._parts(_digits, room) for size, room in _LATEX_SIZES.items()}
-            size = min(sized, key=lambda size: len(sized[size]))
+        elif form == "latex":  # in the largest type that fits, or else in parts
+            table = replace(self, labels=1) if self.labels is None else self  # a page cannot scroll
+            sized = {size: table._parts(_digits, room) for size, room in _LATEX_SIZES.items()}
+            size = next((size for size in sized if len(sized[size]) == 1), "scriptsize")
             grids = [_WITHOUT_BOOKTABS, *(part._latex(size) for part in sized[size])]
         elif form == "markdown":
             headers = [escaping.markdown(" ".join(lines)) for lines in self._headings()]
@@ -116,7 +117,7 @@ class Table:
     def _latex(self, size: str) -> str:
         headers = list(map(_stacked, self.headers))
         grid = self._tabulate(self._cells(escaping.latex), headers, "latex_raw")
-        begin, head, body, end = grid.split(r"\hline")
+        begin, head, body, end = re.sub(" +", " ", grid).split(r"\hline")
         above = _multicolumns(self.spans) if any(self.spans) else ""
         return (
             rf"\smallskip{{\{size}\setlength{{\tabcolsep}}{{4pt}}\noindent"

@@ -86,11 +86,11 @@ def test_latex_typesets_the_title_and_the_notes():
 
 @pytest.mark.parametrize(
     ("count", "size", "tables"),
-    [(6, "normalsize", 1), (7, "footnotesize", 1), (8, "normalsize", 2), (20, "footnotesize", 3)],
+    [(6, "normalsize", 1), (7, "footnotesize", 1), (8, "scriptsize", 2), (20, "scriptsize", 3)],
 )
 def test_latex_shrinks_and_then_splits_to_fit_the_page(count, size, tables):
     cells = [f"{1_000_000_000 + index}" for index in range(count)]  # 50 pt at the normal size
-    text = Table(["name", *"h" * count], [["label", *cells]], labels=1).render("latex")
+    text = Table(["name", *"h" * count], [["label", *cells]]).render("latex")
     assert re.findall(r"\{\\(\w+)\\setlength", text) == [size] * tables
     assert text.count("label") == tables
     assert re.findall(r"\d{10}", text) == cells
