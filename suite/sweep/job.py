@@ -17,6 +17,7 @@ from ibpbench.suite.runs.weights import WeightFiles
 from ibpbench.suite.sweep.data import SweepData
 from ibpbench.suite.sweep.environment import environment_of
 from ibpbench.suite.sweep.scoring import Scoring
+from ibpbench.suite.sweep.settings import OPTIONS
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.training.flow import FlowInProgress, FlowRecipe, FlowRun
 from ibpbench.suite.training.imported import ImportedObjective
@@ -33,8 +34,8 @@ class Job:
     key: str
     spec: RunSpec
     scoring: Scoring
-    keep_weights: bool = True
-    checkpoint_seconds: float = 60.0
+    keep_weights: bool = OPTIONS["keep_weights"].default
+    checkpoint_seconds: float = OPTIONS["checkpoint_seconds"].default
     finished: RunRecord | None = None
 
 
