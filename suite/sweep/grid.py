@@ -8,7 +8,6 @@ from typing import Any
 
 from ibpbench.errors import InputError
 from ibpbench.settings import Need, unmet
-from ibpbench.suite.progress import say
 from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep.experiment import Experiment
 from ibpbench.suite.sweep.objectives import objective_count, objectives_from
@@ -29,18 +28,14 @@ def expand(experiment: Experiment) -> list[RunSpec]:
     overrides, folder = _loaded(experiment.overrides, Path(), ()), experiment.folder
     in_every_grid = set.intersection(*map(set, experiment.grids))
     shared = _loaded(experiment.shared, folder, {*overrides, *in_every_grid})
-    uses, specs, is_train_eps_dropped = _Uses(experiment), [], False
+    uses, specs = _Uses(experiment), []
     for number, written in enumerate(experiment.grids, start=1):
         own = _loaded(written, folder, overrides)
         for given in _combinations(shared | own | overrides):
-            if _has_another_runs_train_eps(given, experiment, written):
-                del given["train_eps"]
-                is_train_eps_dropped = True
             specs.append(RunSpec.from_settings(given))
+            _require_own_train_eps(specs[-1], experiment, written)
             uses.add(specs[-1], given, dict.fromkeys(own, f"grid {number}"))
     uses.require_all()
-    if is_train_eps_dropped:
-        say("The experiment's train_eps goes with its own eps. Each other eps is trained as it is.")
     return list(dict.fromkeys(specs))
 
 
@@ -75,14 +70,15 @@ class _Uses:
                 raise need.refusal(name, place)
 
 
-def _has_another_runs_train_eps(
-    given: Mapping[str, Any], experiment: Experiment, grid: Axes
-) -> bool:
-    """Whether `train_eps` is the file's, which chose it for an `eps` that a flag has replaced."""
-    if "train_eps" in experiment.flags or "train_eps" not in given:
-        return False
-    radii = (experiment.shared | grid).get("eps")
-    return radii is not None and given["eps"] not in radii
+def _require_own_train_eps(spec: RunSpec, experiment: Experiment, grid: Axes) -> None:
+    """Refuse the file's `train_eps` for a run whose `eps` is not the one that it was chosen for."""
+    eps, train_eps = spec.recipe.eps, getattr(spec.recipe, "train_eps", None)
+    is_the_files = train_eps is not None and "train_eps" not in experiment.flags
+    if is_the_files and eps and eps not in (experiment.shared | grid).get("eps", [eps]):
+        raise InputError(
+            f"the experiment would train eps = {eps:g} at train_eps = {train_eps:g}, which it "
+            "chose for another eps: give --train-eps too, or --train-eps none to train at eps"
+        )
 
 
 def _require_few_runs(experiment: Experiment) -> None:

@@ -141,7 +141,10 @@ def test_a_files_train_eps_goes_only_with_its_own_eps():
     def radii(**flags):
         return runs("eps", "train_eps", experiment="cnn", backend="jax", **flags)
 
-    assert radii(eps=[0, 0.1, 0.3]) == [(0, None), (0.1, None), (0.3, 0.31)]
+    with pytest.raises(ib.InputError, match="give --train-eps too"):
+        radii(eps=[0, 0.1])
+    assert radii(eps=[0, 0.1], train_eps="none") == [(0, None), (0.1, None)]
+    assert radii(eps=[0, 0.3]) == [(0, None), (0.3, 0.31)]
     assert radii(eps=0.1, train_eps=0.11) == [(0.1, 0.11)]
     Path("study.toml").write_text("train_eps = 0.2")
     assert runs("train_eps", experiment="study.toml", eps=0.1) == [(0.2,)]
