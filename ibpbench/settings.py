@@ -138,7 +138,7 @@ def declared(owner: type) -> dict[str, Setting]:
     return {f.name: Setting(f.default, **f.metadata) for f in fields(owner) if f.metadata}
 
 
-def check_settings(instance: object) -> None:
+def check_settings(instance: Any) -> None:
     """Check each setting of a frozen dataclass, and store what its check returns."""
     for name, declaration in declared(type(instance)).items():
         object.__setattr__(instance, name, declaration.checked(name, getattr(instance, name)))
@@ -156,7 +156,7 @@ def require_taken(owner: type, values: Mapping[str, Any]) -> None:
             raise need.refusal(name)
 
 
-def idle(instance: object) -> Iterator[tuple[str, Need]]:
+def idle(instance: Any) -> Iterator[tuple[str, Need]]:
     """Each setting of `instance` that is not at its default and does nothing, and what it needs."""
     values = vars(instance)
     for name, declaration in declared(type(instance)).items():

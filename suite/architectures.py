@@ -115,7 +115,7 @@ class Architecture:
         }
         if self.batch_norm == (self.model in BATCH_NORM_BY_DEFAULT):
             values["batch_norm"] = None
-        for name, declaration in declared(type(self)).items():
+        for name, declaration in declared(Architecture).items():
             object.__setattr__(
                 self, name, None if unmet(declaration.only, values) else values[name]
             )

@@ -1,6 +1,6 @@
 """Every setting of a run, gathered from its declaration, and what a stored run leaves out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,10 @@ _FLOW = Need("the method 'flow'", lambda method: method == "flow")
 _DIAGNOSTICS = Need("diagnostics", lambda diagnostics: diagnostics)
 # A run of another kind does not even save the settings that are only for one of these.
 _KINDS_OF_RUN = _STEPS, _FLOW, _DIAGNOSTICS
+_CHANCE = Need(
+    "random weights or the method 'steps'",
+    lambda model, method: isinstance(model, Sequence) or method == "steps",  # not a saved model
+)
 
 
 def _of_one_method(method: Need, recipe: type, other: type) -> dict[str, Setting]:
@@ -65,7 +69,9 @@ AXES: dict[str, Setting] = {
         only=[_DIAGNOSTICS],
         was=256,
     ),
-    "seed": Setting(0, "of the initial weights, the batches and any noise", count(minimum=0)),
+    "seed": Setting(
+        0, "of the initial weights, the batches and any noise", count(minimum=0), needs=[_CHANCE]
+    ),
     "seeds": Setting(None, "how many seeds: 3 means 0, 1 and 2", count()),
 }
 _UNSAVED = "device", "lr_per_width", "seeds"  # as the environment, `lr` and `seed` hold them

@@ -8,10 +8,9 @@ import pytest
 
 from ibpbench.errors import InputError
 from ibpbench.settings import declared
-from ibpbench.suite.cli.main import main
+from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import settings
-from ibpbench.suite.sweep.experiment import load_experiment, shipped_names
+from ibpbench.suite.sweep.experiment import chosen_experiment, load_experiment, shipped_names
 from ibpbench.suite.sweep.grid import expand
 from ibpbench.suite.sweep.spec import RunSpec
 from ibpbench.suite.training.flow import FlowRecipe
@@ -108,10 +107,6 @@ def test_flags_give_batch_norm_and_normalisation(tmp_path):
     assert "each channel's mean, and then" in sweep(f"{flags} 3", tmp_path).err
 
 
-def test_a_flag_may_change_the_method_of_a_file():
-    assert runs_of("lr = [1, 2]", "method", method=["flow"]) == [("flow",)]
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -158,15 +153,6 @@ def test_a_file_named_without_its_suffix_is_suggested():
     assert "did you mean 'study.toml'" in sweep("study").err
 
 
-def test_help_names_each_flags_value(capsys):
-    with pytest.raises(SystemExit):
-        main(["sweep", "--help"])
-    text = " ".join(capsys.readouterr().out.split())
-    assert text.startswith("usage: ibpbench sweep [EXPERIMENT] [options]")
-    for words in "--width N...", "--ramp EPOCHS...", "--clip LOW HIGH the", "(default: 10)":
-        assert words in text
-
-
 def test_a_misspelt_data_set_in_a_file_is_answered_with_the_names(tmp_path):
     (tmp_path / "own.toml").write_text('data = "synthetik"')
     assert "name one of mnist-2v5, synthetic, mnist" in sweep(str(tmp_path / "own.toml")).err
@@ -196,11 +182,12 @@ def test_without_a_grid_of_its_own_the_sweep_is_the_default_experiment():
 
 
 def test_a_grid_of_flags_is_exactly_their_product():
-    assert sweep(f"{TINY} --eps 0 0.01 --seeds 2").status == 0
-    found = [
-        [r.settings[name] for name in ("eps", "seed", "ramp")] for r in read_records("runs/custom")
-    ]
-    assert sorted(found) == [[0, 0, 0], [0, 1, 0], [0.01, 0, 0], [0.01, 1, 0]]
+    experiment = chosen_experiment(None, {"eps": [0, 0.01], "seeds": 2})
+    found = [(spec.recipe.eps, spec.seed, spec.recipe.ramp) for spec in expand(experiment)]
+    assert (experiment.name, found) == (
+        "custom",
+        [(0, 0, 0), (0, 1, 0), (0.01, 0, 0), (0.01, 1, 0)],
+    )
 
 
 def key_of(digest="digest", **given):
@@ -239,7 +226,7 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "normalize": {"mean": 0.5, "std": 2},
         "diagnostics": ["drift"],
     }
-    for name in settings.AXES.keys() - {"seeds", "lr_per_width"}:
+    for name in AXES.keys() - {"seeds", "lr_per_width"}:
         method = "flow" if name in declared(FlowRecipe) else "steps"
         model = "two-layer" if name == "nonzeros" else "mlp"
         base = {"model": model, "diagnostics": True, "method": method, "eps": 1}

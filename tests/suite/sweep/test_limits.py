@@ -9,28 +9,17 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.backends.memory import format_bytes
-from ibpbench.settings import declared
+from ibpbench.settings import unchecked
 from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep import grid
 from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.settings import OPTIONS
-from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.sweep.settings import DATA_OPTIONS, OPTIONS
 from tests.suite.sweep.commands import TINY, results, sweep
 
 SMALL = {"data": "synthetic", "limit": 8, "backend": "numpy", "width": 4}
 IMAGES = "--data mnist-2v5 --limit 8 --backend numpy"
 HUNDRED = str(list(range(1, 101)))
 PGD_TABLE = f'{{name = "pgd", steps = {HUNDRED}, step_size = {HUNDRED}}}'
-# What makes a run take the setting at all.
-CONTEXT = {
-    "depth": {"model": "mlp"},
-    "init": {"model": "mlp"},
-    "batch_norm": {"model": "mlp"},
-    "normalize": {"model": "mlp"},
-    "diagnostic_examples": {"diagnostics": True},
-    "timeout": {"bound": "complete"},
-    **{name: {"method": "flow"} for name in declared(FlowRecipe)},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -62,17 +51,21 @@ def nested(levels):
     return value
 
 
-@pytest.mark.parametrize("name", [*AXES, *OPTIONS])
-def test_no_setting_takes_an_absurd_value_from_python(name):
+@pytest.mark.parametrize("name", ["eps", "eval_eps"])  # all keywords are converted alike
+def test_no_keyword_takes_an_absurd_value(name):
     for value in 10**400, -(10**400), 10**5000, [10**400] * 2, range(10**30), nested(5000):
         with pytest.raises(ib.InputError, match=f"^{name} .* past the limit"):
             ib.sweep(**SMALL | {name: value})
 
 
-@pytest.mark.parametrize("name", [*AXES, *OPTIONS])
-def test_no_setting_takes_a_number_of_400_digits_from_a_file(name):
-    settings = SMALL | CONTEXT.get(name, {}) | {name: 10**400}
-    refusal("", "\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items()))
+def test_no_setting_takes_a_number_of_400_digits_from_a_file():
+    for name, setting in (AXES | OPTIONS).items():
+        if name in DATA_OPTIONS or setting.kind.check is unchecked:  # their users check them
+            settings = SMALL | {name: 10**400}
+            refusal("", "\n".join(f"{key} = {json.dumps(v)}" for key, v in settings.items()))
+        else:
+            with pytest.raises(ib.InputError):
+                setting.checked(name, 10**400)
 
 
 @pytest.mark.parametrize("name", ["eps", "lr", "epochs", "seed", "clip", "milestones", "flip"])

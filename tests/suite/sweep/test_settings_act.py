@@ -102,6 +102,7 @@ def test_an_idle_setting_is_refused_in_python_in_flags_and_in_a_file(settings, o
         ("tune_bound", {"tune_bound": "crown"}),
         ("timeout", {"timeout": 5, "tune": 8}),
         ("unseen_validation", {"unseen_validation": True, "validation": 8}),
+        ("seed", {"seeds": 2, "method": "flow", "model": ib.TwoLayerNet.random(2, 2)}),
         ("nonzeros", {"nonzeros": 4, "model": "mlp"}),
     ],
 )

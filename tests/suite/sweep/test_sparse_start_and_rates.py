@@ -54,7 +54,7 @@ def test_too_many_nonzeros_stop_a_sweep_before_it_trains(tmp_path):
 
 def test_a_rate_tied_to_the_width_gives_the_runs_of_the_rates_written_out():
     written = [*runs(width=3, lr=0.3), *runs(width=500, lr=50)]
-    assert runs(width=[3, 500], lr_per_width=0.1) == written
+    assert runs(width=[3, 500], lr_per_width="1/10") == written
 
 
 def test_a_flag_for_either_kind_of_rate_replaces_the_other_in_the_file(tmp_path):

@@ -89,11 +89,6 @@ def test_the_time_limit_holds_for_the_trials(tmp_path):
     assert [score.timeout for score in trial.scores if score.bound != "ibp"] == [2]
 
 
-def test_a_rate_per_width_may_be_a_fraction(tmp_path):
-    runs = ib.sweep(**SMALL, backend="numpy", lr_per_width="1/64", out=tmp_path)
-    assert runs.lr.tolist() == [0.125]
-
-
 def test_a_sample_has_every_score_and_a_new_size_trains_nothing(tmp_path):
     study = SMALL | {"eps": 0.2, "lr": 1, "attack": True, "bound": "crown", "out": tmp_path}
     first, second = (ib.sweep(**study, sample=size) for size in (10, 20))
