@@ -140,7 +140,7 @@ def declared(owner: type) -> dict[str, Setting]:
 
 def check_settings(instance: Any) -> None:
     """Check each setting of a frozen dataclass, and store what its check returns."""
-    for name, declaration in declared(type(instance)).items():
+    for name, declaration in declared(instance.__class__).items():
         object.__setattr__(instance, name, declaration.checked(name, getattr(instance, name)))
 
 
@@ -159,6 +159,6 @@ def require_taken(owner: type, values: Mapping[str, Any]) -> None:
 def idle(instance: Any) -> Iterator[tuple[str, Need]]:
     """Each setting of `instance` that is not at its default and does nothing, and what it needs."""
     values = vars(instance)
-    for name, declaration in declared(type(instance)).items():
+    for name, declaration in declared(instance.__class__).items():
         if values[name] != declaration.default and (need := unmet(declaration.needs, values)):
             yield name, need
