@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ibpbench.backends.activations import Activation, Rectifier
+from ibpbench.backends.bounds.lines import PIECES
 from ibpbench.backends.inputs import Inputs
-from ibpbench.backends.layer_tree import arrays_of, shaped_leaves, tracked
-from ibpbench.backends.layers import AvgPool, Conv, Layer, MaxPool, Shape
+from ibpbench.backends.layers import Add, AvgPool, Conv, Layer, MaxPool, Shape, tracked
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Network
 from ibpbench.backends.objectives.latent import classifier_start
@@ -65,7 +66,7 @@ def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprin
     else:
         spare = state + 2 * weights
     if work.layers is not None:
-        is_cut = work.loss.is_separable and not arrays_of(work.layers.layers, tracked)
+        is_cut = work.loss.is_separable and not work.layers.graph.arrays(tracked)
         per_example = values_per_example(work.layers, linear=work.loss.may_use_linear_bounds())
         if isinstance(work.loss.objective, TAPS):
             per_example += _attacked_values(work.layers, work.loss.objective)
@@ -82,17 +83,20 @@ def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprin
 def values_per_example(net: Network, *, linear: bool = False) -> int:
     """How many numbers one example's bounds and their gradients take, for IBP or `linear` ones."""
     units = sum(  # a layer may pad its input with more values than it gives
-        max(math.prod(produced), math.prod(padded_shape(layer, given)) - math.prod(given))
-        for layer, given, produced in shaped_leaves(net.layers, net.shapes)
+        max(math.prod(n.shape), math.prod(padded_shape(n.layer, n.given)) - math.prod(n.given))
+        for n in net.graph.nodes
+        if not isinstance(n.layer, Add)
     )
+    curved = [n for n in net.graph.of_kind(Activation) if not isinstance(n.layer, Rectifier)]
+    samples = PIECES**2 * 2 * sum(math.prod(n.shape) for n in curved)  # to fit their lines
     # For each unit, IBP has two bounds, a centre, a radius and their gradients. A linear bound adds
     # a coefficient for each rival class, and its positive part.
-    return (math.prod(net.input_shape) + units) * (8 + 2 * net.outputs * linear)
+    return (math.prod(net.input_shape) + units) * (8 + 2 * net.outputs * linear) + samples * linear
 
 
 def _attacked_values(net: Network, taps: TAPS) -> int:
     """The numbers that TAPS adds for one example, by attacking a hidden box for each rival."""
-    hidden = net.shapes[classifier_start(tuple(net.layers), taps.dense_layers) :]
+    hidden = net.graph.shapes[classifier_start(net.graph, taps.dense_layers) - 1 :]
     return _ARRAYS_IN_AN_ATTACK * max(1, net.outputs - 1) * sum(map(math.prod, hidden))
 
 

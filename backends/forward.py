@@ -4,30 +4,27 @@ Between layers a batch has its channels last: (n, features), (n, length, channel
 (n, height, width, channels). Batch norm has no rule here, because `batch_norm` folds it away first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar, assert_never
+from typing import Any, TypeVar
 
+from ibpbench.backends.activations import Activation
+from ibpbench.backends.graph import Graph
 from ibpbench.backends.layers import (
+    Add,
     Affine,
     Array,
     AvgPool,
-    BatchNorm,
-    Clamp,
     Conv,
     Dense,
     Flatten,
+    Identity,
     Layer,
-    LeakyReLU,
     MaxPool,
     Normalize,
     Pad,
     Permute,
-    ReLU,
     Reshape,
-    Residual,
-    Sigmoid,
-    Tanh,
 )
 from ibpbench.backends.ops import Ops
 from ibpbench.backends.windows import borders
@@ -35,14 +32,12 @@ from ibpbench.backends.windows import borders
 Sliding = TypeVar("Sliding", Conv, AvgPool, MaxPool)
 
 
-def forward(ops: Ops, layers: Sequence[Layer], x: Array) -> Array:
-    """The output of a stack of layers."""
-    for layer in layers:
-        x = apply(ops, layer, x)
-    return x
+def forward(ops: Ops, graph: Graph, x: Array) -> Array:
+    """The output of `graph`."""
+    return graph.output(lambda node, *inputs: apply(ops, node.layer, *inputs), x)
 
 
-def apply(ops: Ops, layer: Layer, x: Array) -> Array:
+def apply(ops: Ops, layer: Layer, x: Array, *others: Array) -> Array:
     """The output of one layer."""
     match layer:
         case Dense(weight, bias):
@@ -53,17 +48,12 @@ def apply(ops: Ops, layer: Layer, x: Array) -> Array:
             return _shifted(ops, x * spread(ops, weight, x), bias)
         case Normalize(mean, std):
             return (x - spread(ops, mean, x)) / spread(ops, std, x)
-        case ReLU():
-            return ops.relu(x)
-        case LeakyReLU(slope):
-            return ops.where(x > 0, x, slope * x)
-        case Sigmoid():
-            return ops.sigmoid(x)
-        case Tanh():
-            return ops.tanh(x)
-        case Clamp(low, high):  # the frameworks' own clips differ in their derivative at an end
-            x = x if low is None else ops.where(x <= low, low, x)
-            return x if high is None else ops.where(x >= high, high, x)
+        case Activation():
+            return layer.value(ops, x)
+        case Add():
+            return x + others[0]
+        case Identity():
+            return x
         case Flatten():
             return channels_first(ops, x).reshape(len(x), -1)
         case Reshape(shape):
@@ -77,12 +67,7 @@ def apply(ops: Ops, layer: Layer, x: Array) -> Array:
             return on_images(lambda images, pool: _average(ops, images, pool), x, layer)
         case MaxPool():
             return on_images(lambda z, pool: ops.max_pool(z, pool.window(z.shape[1:3])), x, layer)
-        case Residual(body, shortcut):
-            return forward(ops, body, x) + forward(ops, shortcut, x)
-        case BatchNorm():
-            raise AssertionError("a batch norm must be folded before it is applied")
-        case _:
-            assert_never(layer)
+    raise layer.has_no_rule("evaluation")
 
 
 def channels_last(ops: Ops, x: Array) -> Array:

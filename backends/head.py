@@ -1,29 +1,27 @@
 """A network's last layer, in the form that margins need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.layers import Array, Dense, Layer
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Array, Dense
 
 
-def split_head(layers: Sequence[Layer], outputs: int) -> tuple[Sequence[Layer], Dense]:
-    """The layers before the last `Dense`, and that layer, into which margins are folded.
-
-    A network that ends in any other layer is given the identity as its head.
-    """
-    *body, head = layers
-    if isinstance(head, Dense):
-        return body, head
-    return layers, Dense(np.eye(outputs), frozen=True)
+def with_head(graph: Graph) -> Graph:
+    """`graph` ending in a `Dense`, into which margins are folded: its own, or else the identity."""
+    if isinstance(graph.nodes[-1].layer, Dense):
+        return graph
+    return graph.then(Dense(np.eye(graph.outputs), frozen=True), graph.shapes[-1])
 
 
-def head_of(layers: Sequence[Layer]) -> Dense:
-    """The last of `layers`, which must be a `Dense`, such as the one that `split_head` returns."""
-    head = layers[-1]
+def split_head(graph: Graph) -> tuple[Graph, Dense]:
+    """The graph before the last layer of `with_head(graph)`, and that layer."""
+    graph = with_head(graph)
+    head = graph.nodes[-1].layer
     assert isinstance(head, Dense)
-    return head
+    return graph.before(graph.last), head
 
 
 def as_logits(head: Dense, concatenate: Callable[[Any], Array] = np.concatenate) -> Dense:
@@ -32,3 +30,11 @@ def as_logits(head: Dense, concatenate: Callable[[Any], Array] = np.concatenate)
         return head
     bias = None if head.bias is None else concatenate([head.bias, 0 * head.bias])
     return Dense(concatenate([head.weight, 0 * head.weight]), bias, head.frozen)
+
+
+def with_logits(graph: Graph, concatenate: Callable[[Any], Array] = np.concatenate) -> Graph:
+    """`graph` with an output for each class, as in `as_logits`."""
+    if graph.shapes[-1] != (1,):
+        return graph
+    body, head = split_head(graph)
+    return body.then(as_logits(head, concatenate), (2,))

@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ibpbench.backends.layers import Array, Shape
+from ibpbench.backends.layers import Shape
 from ibpbench.backends.networks import Net
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.checks import finite_array, require_type
 from ibpbench.errors import InputError
-
-Clip: TypeAlias = tuple[float, float] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +53,18 @@ def check_examples(net: Net, x: ArrayLike, name: str = "x") -> NDArray[Any]:
 
 
 def check_examples_and_labels(
-    net: Net, x: ArrayLike | Inputs, y: ArrayLike, clip: Any
-) -> tuple[Inputs, NDArray[np.int64], Clip]:
-    """The examples, their class indices and the range of clipping, checked against each other."""
+    net: Net, x: ArrayLike | Inputs, y: ArrayLike, perturbation: Perturbation
+) -> tuple[Inputs, NDArray[np.int64]]:
+    """The examples and their class indices, checked against `net` and `perturbation`."""
     if isinstance(x, Inputs):
         check_network(net)
         check_example_shape(net, x.stored.shape, "x")
     else:
         x = Inputs(check_examples(net, x))
     labels = check_labels(net, y, len(x.stored))
-    return x, labels, None if clip is None else check_clip(clip, x.extremes())
+    if perturbation.clip:
+        perturbation.require_inside(x.extremes())
+    return x, labels
 
 
 def check_example_shape(net: Net, shape: Shape, name: str) -> None:
@@ -111,25 +112,3 @@ def check_box(net: Net, lower: ArrayLike, upper: ArrayLike) -> tuple[NDArray[Any
         example, feature = np.argwhere(lower > upper)[0]
         raise InputError(f"lower exceeds upper in example {example}, feature {feature}")
     return lower, upper
-
-
-def check_clip(clip: Any, x: NDArray[Any] | None = None) -> Clip:
-    """`clip` as None or a (low, high) pair, which must contain the examples `x`."""
-    if clip is None:
-        return None
-    ends = finite_array("clip", clip)
-    if ends.shape != (2,) or ends[0] >= ends[1]:
-        raise InputError(f"clip must be a pair (low, high) with low < high, not {clip!r}")
-    low, high = map(float, ends)
-    if x is not None and (x.min() < low or x.max() > high):
-        raise InputError(
-            f"the data run from {x.min():g} to {x.max():g}, outside the clip range "
-            f"[{low:g}, {high:g}]: rescale the data or change clip"
-        )
-    return low, high
-
-
-def box_around(x: Array, eps: Any, clip: Clip) -> tuple[Array, Array]:
-    """The corners of the ε-box around `x`, for any backend's arrays."""
-    lower, upper = x - eps, x + eps
-    return (lower, upper) if clip is None else (lower.clip(*clip), upper.clip(*clip))

@@ -1,6 +1,5 @@
 """The one interface to every backend: NumPy arrays in, checked, and NumPy arrays out."""
 
-from collections.abc import Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -10,7 +9,6 @@ from ibpbench.backends.bounds.propagation import AnyBound
 from ibpbench.backends.differentiable import Differentiable
 from ibpbench.backends.footprint import require_room_for_gram
 from ibpbench.backends.inputs import (
-    Clip,
     Inputs,
     check_box,
     check_examples_and_labels,
@@ -19,7 +17,8 @@ from ibpbench.backends.inputs import (
 from ibpbench.backends.loader import Loader
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
-from ibpbench.checks import non_negative, require_type
+from ibpbench.backends.perturbation import Clip, Perturbation
+from ibpbench.checks import require_type
 from ibpbench.errors import require_known
 
 REFERENCE = "numpy"
@@ -78,7 +77,8 @@ class Backend:
         The margin is y f(x) for a network with one output f. Otherwise it is the least of logit[y]
         - logit[k] over the classes k ≠ y.
         """
-        return self.rival_margins(net, x, y, radii=[eps], clip=clip, bound=bound)[0].min(axis=1)
+        boxes = Perturbation.checked(eps, clip)
+        return self.rival_margins(net, x, y, boxes, bound=bound)[0].min(axis=1)
 
     def loss_and_grad(
         self, net: Net, x: ArrayLike, y: ArrayLike, *, eps: float, clip: Clip = None
@@ -87,11 +87,11 @@ class Backend:
 
         The loss is Σ_i log(1 + Σ_{k≠y_i} exp(-margin_ik)), with IBP's lower bounds as the margins.
         """
-        eps = non_negative("eps", eps)
-        inputs, labels, clip = check_examples_and_labels(net, x, y, clip)
+        boxes = Perturbation.checked(eps, clip)
+        inputs, labels = check_examples_and_labels(net, x, y, boxes)
         with self.runtime.scope():
-            model = self.loader.for_gradients(net, clip, inputs)
-            loss, grads = model.loss_and_grad(model.examples(inputs, labels), eps)
+            model = self.loader.for_gradients(net, boxes, inputs)
+            loss, grads = model.loss_and_grad(model.examples(inputs, labels), boxes.eps)
             return float(self.runtime.get(loss)), model.to_host(grads)
 
     def gram(
@@ -101,12 +101,12 @@ class Backend:
 
         H_ij = <∂u_i/∂θ, ∂u_j/∂θ>, where u is what `margins` returns and θ the trained parameters.
         """
-        eps = non_negative("eps", eps)
-        inputs, labels, clip = check_examples_and_labels(net, x, y, clip)
+        boxes = Perturbation.checked(eps, clip)
+        inputs, labels = check_examples_and_labels(net, x, y, boxes)
         require_room_for_gram(self.runtime, len(labels))
         with self.runtime.scope():
-            model = self.loader.for_gradients(net, clip, inputs, gram=True)
-            return model.gram(model.examples(inputs, labels), eps)
+            model = self.loader.for_gradients(net, boxes, inputs, gram=True)
+            return model.gram(model.examples(inputs, labels), boxes.eps)
 
     def differentiable(self, net: Net) -> Differentiable:
         """The network's bounds as functions of this framework's own arrays, for a custom loss."""
@@ -118,18 +118,19 @@ class Backend:
         net: Net,
         x: ArrayLike | Inputs,
         y: ArrayLike,
-        *,
-        radii: Sequence[float],
-        clip: Clip = None,
+        *perturbations: Perturbation,
         bound: AnyBound = "ibp",
     ) -> NDArray[Any]:
-        """(radii, n, rivals): lower bounds on the margin against each other class, in order."""
+        """(perturbations, n, rivals): lower bounds on the margin against each other class.
+
+        The `perturbations` differ only in their radii.
+        """
         require_known("bound", bound, get_args(AnyBound))
-        radii = [non_negative("eps", eps) for eps in radii]
-        inputs, labels, clip = check_examples_and_labels(net, x, y, clip)
+        boxes, radii = perturbations[0], [each.eps for each in perturbations]
+        inputs, labels = check_examples_and_labels(net, x, y, boxes)
         spans = blocks(len(labels), max(1, _VALUES_AT_A_TIME // inputs.stored.shape[1]))
         with self.runtime.scope():
-            model = self.loader.for_bounds(net, clip, inputs, bound)
+            model = self.loader.for_bounds(net, boxes, inputs, bound)
             parts = (model.examples(inputs.block(rows), labels[rows]) for rows in spans)
             return np.concatenate([model.margins(part, radii) for part in parts], axis=1)
 

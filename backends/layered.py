@@ -11,65 +11,68 @@ from numpy.typing import NDArray
 from ibpbench.backends.bounds.propagation import Bound
 from ibpbench.backends.footprint import values_per_example
 from ibpbench.backends.gram import Block, symmetric_from_blocks
-from ibpbench.backends.head import split_head
-from ibpbench.backends.inputs import Clip, Inputs, box_around
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.head import with_head
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.kernels import Kernels
-from ibpbench.backends.layer_tree import arrays_of, held, leaves, tracked, trained, with_arrays
 from ibpbench.backends.layered_step import Fixed, LayeredStep
-from ibpbench.backends.layers import Array, Conv, Layers
+from ibpbench.backends.layers import Array, Conv, tracked, trained
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Network
-from ibpbench.backends.objectives.loss import Yardstick
+from ibpbench.backends.objectives.loss import Criterion
 from ibpbench.backends.ops import Box
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.seam import Examples, Runtime, Step, StepKind
 
 
 class LayerKernels(Protocol):
     """The computations on one block of examples, (n, *input_shape), by one kind of bound.
 
-    `layers` holds device arrays and ends in a `Dense`. One output stands for the logits (f, 0).
+    `graph` holds device arrays and ends in a `Dense`. One output stands for the logits (f, 0).
     """
 
     @property
     def bound(self) -> Bound:
         """What `bounds` and `margins` use."""
 
-    def outputs(self, layers: Layers, x: Array, /) -> Array:
+    def outputs(self, graph: Graph, x: Array, /) -> Array:
         """The forward pass: the outputs (n, outputs) at the points `x`."""
 
-    def activation_bounds(self, layers: Layers, lower: Array, upper: Array, /) -> list[Box]:
+    def activation_bounds(self, graph: Graph, lower: Array, upper: Array, /) -> list[Box]:
         """IBP's box at the input of each activation, (n, *shape), and last that of the outputs."""
 
-    def bounds(self, layers: Layers, lower: Array, upper: Array, /) -> Box:
+    def bounds(self, graph: Graph, lower: Array, upper: Array, /) -> Box:
         """Lower and upper bounds on the outputs over the boxes, each (n, outputs)."""
 
-    def margins(self, layers: Layers, lower: Array, upper: Array, labels: Array, /) -> Array:
+    def margins(self, graph: Graph, lower: Array, upper: Array, labels: Array, /) -> Array:
         """(n, classes - 1): lower bounds on logit[label] - logit[k], by last-layer elision."""
 
-    def input_gradient(self, layers: Layers, x: Array, weights: Array, /) -> tuple[Array, Array]:
+    def input_gradient(self, graph: Graph, x: Array, weights: Array, /) -> tuple[Array, Array]:
         """The outputs, and the gradient of Σ weights ∘ outputs with respect to `x`."""
 
 
 class LayeredBounder:
     """The `Bounder` of a `Network`. It works in blocks that fit the device's workspace."""
 
-    def __init__(self, kernels: LayerKernels, runtime: Runtime, net: Network, clip: Clip) -> None:
-        self.kernels, self.runtime, self._net, self._clip = kernels, runtime, net, clip
-        body, head = split_head(net.layers, net.outputs)
-        layers: Layers = (*body, head)
-        layers = with_arrays(layers, held, self.to_device(arrays_of(layers, held)))
-        self.params, self.statistics = arrays_of(layers, trained), arrays_of(layers, tracked)
-        for changing in trained, tracked:  # the placeholder is (), which JAX does not trace
-            layers = with_arrays(layers, changing, [()] * len(arrays_of(layers, changing)))
-        self.fixed = Fixed(layers)
+    def __init__(
+        self, kernels: LayerKernels, runtime: Runtime, net: Network, perturbation: Perturbation
+    ) -> None:
+        self.kernels, self.runtime, self._net = kernels, runtime, net
+        self._perturbation = perturbation.at(0.0)
+        graph = with_head(net.graph).map_arrays(runtime.put)
+        self.params, self.statistics = graph.arrays(trained), graph.arrays(tracked)
+        # The placeholder is (), which JAX does not trace.
+        self.fixed = Fixed(
+            Fixed(graph).filled([()] * len(self.params), [()] * len(self.statistics))
+        )
         self._tiling = tiling = runtime.tiling(math.prod(net.input_shape))
         self._workspace = tiling.workspace // runtime.dtype.itemsize
         self._block_size = self._examples_per_block(linear=kernels.bound != "ibp")
         self._evaluation_size = min(self._block_size, tiling.examples)
 
     @property
-    def layers(self) -> Layers:
-        """The layers with the present `params` and `statistics`."""
+    def graph(self) -> Graph:
+        """The graph with the present `params` and `statistics`."""
         return self.fixed.filled(self.params, self.statistics)
 
     def shaped(self, x: Array) -> Array:
@@ -119,10 +122,10 @@ class LayeredBounder:
         return outputs, gradient.reshape(x.shape)
 
     def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
-        layers, parts = self.layers, []
+        graph, parts = self.graph, []
         for rows in blocks(len(examples.y), self._evaluation_size):
             boxes = [self._boxes(examples, rows, eps) for eps in radii]
-            parts.append([self.kernels.margins(layers, *box) for box in boxes])
+            parts.append([self.kernels.margins(graph, *box) for box in boxes])
         return np.concatenate([np.stack(self.to_host(part)) for part in parts], axis=1)
 
     def _examples_per_block(self, *, linear: bool) -> int:
@@ -132,7 +135,7 @@ class LayeredBounder:
     def _boxes(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, Array, Array]:
         """The corners of the ε-boxes of some examples, and their labels."""
         x, labels = examples.block(rows)
-        return *box_around(self._floats(x), eps, self._clip), labels
+        return *self._perturbation.at(eps).box(self._floats(x)), labels
 
     def _floats(self, x: Array) -> Array:
         return x
@@ -140,7 +143,7 @@ class LayeredBounder:
     def _map(self, kernel: Callable[..., Any], *arrays: NDArray[Any]) -> Iterator[Any]:
         for rows in blocks(len(arrays[0]), self._evaluation_size):
             with self.runtime.scope():
-                result = kernel(self.layers, *(self.runtime.put(array[rows]) for array in arrays))
+                result = kernel(self.graph, *(self.runtime.put(array[rows]) for array in arrays))
             yield result
 
     def _joined(self, parts: Iterator[Array]) -> NDArray[Any]:
@@ -162,30 +165,30 @@ class LayeredModel(LayeredBounder):
         return Examples(self.runtime.put(self.shaped(x.stored)), self.runtime.put(labels))
 
     def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
-        layers, total, totals = self.layers, 0, [0] * len(self.params)
+        graph, total, totals = self.graph, 0, [0] * len(self.params)
         for rows in blocks(len(examples.y), self._block_size):
-            loss, grads = self.kernels.loss_and_grad(layers, *self._boxes(examples, rows, eps))
+            loss, grads = self.kernels.loss_and_grad(graph, *self._boxes(examples, rows, eps))
             total, totals = total + loss, [a + b for a, b in zip(totals, grads, strict=True)]
         return total, totals
 
-    def margins_by(self, yardstick: Yardstick, examples: Examples, eps: float) -> NDArray[Any]:
+    def margins_by(self, criterion: Criterion, examples: Examples, eps: float) -> NDArray[Any]:
         """(n, rivals): the margins by a bound, or at the worst points that a brief attack finds."""
         kernels, size = self.kernels, self._evaluation_size
-        if yardstick == "crown-ibp":
-            kernels, size = replace(kernels, bound=yardstick), self._examples_per_block(linear=True)
-        kernel = kernels.attacked_margins if yardstick == "attack" else kernels.margins
-        layers, spans = self.layers, blocks(len(examples.y), size)
-        return self._joined(kernel(layers, *self._boxes(examples, rows, eps)) for rows in spans)
+        if criterion == "crown-ibp":
+            kernels, size = replace(kernels, bound=criterion), self._examples_per_block(linear=True)
+        kernel = kernels.attacked_margins if criterion == "attack" else kernels.margins
+        graph, spans = self.graph, blocks(len(examples.y), size)
+        return self._joined(kernel(graph, *self._boxes(examples, rows, eps)) for rows in spans)
 
     def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
-        layers, count, product = self.layers, len(examples.y), self.kernels.ops.product
+        graph, count, product = self.graph, len(examples.y), self.kernels.ops.product
         parameters = sum(array.size for array in self._net.parameters)
         # Two blocks of gradients are alive at a time, and making one takes as much again.
         size = max(1, min(self._block_size, self._workspace // (2 * parameters)))
         spans = blocks(count, size)
 
         def gradients(rows: slice) -> Array:
-            return self.kernels.margin_gradients(layers, *self._boxes(examples, rows, eps))
+            return self.kernels.margin_gradients(graph, *self._boxes(examples, rows, eps))
 
         def lower_triangle() -> Iterator[Block]:
             for index, rows in enumerate(spans):
@@ -199,9 +202,8 @@ class LayeredModel(LayeredBounder):
     def step(self, kind: StepKind) -> Step:
         linear = kind.robust and kind.loss.may_use_linear_bounds(ramping=kind.ramping)
         size = self._examples_per_block(linear=linear)
-        convolves = any(isinstance(layer, Conv) for layer in leaves(self._net.layers))
-        shares = self._tiling.shares if convolves else 1
-        return LayeredStep(self.kernels.ops, self._clip, size, shares, kind)
+        shares = self._tiling.shares if self._net.graph.of_kind(Conv) else 1
+        return LayeredStep(self.kernels.ops, self._perturbation, size, shares, kind)
 
     def _floats(self, x: Array) -> Array:
         return self.fixed.floats(self.kernels.ops, x)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from ibpbench.backends.inputs import Clip
-from ibpbench.backends.layer_tree import tracked, trained, with_arrays
-from ibpbench.backends.layers import Array, Layers
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Array, tracked, trained
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.ops import Ops
 from ibpbench.backends.optimizers import State
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.seam import Examples, Settings, StepKind
 
 _SMALLEST_SHARE = 64
@@ -21,12 +21,12 @@ _SMALLEST_SHARE = 64
 class Fixed(NamedTuple):
     """What a step reads and never changes."""
 
-    layers: Layers  # with placeholders for the trained arrays and the tracked statistics
+    graph: Graph  # with placeholders for the trained arrays and the tracked statistics
     levels: Array = None  # (256,): what each byte stands for, if the examples are stored as bytes
 
-    def filled(self, params: Sequence[Array], statistics: Sequence[Array]) -> Layers:
-        """The layers with these trained arrays and tracked statistics."""
-        return with_arrays(with_arrays(self.layers, trained, params), tracked, statistics)
+    def filled(self, params: Sequence[Array], statistics: Sequence[Array]) -> Graph:
+        """The graph with these trained arrays and tracked statistics."""
+        return self.graph.with_arrays(trained, params).with_arrays(tracked, statistics)
 
     def floats(self, ops: Ops, x: Array) -> Array:
         """Stored examples as floats. A lookup table is exact where a device's division is not."""
@@ -44,7 +44,7 @@ class LayeredStep:
     """
 
     ops: Ops
-    clip: Clip
+    perturbation: Perturbation  # at radius 0, since each step has its own
     block_size: int
     shares: int
     kind: StepKind
@@ -98,19 +98,18 @@ class LayeredStep:
             x = kind.loss.augmentation(ops, x, noise_key)
 
         def loss(params: list[Array]) -> tuple[Array, list[Array]]:
-            layers = fixed.filled(params, state.statistics)
+            graph = fixed.filled(params, state.statistics)
             batch = Batch(
                 ops,
-                layers,
+                graph,
                 x,
                 examples.y,
-                eps=kind.loss.radius(eps, kind.ramping),
-                clip=self.clip,
+                perturbation=self.perturbation.at(kind.loss.radius(eps, kind.ramping)),
                 progress=progress,
                 ramping=kind.ramping,
                 noise_key=noise_key,
             )
-            return kind.loss(batch, layers, kind.robust, kappa), batch.statistics
+            return kind.loss(batch, graph, kind.robust, kappa), batch.statistics
 
         (_, statistics), grads = ops.value_and_grad(loss, state.params)
         return statistics, grads

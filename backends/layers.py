@@ -1,14 +1,12 @@
 """The layers of a general network, as plain data that needs no framework.
 
-Arrays are laid out as in PyTorch, and shapes leave out the batch axis. When a `Network` is built,
-it calls each layer's `fitted(shape)` with the shape of that layer's input. This checks the layer,
-and returns a copy with its settings in a standard form, and the shape of its output.
+Arrays are laid out as in PyTorch, and shapes leave out the batch axis. The functions of one value
+are in `activations`.
 """
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeAlias, get_args
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -16,7 +14,6 @@ from ibpbench.backends.windows import Shape as Shape
 from ibpbench.backends.windows import Window, borders, per_axis, spatial_sides, tidy_padding
 from ibpbench.checks import (
     finite_array,
-    finite_number,
     fraction,
     non_negative,
     require_type,
@@ -28,12 +25,28 @@ from ibpbench.errors import InputError
 Array: TypeAlias = Any  # NumPy's in a `Network`, and a framework's once on its device
 
 
-class _Layer:
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """An operation on `arity` values of one shape. `array_names` lists the fields with arrays."""
+
     array_names: ClassVar[tuple[str, ...]] = ()
+    arity: ClassVar[int] = 1
+
+    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        """Check the layer on inputs of `shape`. Return it in standard form, and its output's."""
+        raise self.has_no_rule("shapes")
+
+    def has_no_rule(self, purpose: str) -> InputError:
+        """The error of a pass that does not know this layer. No pass has a default."""
+        return InputError(f"{type(self).__name__} has no rule for {purpose}")
+
+
+class Move(Layer):
+    """A layer whose every output is one of its inputs, or 0."""
 
 
 @dataclass(frozen=True, eq=False)
-class Dense(_Layer):
+class Dense(Layer):
     """x → W x + b, for `weight` (outputs, inputs) and `bias` (outputs,) or None."""
 
     weight: Array
@@ -52,7 +65,7 @@ class Dense(_Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(_Layer):
+class Conv(Layer):
     """Cross-correlation over zero padding, along one axis or two.
 
     `weight` is (outputs, inputs / groups, height, width), or (outputs, inputs / groups, length).
@@ -95,7 +108,7 @@ class Conv(_Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Affine(_Layer):
+class Affine(Layer):
     """x → weight ∘ x + bias, where the weights may have either sign and `bias` may be None.
 
     Each array has one value in all, one for each channel (each feature of a vector), or the shape
@@ -114,7 +127,7 @@ class Affine(_Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Normalize(_Layer):
+class Normalize(Layer):
     """x → (x - mean) / std, with arrays shaped like those of an `Affine`.
 
     As a layer it leaves ε in the units of the raw input. It is never trained.
@@ -132,7 +145,7 @@ class Normalize(_Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class BatchNorm(_Layer):
+class BatchNorm(Layer):
     """x → weight (x - mean) / √(variance + epsilon) + bias, with one value for each channel.
 
     That is the layer's function wherever it is evaluated or certified. A training step uses the
@@ -168,74 +181,23 @@ class BatchNorm(_Layer):
         return layer, shape
 
 
-class Activation(_Layer):
-    """A non-decreasing function, applied to each value. At a kink it takes the lesser slope.
+@dataclass(frozen=True)
+class Add(Layer):
+    """(x, y) → x + y, where the two branches of a residual block meet."""
 
-    CROWN's bounds are tighter if a subclass lists its `kinks`, where it has no derivative, and
-    gives a `curvature` that bounds |f''| between them.
-    """
-
-    curvature: ClassVar[float] = math.inf
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return ()
+    arity = 2
 
     def fitted(self, shape: Shape) -> tuple[Self, Shape]:
         return self, shape
 
 
 @dataclass(frozen=True)
-class ReLU(Activation):
-    """x → max(x, 0), with derivative 0 at 0."""
+class Identity(Move):
+    """x → x, which holds the place of a batch norm that has been folded away."""
 
 
 @dataclass(frozen=True)
-class LeakyReLU(Activation):
-    """x → max(x, slope x), for a `slope` between 0 and 1."""
-
-    slope: float = 0.01
-
-    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
-        return replace(self, slope=fraction("slope", self.slope)), shape
-
-
-@dataclass(frozen=True)
-class Sigmoid(Activation):
-    """x → 1 / (1 + exp(-x))."""
-
-    curvature = 0.0963
-
-
-@dataclass(frozen=True)
-class Tanh(Activation):
-    """x → tanh(x)."""
-
-    curvature = 0.77
-
-
-@dataclass(frozen=True)
-class Clamp(Activation):
-    """x → min(max(x, low), high), which clips each value. An end of None is left out."""
-
-    low: float | None = None
-    high: float | None = None
-    curvature = 0.0
-
-    @property
-    def kinks(self) -> tuple[float, ...]:
-        return tuple(end for end in (self.low, self.high) if end is not None)
-
-    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
-        low = None if self.low is None else finite_number("low", self.low)
-        high = None if self.high is None else finite_number("high", self.high)
-        if low is not None and high is not None and low > high:
-            raise InputError(f"low must not exceed high, but they are {low:g} and {high:g}")
-        return replace(self, low=low, high=high), shape
-
-
-@dataclass(frozen=True)
-class Flatten(_Layer):
+class Flatten(Move):
     """(channels, height, width) → a vector, in that order."""
 
     def fitted(self, shape: Shape) -> tuple[Self, Shape]:
@@ -243,7 +205,7 @@ class Flatten(_Layer):
 
 
 @dataclass(frozen=True)
-class Reshape(_Layer):
+class Reshape(Move):
     """The same values in the same order, as an example of `shape`."""
 
     shape: Any
@@ -256,7 +218,7 @@ class Reshape(_Layer):
 
 
 @dataclass(frozen=True)
-class Permute(_Layer):
+class Permute(Move):
     """Reorders the axes of an example: (2, 0, 1) moves the channels from last to first."""
 
     axes: Any
@@ -270,7 +232,7 @@ class Permute(_Layer):
 
 
 @dataclass(frozen=True)
-class Pad(_Layer):
+class Pad(Move):
     """Adds zeros. `amounts` is (before, after) for each axis of an example. Negative ones crop."""
 
     amounts: Any
@@ -287,7 +249,7 @@ class Pad(_Layer):
 
 
 @dataclass(frozen=True)
-class _Pool(_Layer):
+class _Pool(Layer):
     kernel: Any
     stride: Any = None
     padding: Any = 0
@@ -333,66 +295,32 @@ class MaxPool(_Pool):
     """The maximum of each window, which padding never supplies. See `AvgPool` for the settings."""
 
 
-@dataclass(frozen=True, eq=False)
-class Residual(_Layer):
-    """x → body(x) + shortcut(x), for two lists of layers. An empty list is the identity."""
-
-    body: Sequence["Layer"]
-    shortcut: Sequence["Layer"] = ()
-
-    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
-        body, (*_, produced) = fitted_stack(self.body, shape, "body layer")
-        shortcut, (*_, skipped) = fitted_stack(self.shortcut, shape, "shortcut layer")
-        if produced != skipped:
-            raise InputError(f"its body gives {produced} but its shortcut gives {skipped}")
-        return replace(self, body=body, shortcut=shortcut), produced
-
-
-Layer: TypeAlias = (
-    Dense
-    | Conv
-    | Affine
-    | Normalize
-    | BatchNorm
-    | ReLU
-    | LeakyReLU
-    | Sigmoid
-    | Tanh
-    | Clamp
-    | Flatten
-    | Reshape
-    | Permute
-    | Pad
-    | AvgPool
-    | MaxPool
-    | Residual
+LAYERS: tuple[type[Layer], ...] = (
+    *(Dense, Conv, Affine, Normalize, BatchNorm),
+    *(Flatten, Reshape, Permute, Pad, AvgPool, MaxPool),
 )
-Layers: TypeAlias = tuple[Layer, ...]
-
-# The layers by the names that model files and lists of layers give them.
-KINDS: dict[str, type[Layer]] = {kind.__name__.lower(): kind for kind in get_args(Layer)}
 
 
-def fitted_stack(
-    layers: Iterable[Layer], shape: Shape, noun: str = "layer"
-) -> tuple[Layers, tuple[Shape, ...]]:
-    """Check `layers` in turn for an input of `shape`, and return their `fitted` copies.
+def held(layer: Layer) -> list[str]:
+    """The names of the arrays that `layer` has."""
+    return [name for name in layer.array_names if getattr(layer, name) is not None]
 
-    The second result holds `shape`, and then the shape after each layer. Error messages call a
-    layer by `noun`.
-    """
-    require_type(f"{noun}s", layers, Iterable, "a list of layers")
-    fitted, shapes = [], [shape]
-    for index, given in enumerate(layers):
-        if not isinstance(given, Layer):
-            raise InputError(f"{noun} {index} is {given!r}, which is not a layer")
-        try:
-            layer, shape = given.fitted(shape)
-        except InputError as error:
-            raise InputError(f"{noun} {index} ({type(given).__name__}): {error}") from None
-        fitted.append(layer)
-        shapes.append(shape)
-    return tuple(fitted), tuple(shapes)
+
+def trained(layer: Layer) -> list[str]:
+    """Of those, the weight and the bias of a layer that is not frozen."""
+    if not isinstance(layer, Dense | Conv | Affine | BatchNorm) or layer.frozen:
+        return []
+    return [name for name in ("weight", "bias") if getattr(layer, name) is not None]
+
+
+def tracked(layer: Layer) -> list[str]:
+    """Of those, the statistics that a batch norm keeps up to date while it is trained."""
+    return ["mean", "variance"] if isinstance(layer, BatchNorm) and not layer.frozen else []
+
+
+def layer_arrays(layer: Layer) -> dict[str, Array]:
+    """Every array that `layer` has, by the name of its field."""
+    return {name: getattr(layer, name) for name in held(layer)}
 
 
 def example_shape(name: str, value: Any) -> Shape:

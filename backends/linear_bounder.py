@@ -1,33 +1,34 @@
 """CROWN on a device, for callers that work with NumPy arrays.
 
-Those arrays have each layer's units flattened with the channels first, as in a `Network`. See
+Those arrays have each value's units flattened with the channels first, as in a `Network`. See
 `bounds.crown` for the method and its terms.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.activations import Activation, Rectifier
 from ibpbench.backends.batch_norm import folded
 from ibpbench.backends.bounds.crown import CrownProblem, Splits, Variables, ascent_step, crown
-from ibpbench.backends.bounds.interval import Trace, propagate
+from ibpbench.backends.bounds.interval import interval
 from ibpbench.backends.bounds.linear import Nonlinear
-from ibpbench.backends.bounds.lines import lines_around
-from ibpbench.backends.forward import channels_last
-from ibpbench.backends.layer_tree import leaves, stack_before
-from ibpbench.backends.layers import Activation, Array, Layers, Shape
+from ibpbench.backends.bounds.lines import free_slopes, lines_around
+from ibpbench.backends.forward import apply, channels_last
+from ibpbench.backends.graph import Graph, Node
+from ibpbench.backends.layers import Add, Array, AvgPool, Conv, Dense, Identity, Pad, Permute
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.ops import Ops
 from ibpbench.backends.optimizers import State
 from ibpbench.backends.seam import Runtime
 
 Values: TypeAlias = NDArray[Any]
-Boxes: TypeAlias = Sequence[tuple[Values, Values]]
+Box: TypeAlias = tuple[Values, Values]  # corners (n, units)
+Boxes: TypeAlias = Callable[[int], Box]  # the bounds that are known on each value
 
 _VALUES_PER_UNIT = 24  # held for each row in an ascent: coefficients, α, β, moments and gradients
 
@@ -37,8 +38,8 @@ class Ascent:
     """The learning rates and the starting point of the optimisation of α, β and the mix.
 
     Adam takes one step for each of `rates`. With all the defaults, the bound is plain CROWN's. The
-    dictionaries are keyed by a site's index among the sites: 0 for the first nonlinear layer.
-    `alphas` and `betas` hold arrays (n, k, units), and `splits` arrays (n, units). A site without
+    dictionaries are keyed by the index of a nonlinear node. `alphas` and `betas` hold arrays
+    (n, k, units), and `splits` arrays (n, units). A rectifier without
     `alphas` starts at CROWN's α, and one with `splits` must have `betas`.
     """
 
@@ -53,7 +54,7 @@ class Proposal(NamedTuple):
     """Lower bounds (n, k) in the backend's own precision, and the variables that gave them.
 
     The bounds prove nothing, but the prover can turn the `multipliers` into bounds that do. The
-    dictionaries are keyed as in an `Ascent`, and hold arrays (n, k, units of the site's output)
+    dictionaries are keyed as in an `Ascent`, and hold arrays (n, k, units of the node's output)
     unless noted. `on_input` (n, k, d) holds the coefficients on the network's input.
     """
 
@@ -69,147 +70,138 @@ class Proposal(NamedTuple):
 
 
 class LinearBounder:
-    """Linear bounds on the input of each *site*, or nonlinear layer, and then on the outputs.
+    """Linear bounds on any value of a `graph`, whose arrays are on the device.
 
-    The argument `boxes` lists the bounds that are known so far: on the network's input, and then on
-    the inputs of the first few sites. Each is a pair (lower, upper) of arrays (n, units). The
-    length of that list says what to bound: the next site's input, or the outputs if no site is
-    left.
+    Attributes:
+        nonlinear: the nodes that are relaxed.
+        worth_tightening: the indices of those whose input CROWN may bound better than IBP.
     """
 
-    def __init__(self, ops: Ops, runtime: Runtime, layers: Layers, input_shape: Shape) -> None:
-        self._ops, self._runtime, trace = ops, runtime, Trace()
+    def __init__(self, ops: Ops, runtime: Runtime, graph: Graph) -> None:
+        self._ops, self._runtime, self.nonlinear = ops, runtime, graph.of_kind(Nonlinear)
+        self.worth_tightening = {n.index for n in self.nonlinear if _gains_on_ibp(graph, n)}
         with runtime.scope():
-            self._layers = folded(ops, layers)
-            origin = channels_last(ops, runtime.put(np.zeros((1, *input_shape))))
-            outputs, _ = propagate(ops, self._layers, (origin, origin), trace)
-        self._anchors = [entering for _, (entering, _) in trace] + [outputs]
-        self._leaves = list(leaves(self._layers))
-        self._sites = [n for n, layer in enumerate(self._leaves) if isinstance(layer, Nonlinear)]
-        self._targets = [*self._sites, len(self._leaves)]
-        units = sum(math.prod(anchor.shape) for anchor in self._anchors)
-        tiling = runtime.tiling(math.prod(input_shape))
+            self.graph = folded(graph)
+            origin = channels_last(ops, runtime.put(np.zeros((1, *graph.input_shape))))
+            self._anchors = list(self.graph.walk(lambda n, *x: apply(ops, n.layer, *x), origin))
+        held = [n.given for n in self.graph.nodes if not isinstance(n.layer, Add | Identity)]
+        units = sum(map(math.prod, [*held, graph.shapes[-1]]))
+        tiling = runtime.tiling(math.prod(graph.input_shape))
         fitting = max(1, tiling.workspace // (runtime.dtype.itemsize * _VALUES_PER_UNIT * units))
         self._compiles = ops.compile(crown, 2, False) is not crown
         self.rows_at_a_time = 1 << fitting.bit_length() - 1 if self._compiles else fitting
         self.boxes_at_a_time = min(self.rows_at_a_time, 4 * tiling.linear_examples)
 
-    def propose(self, boxes: Boxes, rows: Values, gaps: Values, ascent: Ascent) -> Proposal:
-        """Bound `rows` · z - `gaps` from below, where z is the next value after `boxes`.
+    def propose(
+        self, boxes: Boxes, target: int, rows: Values, gaps: Values, ascent: Ascent
+    ) -> Proposal:
+        """Bound `rows` · z - `gaps` from below, for the value z with the index `target`.
 
         `rows` is (n, k, rows in a mix, units of z), and `gaps` lacks the last axis. The work is
         done in one block, so the caller should keep n k to about `rows_at_a_time`.
         """
-        ops, leaf, (n, k) = self._ops, self._targets[len(boxes) - 1], rows.shape[:2]
+        ops, (n, k) = self._ops, rows.shape[:2]
 
         def by_box(arrays: Mapping[int, Array]) -> dict[int, Values]:
-            return {self._sites.index(s): self._flat(x, 1)[:n] for s, x in arrays.items()}
+            return {index: self._flat(x, 1)[:n] for index, x in arrays.items() if x is not None}
 
         def by_row(arrays: Mapping[int, Array]) -> dict[int, Values]:
-            return {self._sites.index(s): self._flat(x, 2)[:n, :k] for s, x in arrays.items()}
+            return {index: self._flat(x, 2)[:n, :k] for index, x in arrays.items()}
 
         with self._runtime.scope():
-            problem = self._problem(boxes, rows, gaps, ascent.splits)
-            variables = self._ascend(leaf, problem, ascent)
-            found = ops.compile(crown, 2, False)(ops, leaf, problem, variables)
-            lines = problem.lines.items()
+            problem = self._problem(boxes, target, rows, gaps, ascent)
+            variables = self._ascend(target, problem, ascent)
+            found = ops.compile(crown, 2, False)(ops, target, problem, variables)
             return Proposal(
                 np.array(self._runtime.get(found.bounds)[:n, :k]),
                 np.array(self._runtime.get(variables.mix)[:n, :k]),
                 by_row(found.multipliers),
-                by_box({site: pair.followed for site, pair in lines if pair.followed is not None}),
+                by_box({index: lines.followed for index, lines in problem.lines.items()}),
                 by_row(found.coefficients),
-                by_box({site: pair.gap for site, pair in lines}),
+                by_box({index: lines.gap for index, lines in problem.lines.items()}),
                 self._flat(found.on_input, 2)[:n, :k],
                 by_row(variables.alphas),
                 by_row(variables.betas),
             )
 
-    def crown_bounds(self, lower: Values, upper: Values, rows: Values) -> Values:
-        """(n, k): CROWN's lower bounds on `rows` (n, k, outputs) · outputs, over boxes (n, d)."""
-        boxes = [(lower, upper)]
-        for site in self._sites:
-            size = math.prod(self._anchors[site].shape)
-            ends = np.empty((2, len(lower), size))
-            for units, sign in product(blocks(size, self.rows_at_a_time), (1, -1)):
-                picks = sign * np.eye(units.stop - units.start, size, units.start)
-                picks = np.broadcast_to(picks, (len(lower), *picks.shape))
-                ends[int(sign < 0), :, units] = sign * self._least(boxes, picks)
-            boxes.append((ends[0], ends[1]))
-        return self._least(boxes, rows)
+    def bound_unstable(
+        self, boxes: Boxes, node: Node, rates: Sequence[float] = ()
+    ) -> Iterator[tuple[NDArray[np.int64], Proposal]]:
+        """Bound the `unstable` inputs of a nonlinear node by CROWN, or with `rates` by α-CROWN.
 
-    def _least(self, boxes: Boxes, rows: Values) -> Values:
-        """(n, k): plain CROWN's lower bounds on `rows` (n, k, units) · z, a block at a time."""
-        least, leaf = np.empty(rows.shape[:2], self._runtime.dtype), self._targets[len(boxes) - 1]
-        for members, some in self._blocks(*least.shape):
-            part = [(lower[members], upper[members]) for lower, upper in boxes]
-            block = rows[members, some, None]
-            with self._runtime.scope():
-                problem = self._problem(part, block, np.zeros(block.shape[:3]), {})
-                variables = Variables({}, {}, problem.gaps)
-                found = self._ops.compile(crown, 2, False)(self._ops, leaf, problem, variables)
-                least[members, some] = self._runtime.get(found.bounds)[
-                    : len(block), : block.shape[1]
-                ]
-        return least
+        It yields blocks of units (n, m). The 2 m rows of each proposal pick those units, and then
+        their negatives. A box with few unstable units fills its block with stable ones.
+        """
+        (target,) = node.sources
+        mask = unstable(node, boxes(target))
+        order = np.argsort(~mask, axis=1, kind="stable")
+        size = max(1, self.rows_at_a_time // (2 * len(mask)))
+        for block in blocks(int(mask.sum(axis=1).max()), size):
+            units = order[:, block]
+            rows = np.zeros((len(units), 2, units.shape[1], mask.shape[1]), self._runtime.dtype)
+            np.put_along_axis(rows, units[:, None, :, None], np.reshape([1, -1], (2, 1, 1)), axis=3)
+            rows = rows.reshape(len(units), -1, 1, mask.shape[1])
+            yield units, self.propose(boxes, target, rows, 0 * rows[..., 0], Ascent(rates))
 
-    def _blocks(self, boxes: int, rows: int) -> Iterator[tuple[slice, slice]]:
-        size = min(rows, self.rows_at_a_time)
-        return product(blocks(boxes, self.rows_at_a_time // size), blocks(rows, size))
+    def interval(self, node: Node, boxes: Sequence[Box]) -> Box:
+        """IBP's box for a node of `graph`, from those of its sources."""
+        ops, count = self._ops, len(boxes[0][0])
+        with self._runtime.scope():
+            given = [self._put_box(box, node.sources[0]) for box in boxes]
+            lower, upper = ops.compile(interval, 1, False)(ops, node.layer, *given)
+            return self._flat(lower, 1)[:count], self._flat(upper, 1)[:count]
 
     def _problem(
-        self, boxes: Boxes, rows: Values, gaps: Values, splits: dict[int, Splits]
+        self, boxes: Boxes, target: int, rows: Values, gaps: Values, ascent: Ascent
     ) -> CrownProblem:
-        ops, put, leaf = self._ops, self._put, self._targets[len(boxes) - 1]
-        around, upstream = ops.compile(lines_around, 2, False), stack_before(self._layers, leaf)[1]
-        lines = {
-            site: around(ops, self._leaves[site], (put(lower, site), put(upper, site)))
-            for site, (lower, upper) in zip(self._sites, boxes[1:], strict=False)
-            if site in upstream
-        }
-        splits = {self._sites[place]: split for place, split in splits.items()}
+        ops, put, upstream = self._ops, self._put, self.graph.ancestors(target)
+        lines, free = {}, {}
+        for node in (node for node in self.nonlinear if node.index in upstream):
+            index, box = node.index, self._put_box(boxes(*node.sources), *node.sources)
+            lines[index] = ops.compile(lines_around, 2, False)(ops, node.layer, box)
+            if isinstance(node.layer, Rectifier) and (ascent.rates or index in ascent.alphas):
+                free[index] = ops.compile(free_slopes, 2, False)(ops, node.layer, box)
         return CrownProblem(
-            self._layers,
+            self.graph,
             self._anchors,
-            (put(boxes[0][0], 0), put(boxes[0][1], 0)),
+            self._put_box(boxes(0), 0),
             lines,
-            {
-                site: Splits(put(scale, site), put(end, site))
-                for site, (scale, end) in splits.items()
-            },
-            put(rows, leaf, 2),
+            free,
+            {i: Splits(put(scale, i), put(end, i)) for i, (scale, end) in ascent.splits.items()},
+            put(rows, target, 2),
             self._runtime.put(self._padded(gaps, 2)),
         )
 
-    def _ascend(self, leaf: int, problem: CrownProblem, ascent: Ascent) -> Variables:
+    def _ascend(self, target: int, problem: CrownProblem, ascent: Ascent) -> Variables:
         ops, zero = self._ops, 0 * problem.gaps[:, :, 0]
         mix = (
             1 + 0 * problem.gaps
             if ascent.mix is None
             else self._runtime.put(self._padded(ascent.mix, 2))
         )
-        variables = Variables({}, {}, mix)
-        for site, lines in problem.lines.items():
-            place = self._sites.index(site)
-            if place in ascent.alphas:
-                variables.alphas[site] = self._put(ascent.alphas[place], site, 2)
-            elif ascent.rates and isinstance(self._leaves[site], Activation):
-                by_row = zero.reshape(*zero.shape, *[1] * (lines.alpha.ndim - 1))
-                variables.alphas[site] = lines.alpha[:, None] + by_row
-            if site in problem.splits:
-                variables.betas[site] = self._put(ascent.betas[place], site, 2)
-        if not ascent.rates or (not variables.alphas and mix.shape[2] == 1):
+        alphas = {
+            index: self._put(ascent.alphas[index], index, 2)
+            if index in ascent.alphas
+            else free.alpha[:, None] + zero.reshape(*zero.shape, *[1] * (free.alpha.ndim - 1))
+            for index, free in problem.free.items()
+        }
+        betas = {index: self._put(ascent.betas[index], index, 2) for index in problem.splits}
+        variables = Variables(alphas, betas, mix)
+        if not ascent.rates or not (alphas or betas or mix.shape[2] > 1):
             return variables
         moments = [[0 * array for array in variables.arrays()] for _ in range(2)]
         state = State(variables.arrays(), moments, ops.full((), 0.0, zero), [], [])
         for rate in ascent.rates:
-            state = ops.compile(ascent_step, 2, False)(ops, leaf, state, problem, variables, rate)
+            state = ops.compile(ascent_step, 2, False)(ops, target, state, problem, variables, rate)
         return variables.with_arrays(state.params)
 
-    def _put(self, values: Values, leaf: int, leading: int = 1) -> Array:
-        """Flat `values` (..., units) on the device, shaped like the input of a leaf."""
-        values, (*sides, channels) = self._padded(values, leading), self._anchors[leaf].shape[1:]
-        shaped = values.reshape(*values.shape[:-1], channels, *sides)
+    def _put_box(self, box: Box, index: int) -> tuple[Array, Array]:
+        return self._put(box[0], index), self._put(box[1], index)
+
+    def _put(self, values: Values, index: int, leading: int = 1) -> Array:
+        """Flat `values` (..., units) on the device, shaped like the graph's value `index`."""
+        values = self._padded(values, leading)
+        shaped = values.reshape(*values.shape[:-1], *self.graph.shapes[index])
         return self._runtime.put(np.moveaxis(shaped, values.ndim - 1, -1))
 
     def _padded(self, values: Values, leading: int) -> Values:
@@ -223,3 +215,33 @@ class LinearBounder:
         """Undo the layout of `_put`, but not its padding. The result may be a view of `array`."""
         values = np.moveaxis(self._runtime.get(array), -1, leading)
         return values.reshape(*values.shape[:leading], -1)
+
+
+def kinks_of(node: Node) -> tuple[float, ...]:
+    """The kinks of a piecewise linear activation. A curved one or a max pool has none."""
+    layer = node.layer
+    return layer.kinks if isinstance(layer, Activation) and not layer.curvature else ()
+
+
+def unstable(node: Node, box: Box) -> NDArray[np.bool_]:
+    """A mask (n, units) of a nonlinear node's inputs on whose intervals it may not be linear."""
+    (lower, upper), kinks = box, kinks_of(node)
+    if not kinks:
+        return lower < upper
+    return np.asarray(np.any([(lower < kink) & (kink < upper) for kink in kinks], axis=0))
+
+
+def _gains_on_ibp(graph: Graph, node: Node) -> bool:
+    """Whether CROWN may improve on IBP's bounds for the input of a nonlinear node.
+
+    It cannot if no other such node and at most one layer of weighted sums come first, since IBP
+    is then exact. It is also not tried if no sum lies between this node and the one before.
+    """
+    sums = others = 0
+    while index := node.sources[0]:
+        node = graph.node(index)
+        if isinstance(node.layer, Nonlinear) and not sums:
+            return False
+        sums += isinstance(node.layer, Add | AvgPool | Conv | Dense | Pad | Permute)
+        others += isinstance(node.layer, Add | Nonlinear)
+    return sums + others > 1

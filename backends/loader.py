@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.bounds.propagation import AnyBound, Bound
 from ibpbench.backends.crown_bounder import CrownBounder
-from ibpbench.backends.inputs import Clip, Inputs
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.kernels import Kernels
 from ibpbench.backends.layered import LayeredBounder, LayeredModel, LayerKernels
 from ibpbench.backends.linear_bounder import LinearBounder
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.ops import Ops
+from ibpbench.backends.perturbation import UNCLIPPED, Clip, Perturbation
 from ibpbench.backends.seam import Bounder, Model, Runtime
 from ibpbench.errors import InputError
 
@@ -48,31 +49,42 @@ class Loader:
     """The one place that chooses between the closed forms and the general kernels.
 
     A network that is loaded with examples `x` may fit its layout to them, and must not be used on
-    any others. An argument `use` names the caller's purpose, for the error on a backend that has no
-    automatic differentiation.
+    any others. Of an argument `boxes` only the kind counts, and each call gives a radius. An
+    argument `use` names the caller's purpose, for the error on a backend without automatic
+    differentiation.
     """
 
     name: str
     framework: Framework
     runtime: Runtime
 
-    def has_closed_forms(self, net: Net, clip: Clip) -> TypeGuard[TwoLayerNet]:
-        """Whether `net` has kernels of its own for IBP on boxes that are cut to `clip`."""
+    def has_closed_forms(self, net: Net, boxes: Perturbation) -> TypeGuard[TwoLayerNet]:
+        """Whether `net` has kernels of its own for IBP on these `boxes`."""
         clips = self.framework.clips_two_layer and self.runtime.device == "cpu"
-        return isinstance(net, TwoLayerNet) and (clip is None or clips)
+        return isinstance(net, TwoLayerNet) and (boxes.clip is None or clips)
 
     def for_bounds(
-        self, net: Net, clip: Clip = None, x: Inputs | None = None, bound: AnyBound = "ibp"
+        self,
+        net: Net,
+        boxes: Perturbation = UNCLIPPED,
+        x: Inputs | None = None,
+        bound: AnyBound = "ibp",
     ) -> Bounder:
         """Load `net` to compute bounds and margins by the method `bound`."""
         if bound == "crown":
-            return CrownBounder(self.linear(net, "CROWN"), net.outputs, clip)
-        if bound == "ibp" and self.has_closed_forms(net, clip):
-            return self._two_layer(net, clip, x)
-        return self.layered(net, clip, bound)
+            return CrownBounder(self.linear(net, "CROWN"), self.layered(net), boxes)
+        if bound == "ibp" and self.has_closed_forms(net, boxes):
+            return self._two_layer(net, boxes, x)
+        return self.layered(net, boxes, bound)
 
     def for_gradients(
-        self, net: Net, clip: Clip, x: Inputs, *, plain_ibp: bool = True, gram: bool = False
+        self,
+        net: Net,
+        boxes: Perturbation,
+        x: Inputs,
+        *,
+        plain_ibp: bool = True,
+        gram: bool = False,
     ) -> Model:
         """Load `net` for gradients, or with `gram` for its Gram matrix.
 
@@ -81,27 +93,30 @@ class Loader:
         use = "Gram matrices" if gram else "gradients and training"
         if not net.parameters:
             raise InputError(f"every layer of the network is frozen, which rules out {use}")
-        needs_jacobian = gram and clip is not None and self.framework.ops is not None
-        if plain_ibp and self.has_closed_forms(net, clip) and not needs_jacobian:
-            return self._two_layer(net, clip, x, gram=gram)
+        needs_jacobian = gram and boxes.clip is not None and self.framework.ops is not None
+        if plain_ibp and self.has_closed_forms(net, boxes) and not needs_jacobian:
+            return self._two_layer(net, boxes, x, gram=gram)
         kind = "a general network" if plain_ibp else "other objectives, penalties or augmentation"
-        return self.differentiable(net, f"{use} for {kind}", clip)
+        return self.differentiable(net, f"{use} for {kind}", boxes)
 
-    def layered(self, net: Net, clip: Clip = None, bound: Bound = "ibp") -> LayeredBounder:
-        """Load any network as a stack of layers, for bounds on any box and input gradients."""
+    def layered(
+        self, net: Net, boxes: Perturbation = UNCLIPPED, bound: Bound = "ibp"
+    ) -> LayeredBounder:
+        """Load any network as a graph, for bounds on any box and input gradients."""
         kernels = self.framework.layer_kernels(bound)
         with self.runtime.scope():
-            return LayeredBounder(kernels, self.runtime, net.as_network(), clip)
+            return LayeredBounder(kernels, self.runtime, net.as_network(), boxes)
 
-    def differentiable(self, net: Net, use: str, clip: Clip = None) -> LayeredModel:
-        """Load any network as a stack of layers, with gradients for its weights too."""
+    def differentiable(self, net: Net, use: str, boxes: Perturbation = UNCLIPPED) -> LayeredModel:
+        """Load any network as a graph, with gradients for its weights too."""
         with self.runtime.scope():
-            return LayeredModel(Kernels(self._ops(use)), self.runtime, net.as_network(), clip)
+            return LayeredModel(Kernels(self._ops(use)), self.runtime, net.as_network(), boxes)
 
     def linear(self, net: Net, use: str) -> LinearBounder:
         """Load any network for CROWN, α-CROWN and β-CROWN."""
-        shape = net.as_network().input_shape
-        return LinearBounder(self._ops(use), self.runtime, self.layered(net).layers, shape)
+        ops, runtime = self._ops(use), self.runtime
+        with runtime.scope():
+            return LinearBounder(ops, runtime, net.as_network().graph.map_arrays(runtime.put))
 
     def _ops(self, use: str) -> Ops:
         if self.framework.ops is None:
@@ -109,8 +124,10 @@ class Loader:
         return self.framework.ops
 
     def _two_layer(
-        self, net: TwoLayerNet, clip: Clip, x: Inputs | None, *, gram: bool = False
+        self, net: TwoLayerNet, boxes: Perturbation, x: Inputs | None, *, gram: bool = False
     ) -> Model:
         tiling = self.runtime.tiling(net.w.shape[1])
         neurons = min(tiling.neurons, tiling.gram_neurons) if gram else tiling.neurons
-        return self.framework.two_layer(self.runtime, net, clip, x.stored if x else None, neurons)
+        return self.framework.two_layer(
+            self.runtime, net, boxes.clip, x.stored if x else None, neurons
+        )

@@ -1,4 +1,4 @@
-"""The two families of networks: the paper's two-layer network, and general stacks of layers.
+"""The two families of networks: the paper's two-layer network, and general graphs of layers.
 
 Both hold NumPy arrays, which nothing in this package changes, and answer the same questions.
 """
@@ -7,56 +7,83 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layer_tree import arrays_of, tracked, trained, with_arrays
-from ibpbench.backends.layers import Dense, Layer, ReLU, Shape, example_shape, fitted_stack
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Dense, Layer, Shape, example_shape, tracked, trained
 from ibpbench.backends.memory import require_memory
+from ibpbench.backends.stacks import Residual, Stack, lowered, nested
 from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.errors import InputError
 
 Classes: TypeAlias = tuple[str, ...] | None
 
 
-@dataclass(frozen=True, eq=False)
 class Network:
     """A stack of `layers` that maps an example of `input_shape` to a vector of outputs.
 
-    `input_shape` is (features,), (channels, length) or (channels, height, width). `shapes[k]` is
-    the shape that layer k is given, and `shapes[-1]` that of the output. `classes` has the label of
-    each output, or for a single output the positive label and the other. It is None if unknown.
+    `input_shape` is (features,), (channels, length) or (channels, height, width). `classes` has
+    the label of each output, or for a single output the positive label and the other. It is None
+    if they are unknown. The layers are held as a `graph`, and one of them may be a graph itself.
     """
 
-    input_shape: Shape
-    layers: Sequence[Layer]
-    classes: Classes = field(default=None, kw_only=True)
-    shapes: tuple[Shape, ...] = field(init=False, repr=False)
+    precision: str | None = None  # the float type of the ONNX file that these weights came from
 
-    def __post_init__(self) -> None:
-        layers, shapes = fitted_stack(self.layers, example_shape("input_shape", self.input_shape))
-        if not layers or len(shapes[-1]) != 1:
+    def __init__(self, input_shape: Any, layers: Stack, *, classes: Classes = None) -> None:
+        self.graph = lowered(layers, example_shape("input_shape", input_shape))
+        if not self.graph.nodes or len(self.graph.shapes[-1]) != 1:
             raise InputError("a network must end in a vector: add a Flatten or a Dense layer")
-        object.__setattr__(self, "input_shape", shapes[0])
-        object.__setattr__(self, "layers", layers)
-        object.__setattr__(self, "shapes", shapes)
-        object.__setattr__(self, "classes", _checked_classes(self.classes, self.outputs))
+        self.classes = _checked_classes(classes, self.outputs)
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(type(node.layer).__name__ for node in self.graph.nodes)
+        return f"<Network from {self.input_shape} to {self.outputs} outputs: {kinds}>"
+
+    @property
+    def input_shape(self) -> Shape:
+        """The shape of one example."""
+        return self.graph.input_shape
 
     @property
     def outputs(self) -> int:
         """The number of outputs."""
-        return self.shapes[-1][0]
+        return self.graph.outputs
+
+    @property
+    def layers(self) -> tuple[Layer | Residual | Graph, ...]:
+        """The layers as a list. If no list says how they are wired or tied, it is the one graph."""
+        layers: list[Layer | Residual] | None = nested(
+            self.graph, lambda node: [node.layer], lambda *parts: Residual(*map(tuple, parts))
+        )
+        is_tied = any(node.ties for node in self.graph.nodes)
+        return (self.graph,) if layers is None or is_tied else tuple(layers)
 
     @property
     def parameters(self) -> tuple[NDArray[Any], ...]:
         """The trained arrays: the weight, then the bias, of each layer that is not frozen."""
-        return tuple(arrays_of(self.layers, trained))
+        return tuple(self.graph.arrays(trained))
 
-    def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> "Network":
+    def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> Self:
         """The same network with other trained arrays."""
-        return replace(self, layers=with_arrays(self.layers, trained, parameters))
+        net = self.with_layers([self.graph.with_arrays(trained, parameters)])
+        net.precision = None
+        return net
+
+    def with_layers(self, layers: Stack) -> Self:
+        """A network with the same input and classes, but other layers."""
+        net = copy.copy(self)
+        Network.__init__(net, self.input_shape, layers, classes=self.classes)
+        return net
+
+    def with_classes(self, classes: Classes) -> Self:
+        """The same network with other labels for its outputs."""
+        net = copy.copy(self)
+        net.classes = _checked_classes(classes, self.outputs)
+        return net
 
     def as_network(self) -> "Network":
         """Itself, so that code need not ask which family it has."""
@@ -132,6 +159,10 @@ class TwoLayerNet:
             raise InputError(f"the network has 1 trained array, but {len(parameters)} were given")
         return replace(self, w=parameters[0])
 
+    def with_classes(self, classes: Classes) -> "TwoLayerNet":
+        """The same network with other labels for its output."""
+        return replace(self, classes=classes)
+
     def as_network(self) -> Network:
         """The same function as a stack of layers, with a / √m rounded to float64."""
         readout = self.a.astype(np.float64)[None] / math.sqrt(self.width)
@@ -172,10 +203,10 @@ def rebuilder(net: Net) -> Callable[[Arrays, Arrays], Net]:
     if isinstance(net, TwoLayerNet):
         signs = net.a.copy()
         return lambda parameters, _: TwoLayerNet(parameters[0], signs, classes=classes)
-    shape, blank = net.input_shape, with_arrays(net.layers, trained, [()] * len(net.parameters))
-    layers = copy.deepcopy(blank)
-    return lambda parameters, statistics: Network(
-        shape,
-        with_arrays(with_arrays(layers, trained, parameters), tracked, statistics),
-        classes=classes,
-    )
+    blank = copy.deepcopy(net.graph.with_arrays(trained, [()] * len(net.parameters)))
+
+    def rebuilt(parameters: Arrays, statistics: Arrays) -> Network:
+        graph = blank.with_arrays(trained, parameters).with_arrays(tracked, statistics)
+        return Network(graph.input_shape, [graph], classes=classes)
+
+    return rebuilt

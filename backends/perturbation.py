@@ -44,6 +44,9 @@ class Perturbation:
             )
 
 
+UNCLIPPED = Perturbation()
+
+
 def check_clip(clip: Any) -> Clip:
     """`clip` as None or a pair (low, high)."""
     if clip is None:

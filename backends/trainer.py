@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.footprint import StepShape, TrainingSize, require_room, training_footprint
 from ibpbench.backends.guard import FallbackWarning, Trial, copy_to_host
-from ibpbench.backends.inputs import Clip, Inputs, check_examples_and_labels
+from ibpbench.backends.inputs import Inputs, check_examples_and_labels
 from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.memory import blocks
@@ -18,6 +18,7 @@ from ibpbench.backends.networks import Net, TwoLayerNet, rebuilder
 from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer, State, map_arrays
+from ibpbench.backends.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.seam import Examples, Loop, Settings, StepKind
 from ibpbench.backends.steps import Group, Steps
 from ibpbench.errors import InputError
@@ -42,31 +43,33 @@ class Trainer:
         optimizer: Optimizer,
         *,
         loss: Loss = PLAIN_IBP,
-        clip: Clip = None,
+        perturbation: Perturbation = UNCLIPPED,
         tf32: bool = False,
         plain: bool = False,
         step: StepShape | None = None,
     ) -> None:
         """Load `net` and the data, unless steps of the shape `step` would not fit in memory.
 
-        By default, `step` is a step on all the examples.
+        By default, `step` is a step on all the examples. Each step has its own radius, so only the
+        kind of the `perturbation` counts.
         """
         check_backend(backend)
-        x, labels, clip = check_examples_and_labels(net, x, y, clip)
+        x, labels = check_examples_and_labels(net, x, y, perturbation)
+        boxes = perturbation.at(0.0)
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
-        if optimizer.name == "proximal" and not (isinstance(net, TwoLayerNet) and clip is None):
+        if optimizer.name == "proximal" and (boxes.clip or not isinstance(net, TwoLayerNet)):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
         step = step or StepShape(len(labels))
-        _require_room(backend, net, x, clip, optimizer, loss, step)
-        self._clip, self._batch_size = clip, step.batch_size
+        _require_room(backend, net, x, boxes, optimizer, loss, step)
+        self._boxes, self._batch_size = boxes, step.batch_size
         self._runtime, self._optimizer, self._loss = backend.runtime, optimizer, loss
         self._plain, self._tf32 = plain or backend.device == "cpu", tf32
         self._rebuild = rebuilder(net)
         self.fallback: str | None = None
         self._loops: dict[_LoopKey, Loop] = {}
         with self._runtime.scope():
-            self._model = backend.loader.for_gradients(net, clip, x, plain_ibp=loss == PLAIN_IBP)
+            self._model = backend.loader.for_gradients(net, boxes, x, plain_ibp=loss == PLAIN_IBP)
             self._examples = self._model.examples(x, labels)
             params = self._model.params
             moments = [[0 * array for array in params] for _ in range(optimizer.moment_count)]
@@ -149,13 +152,13 @@ class Trainer:
 
     def _attacked_in_own_boxes(self, model: LayeredModel, eps: float) -> NDArray[Any]:
         """(n, rivals): the least margins that an attack finds in the objective's own boxes."""
-        ops, layers, radius = model.kernels.ops, model.layers, self._runtime.put(np.array(eps))
+        ops, graph, radius = model.kernels.ops, model.graph, self._runtime.put(np.array(eps))
         boxes_of, parts = ops.compile(boxes_used_by, 3, False), []
         for rows in blocks(len(self._examples.y), self._batch_size):
             stored, y = self._examples.block(rows)
             x = model.fixed.floats(ops, stored)
-            boxes = boxes_of(self._loss.objective, ops, self._clip, layers, x, y, radius)
-            found = [model.kernels.attacked_margins(layers, low, high, y) for low, high in boxes]
+            boxes = boxes_of(self._loss.objective, ops, self._boxes, graph, x, y, radius)
+            found = [model.kernels.attacked_margins(graph, low, high, y) for low, high in boxes]
             parts.append(np.min(model.to_host(found), axis=0))
         return np.concatenate(parts)
 
@@ -210,13 +213,13 @@ def _require_room(
     backend: Backend,
     net: Net,
     x: Inputs,
-    clip: Clip,
+    boxes: Perturbation,
     optimizer: Optimizer,
     loss: Loss,
     step: StepShape,
 ) -> None:
     """Refuse to train `net` unless the whole run fits beside it, since the caller may keep it."""
-    closed = loss == PLAIN_IBP and backend.loader.has_closed_forms(net, clip)
+    closed = loss == PLAIN_IBP and backend.loader.has_closed_forms(net, boxes)
     parameters = sum(array.size for array in net.parameters)
     size = TrainingSize(parameters, None if closed else net.as_network(), x, optimizer, loss, step)
     footprint = training_footprint(size, backend.dtype, gpu=backend.device != "cpu")

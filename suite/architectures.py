@@ -10,8 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ibpbench.backends.layer_tree import leaves, map_leaves
-from ibpbench.backends.layers import Conv, Dense, Layer, Shape
+from ibpbench.backends.layers import Conv, Dense, Shape
 from ibpbench.backends.networks import Net, Network, TwoLayerNet, check_nonzeros
 from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.datasets.dataset import Dataset
@@ -141,22 +140,19 @@ class Architecture:
         if self.is_two_layer:
             self._require_two(classes)
             return TwoLayerNet.random(self.width or 0, math.prod(input_shape), seed, self.nonzeros)
-        blank = self.blank_network(input_shape, classes)
-        last = [layer for layer in leaves(blank.layers) if isinstance(layer, Dense | Conv)][-1:]
+        blank = self.blank_network(input_shape, classes).graph
         rng = np.random.default_rng(whole_number("seed", seed, minimum=0))
-
-        def drawn(layer: Layer) -> Layer:
-            if not isinstance(layer, Dense | Conv):
-                return layer
+        weighted, drawn = blank.of_kind(Dense | Conv), {}
+        for node in weighted:
+            layer: Any = node.layer
             fan_in = layer.weight[0].size
             # This makes a row's expected |w|₁ 2, which a ReLU halves: intervals keep their width.
-            for_ibp = self.init == "ibp" and layer not in last
+            for_ibp = self.init == "ibp" and node is not weighted[-1]
             deviation = math.sqrt(2 * math.pi) / fan_in if for_ibp else math.sqrt(2 / fan_in)
             weight = rng.standard_normal(layer.weight.shape, np.float32)
             weight *= np.float32(deviation)
-            return replace(layer, weight=weight)
-
-        net = Network(input_shape, map_leaves(drawn, blank.layers))
+            drawn[node.index] = replace(layer, weight=weight)
+        net = Network(input_shape, [blank.with_layers(drawn)])
         return net.with_parameters([np.asarray(array, np.float32) for array in net.parameters])
 
     def parameter_count(self, input_shape: Shape, classes: int) -> int:

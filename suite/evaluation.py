@@ -1,22 +1,20 @@
 """Handing a `Dataset` to a network, and turning its margins into errors and losses."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.activations import Sigmoid
 from ibpbench.backends.inputs import Inputs, check_network
-from ibpbench.backends.layers import Flatten, Sigmoid
+from ibpbench.backends.layers import Flatten
 from ibpbench.backends.networks import Net, Network
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.labels import SIGNS, listed
 from ibpbench.errors import InputError
 
 SIGMOID_CLASSES = ("1", "0")  # a single sigmoid is the probability of the label 1
-_NAME_THE_OUTPUTS = (
-    "name its outputs with --output-labels, or in Python with dataclasses.replace(net, classes=...)"
-)
+_NAME_THE_OUTPUTS = "name its outputs with --output-labels, or in Python with net.with_classes(...)"
 
 
 def require_dataset(net: Net, data: Dataset) -> None:
@@ -48,7 +46,7 @@ def as_classifier(net: Net, data: Dataset) -> Net:
     if net.classes:
         return net
     names = dict(zip(_outputs_of_classes(net, data), data.classes, strict=True))
-    return replace(net, classes=tuple(names.get(k, str(k)) for k in range(max(2, net.outputs))))
+    return net.with_classes(tuple(names.get(k, str(k)) for k in range(max(2, net.outputs))))
 
 
 def without_final_sigmoid(net: Net) -> Net:
@@ -56,9 +54,11 @@ def without_final_sigmoid(net: Net) -> Net:
 
     A subclass, which was read from such a file, has already lost its last operator.
     """
-    if type(net) is Network and net.outputs == 1 and isinstance(net.layers[-1], Sigmoid):
-        layers = net.layers[:-1] or [Flatten()]
-        return replace(net, layers=layers, classes=net.classes or SIGMOID_CLASSES)
+    if type(net) is Network and net.outputs == 1 and isinstance(net.graph.nodes[-1].layer, Sigmoid):
+        logit = net.with_layers(
+            [net.graph.before(net.graph.last) if net.graph.last > 1 else Flatten()]
+        )
+        return logit.with_classes(net.classes or SIGMOID_CLASSES)
     return net
 
 

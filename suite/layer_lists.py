@@ -1,6 +1,6 @@
 """Lists of layers without weights, such as [{"type": "flatten"}, {"type": "dense"}].
 
-An entry's "type" is a name in `layers.KINDS`, and its other keys are the fields of that class.
+An entry's "type" is a name in `stacks.KINDS`, and its other keys are the fields of that class.
 The exceptions are the layers whose weights are drawn, which give sizes in place of a `weight`.
 """
 
@@ -11,13 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ibpbench.backends.layers import KINDS, Layer, Shape
+from ibpbench.backends.layers import Layer, Shape
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Network
+from ibpbench.backends.stacks import KINDS, Residual, require_shallow
 from ibpbench.backends.windows import per_axis, spatial_sides
 from ibpbench.checks import require_flat, switch, whole_number
 from ibpbench.errors import InputError, require_known
-from ibpbench.suite.formats.limits import fitted_within_limits, require_shallow
+from ibpbench.suite.formats.limits import fitted_within_limits
 
 Entry: TypeAlias = Mapping[str, Any]
 
@@ -48,7 +49,7 @@ def blank_network(entries: Sequence[Entry], input_shape: Shape, classes: int) ->
     The weights that are to be drawn are read-only zeros that take no memory. A network whose
     arrays would not fit in memory is refused at the first layer that is too much.
     """
-    return Network(input_shape, _Builder(classes).layers(entries, input_shape, "layer"))
+    return Network(input_shape, _Builder(classes).layers(entries, input_shape, "layer")[0])
 
 
 @dataclass
@@ -56,15 +57,22 @@ class _Builder:
     classes: int
     total_bytes: int = 0  # of the arrays of the layers so far
 
-    def layers(self, entries: Sequence[Entry], shape: Shape, noun: str) -> list[Layer]:
-        layers = []
+    def layers(
+        self, entries: Sequence[Entry], shape: Shape, noun: str
+    ) -> tuple[list[Layer | Residual], Shape]:
+        layers: list[Layer | Residual] = []
         for index, entry in enumerate(entries):
             try:
-                layer, shape = fitted_within_limits(self._layer(entry, shape), shape)
+                if entry["type"] == "residual":
+                    shortcut, _ = self.layers(entry.get("shortcut", ()), shape, "shortcut layer")
+                    body, shape = self.layers(entry["body"], shape, "body layer")
+                    layers.append(Residual(body, shortcut))
+                else:
+                    layer, shape = fitted_within_limits(self._layer(entry, shape), shape)
+                    layers.append(layer)
             except InputError as error:
                 raise InputError(f"{noun} {index} ({entry['type']}): {error}") from None
-            layers.append(layer)
-        return layers
+        return layers, shape
 
     def _layer(self, entry: Entry, shape: Shape) -> Layer:
         options = dict(entry)
@@ -81,8 +89,6 @@ class _Builder:
         for key, neutral in ("weight", 1), ("bias", 0):
             if isinstance(options.get(key), bool):  # TOML has no None with which to leave one out
                 options[key] = neutral if options[key] else None
-        for branch in (key for key in _BRANCHES if key in options):
-            options[branch] = self.layers(options[branch], shape, f"{branch} layer")
         return KINDS[kind](**options)
 
     def _reserve(self, count: int) -> None:

@@ -12,76 +12,91 @@ import math
 from itertools import product
 from typing import NamedTuple
 
-from ibpbench.backends.forward import apply
-from ibpbench.backends.layers import Activation, Array, Layer, LeakyReLU, MaxPool, ReLU
+from ibpbench.backends.activations import Activation, Rectifier
+from ibpbench.backends.layers import Array, Layer, MaxPool
 from ibpbench.backends.ops import Box, Ops
 
-_PIECES = 16  # a curved activation is sampled at the ends of this many equal parts of its box
+PIECES = 16  # a curved activation is sampled at the ends of this many equal parts of its box
 
 
 class Lines(NamedTuple):
-    """The relaxation (least_slope + α span) z + bottom ≤ f(z) ≤ slope z + top, for α in [0, 1].
+    """The relaxation low_slope z + bottom ≤ f(z) ≤ slope z + top.
 
     Each array is (n, *output shape), apart from `centre`, which is shaped like the input.
     """
 
     slope: Array
     top: Array
-    least_slope: Array
+    low_slope: Array
     bottom: Array
-    span: Array
-    alpha: Array  # the α that plain CROWN chooses
     gap: Array  # an estimate of the distance between f and its lines; 0 where f is linear
     centre: Array = None  # for a max pool: the centre of its input's box
     followed: Array = None  # for a max pool: the index of z within each window
 
 
+class FreeSlopes(NamedTuple):
+    """A rectifier's lower line may have the slope least + α span, for any α in [0, 1]."""
+
+    least: Array
+    span: Array
+    alpha: Array  # the α that plain CROWN chooses
+
+
 def lines_around(ops: Ops, layer: Layer, box: Box) -> Lines:
-    """The lines for an activation or a max pool whose input lies in `box`."""
-    if isinstance(layer, MaxPool):
-        return _around_maximum(ops, layer, box)
-    if isinstance(layer, ReLU | LeakyReLU):
-        return _around_relu(ops, getattr(layer, "slope", 0), box)
-    return _around_curve(ops, layer, box)
+    """The lines for a nonlinear layer whose input lies in `box`."""
+    match layer:
+        case Rectifier(slope=leak):
+            return _around_rectifier(ops, leak, box)
+        case Activation(increasing=True):
+            return _around_curve(ops, layer, box)
+        case MaxPool():
+            return _around_maximum(ops, layer, box)
+    raise layer.has_no_rule("linear relaxation")
 
 
-def relu_chord(ops: Ops, box: Box) -> tuple[Array, Array, Array]:
+def free_slopes(ops: Ops, layer: Rectifier, box: Box) -> FreeSlopes:
+    """The lower lines among which α-CROWN may choose."""
+    lower, upper = box
+    span = (1 - layer.slope) * ops.cast((lower < 0) & (upper > 0), lower)
+    least = layer.slope + (1 - layer.slope) * ops.cast((lower >= 0) & (upper > 0), lower)
+    return FreeSlopes(least, span, ops.cast(upper > -lower, lower))
+
+
+def _relu_chord(ops: Ops, box: Box) -> tuple[Array, Array, Array]:
     """For a box [l, u], return relu(-l), relu(u) and the slope of a ReLU's chord over the box."""
     below, above = ops.relu(-box[0]), ops.relu(box[1])
     width = above + below
     return below, above, above / ops.where(width > 0, width, 1)
 
 
-def _around_relu(ops: Ops, leak: float, box: Box) -> Lines:
-    below, above, chord = relu_chord(ops, box)
-    bent = ops.cast((below > 0) & (above > 0), chord)
-    slope, top = leak + (1 - leak) * chord, (1 - leak) * chord * below
-    least_slope = ops.where(bent > 0, leak, slope)
-    alpha = ops.cast(above > below, chord)
-    return Lines(slope, top, least_slope, 0 * top, (1 - leak) * bent, alpha, top)
+def _around_rectifier(ops: Ops, leak: float, box: Box) -> Lines:
+    below, above, slope = _relu_chord(ops, box)
+    top, low_slope = slope * below, ops.cast(above > below, slope)
+    if leak:
+        slope, low_slope = (leak + (1 - leak) * each for each in (slope, low_slope))
+        top = (1 - leak) * top
+    return Lines(slope, top, low_slope, 0.0, top)
 
 
-def _around_curve(ops: Ops, layer: Layer, box: Box) -> Lines:
+def _around_curve(ops: Ops, layer: Activation, box: Box) -> Lines:
     """Fit the lines to samples of an increasing function, and widen them to hold in between."""
-    assert isinstance(layer, Activation)
     lower, upper = box[0][..., None], box[1][..., None]
-    step = (upper - lower) / _PIECES
-    z = lower + step * ops.cast(ops.arange(_PIECES + 1, lower), lower)
-    y, half = apply(ops, layer, z), _PIECES // 2
+    step = (upper - lower) / PIECES
+    z = lower + step * ops.cast(ops.arange(PIECES + 1, lower), lower)
+    y, half = layer.value(ops, z), PIECES // 2
     # The edge of the samples' convex hull that spans the middle joins a point of each half.
     run = z[..., None, half + 1 :] - z[..., :half, None]
     joins = (y[..., None, half + 1 :] - y[..., :half, None]) / ops.where(run > 0, run, 1)
-    least_slope, slope = ops.amax(-ops.amax(-joins, -1), -1), -ops.amax(-ops.amax(joins, -1), -1)
+    low_slope, slope = ops.amax(-ops.amax(-joins, -1), -1), -ops.amax(-ops.amax(joins, -1), -1)
     if math.isinf(layer.curvature):
         bulge = ops.amax(y[..., 1:] - y[..., :-1], -1)
     else:
         bulge = layer.curvature / 8 * step[..., 0] ** 2
     z = ops.concatenate([z, *((0 * lower + kink).clip(lower, upper) for kink in layer.kinks)], -1)
-    y, middle = apply(ops, layer, z), (box[0] + box[1]) / 2
+    y, middle = layer.value(ops, z), (box[0] + box[1]) / 2
     top = ops.amax(y - slope[..., None] * z, -1) + bulge
-    bottom = -ops.amax(least_slope[..., None] * z - y, -1) - bulge
-    gap = ((slope - least_slope) * middle + top - bottom) / 2
-    return Lines(slope, top, least_slope, bottom, 0 * top, 0 * top, gap)
+    bottom = -ops.amax(low_slope[..., None] * z - y, -1) - bulge
+    return Lines(slope, top, low_slope, bottom, ((slope - low_slope) * middle + top - bottom) / 2)
 
 
 def _around_maximum(ops: Ops, pool: MaxPool, box: Box) -> Lines:
@@ -92,9 +107,9 @@ def _around_maximum(ops: Ops, pool: MaxPool, box: Box) -> Lines:
     is_followed = places == followed[..., None]
     lower, upper = (ops.where(is_followed, ends, 0).sum(-1) for ends in (lowers, uppers))
     rival = ops.amax(ops.where(is_followed, lowers, uppers), -1)
-    below, _, chord = relu_chord(ops, (lower - rival, upper - rival))
+    below, _, chord = _relu_chord(ops, (lower - rival, upper - rival))
     top = rival - chord * lower
-    return Lines(chord, top, 1 + 0 * top, 0 * top, 0 * top, 0 * top, below / 2, centre, followed)
+    return Lines(chord, top, 1 + 0 * top, 0.0, below / 2, centre, followed)
 
 
 def _windows(ops: Ops, pool: MaxPool, x: Array) -> Array:

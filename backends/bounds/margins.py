@@ -7,8 +7,9 @@ on the logits.
 """
 
 from ibpbench.backends.forward import apply, channels_last, forward
-from ibpbench.backends.head import as_logits, head_of
-from ibpbench.backends.layers import Array, Dense, Layers
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.head import with_logits
+from ibpbench.backends.layers import Array, Dense
 from ibpbench.backends.ops import Box, Ops
 
 
@@ -17,9 +18,9 @@ def differences(ops: Ops, by_class: Array, labels: Array) -> Array:
     return _own(ops, by_class, labels)[:, None] - _rivals(ops, by_class, labels)
 
 
-def point_margins(ops: Ops, layers: Layers, x: Array, labels: Array) -> Array:
-    """(n, rivals): the margins at the points `x`, for `layers` whose batch norms are folded."""
-    logits = (*layers[:-1], as_logits(head_of(layers), ops.concatenate))
+def point_margins(ops: Ops, graph: Graph, x: Array, labels: Array) -> Array:
+    """(n, rivals): the margins at the points `x`, for a `graph` whose batch norms are folded."""
+    logits = with_logits(graph, ops.concatenate)
     return differences(ops, forward(ops, logits, channels_last(ops, x)), labels)
 
 

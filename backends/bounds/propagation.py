@@ -3,30 +3,31 @@
 from typing import Literal, TypeAlias, get_args
 
 from ibpbench.backends.bounds.crown_ibp import linear_spread
-from ibpbench.backends.bounds.interval import Trace, propagate
+from ibpbench.backends.bounds.interval import interval, intervals
 from ibpbench.backends.bounds.margins import centre_margins, difference_rows, interval_margins
 from ibpbench.backends.forward import apply, channels_last
-from ibpbench.backends.head import as_logits, head_of
-from ibpbench.backends.layers import Array, Layers
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.head import as_logits, split_head
+from ibpbench.backends.layers import Array
 from ibpbench.backends.ops import Box, Ops
 
 Bound: TypeAlias = Literal["ibp", "crown-ibp"]
 BOUNDS: tuple[Bound, ...] = get_args(Bound)
-AnyBound: TypeAlias = Literal[Bound, "crown"]  # CROWN makes no IBP pass, so it has its own code
+AnyBound: TypeAlias = Literal[Bound, "crown"]
 
 
 class Propagation:
-    """IBP up to the last layer of `layers`, from a `box` whose corners are (n, *input_shape).
+    """IBP up to the last layer of `graph`, from a `box` whose corners are (n, *input_shape).
 
-    The layers end in a `Dense`, and their batch norms are folded. `last` is the box that enters
-    that layer, and `trace` has the box that enters each earlier one.
+    The graph ends in a `Dense`, and its batch norms are folded. `boxes` has the box of each value
+    before that layer, and `last` is the one that enters it.
     """
 
-    def __init__(self, ops: Ops, layers: Layers, box: Box) -> None:
-        self._ops, self._body, self._head = ops, layers[:-1], head_of(layers)
-        self._first = channels_last(ops, box[0]), channels_last(ops, box[1])
-        self.trace = Trace()
-        self.last = propagate(ops, self._body, self._first, self.trace)
+    def __init__(self, ops: Ops, graph: Graph, box: Box) -> None:
+        self._ops, (self._body, self._head) = ops, split_head(graph)
+        first = channels_last(ops, box[0]), channels_last(ops, box[1])
+        self.boxes = list(intervals(ops, self._body, first))
+        self.last = self.boxes[-1]
 
     def margins(self, labels: Array, bound: Bound) -> Array:
         """(n, rivals): lower bounds on logit[label] - logit[k]."""
@@ -41,10 +42,10 @@ class Propagation:
         """Lower and upper bounds on the outputs, each (n, outputs)."""
         ops, head, (lower, upper) = self._ops, self._head, self.last
         if bound == "ibp":
-            return propagate(ops, [head], self.last)
+            return interval(ops, head, self.last)
         centre = apply(ops, head, (upper + lower) / 2)
         rows = head.weight[None] + ops.full((len(centre), 1, 1), 0.0, centre)
         return centre - self._linear_spread(rows), centre + self._linear_spread(-rows)
 
     def _linear_spread(self, rows: Array) -> Array:
-        return linear_spread(self._ops, self._body, self._first, self.trace, rows)
+        return linear_spread(self._ops, self._body, self.boxes, rows)

@@ -9,13 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ibpbench.backends.activations import ACTIVATIONS
+from ibpbench.backends.graph import Graph, Node
 from ibpbench.backends.jax.products import product as product
-from ibpbench.backends.layers import KINDS, Conv, Residual
+from ibpbench.backends.layers import LAYERS, Add, Conv, Identity
 from ibpbench.backends.ops import Elementwise
 from ibpbench.backends.windows import Borders, Shape, Window
 
-for _kind in KINDS.values():  # so that layers can be the arguments of compiled functions
-    _traced = ("body", "shortcut") if _kind is Residual else _kind.array_names
+_KINDS: tuple[Any, ...] = (*LAYERS, *ACTIVATIONS, Add, Identity)
+_TRACED = {kind: kind.array_names for kind in _KINDS}
+# So that graphs can be the arguments of compiled functions.
+for _kind, _traced in [*_TRACED.items(), (Node, ("layer",)), (Graph, ("nodes",))]:
     _static = [field.name for field in fields(_kind) if field.name not in _traced]
     jax.tree_util.register_dataclass(_kind, _traced, _static)
 

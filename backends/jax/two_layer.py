@@ -16,10 +16,10 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from ibpbench.backends.gram import Neurons
-from ibpbench.backends.inputs import Clip
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores, product
 from ibpbench.backends.moved import Moved, by_tile
 from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.perturbation import Clip
 from ibpbench.backends.seam import Examples, Runtime
 from ibpbench.backends.two_layer import Drift, Tile, TileWithGates, TwoLayerModel, tile_size
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.activations import Activation
 from ibpbench.backends.bounds.propagation import Bound
-from ibpbench.backends.head import as_logits, head_of
-from ibpbench.backends.layers import Dense, Layers
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.head import as_logits, split_head
+from ibpbench.backends.layers import Dense
 from ibpbench.backends.numpy.linear import least_values
-from ibpbench.backends.numpy.rules import Box, Floats, forward, propagate, pull_back
+from ibpbench.backends.numpy.rules import Box, Floats, forward, intervals, propagate, pull_back
 
 
 @dataclass(frozen=True)
@@ -18,37 +20,38 @@ class Kernels:
 
     bound: Bound = "ibp"
 
-    def outputs(self, layers: Layers, x: Floats) -> Floats:
-        return forward(layers, x)
+    def outputs(self, graph: Graph, x: Floats) -> Floats:
+        return forward(graph, x)
 
-    def activation_bounds(self, layers: Layers, lower: Floats, upper: Floats) -> list[Box]:
-        entering: list[Box] = []
-        last = propagate(layers, (lower, upper), entering)
-        return [*entering, last]
+    def activation_bounds(self, graph: Graph, lower: Floats, upper: Floats) -> list[Box]:
+        boxes = list(intervals(graph, (lower, upper)))
+        return [*(boxes[node.sources[0]] for node in graph.of_kind(Activation)), boxes[-1]]
 
-    def bounds(self, layers: Layers, lower: Floats, upper: Floats) -> Box:
+    def bounds(self, graph: Graph, lower: Floats, upper: Floats) -> Box:
         if self.bound == "ibp":
-            return propagate(layers, (lower, upper))
-        box, identity = (lower, upper), np.eye(len(head_of(layers).weight))
-        return _linear_bounds(layers, box, identity), -_linear_bounds(layers, box, -identity)
+            return propagate(graph, (lower, upper))
+        box, identity = (lower, upper), np.eye(graph.outputs)
+        return _linear_bounds(graph, box, identity), -_linear_bounds(graph, box, -identity)
 
     def margins(
-        self, layers: Layers, lower: Floats, upper: Floats, labels: NDArray[np.int64]
+        self, graph: Graph, lower: Floats, upper: Floats, labels: NDArray[np.int64]
     ) -> Floats:
-        head = as_logits(head_of(layers))
+        body, head = split_head(graph)
+        head = as_logits(head)
         identity = np.eye(len(head.weight))
         margins = np.empty((len(labels), len(identity) - 1))
         for label in np.unique(labels):
             differences = np.delete(identity[label] - identity, label, axis=0)
             bias = None if head.bias is None else differences @ head.bias
-            folded, rows = Dense(differences @ head.weight, bias), labels == label
-            margins[rows] = self.bounds((*layers[:-1], folded), lower[rows], upper[rows])[0]
+            folded = body.then(Dense(differences @ head.weight, bias), (len(differences),))
+            rows = labels == label
+            margins[rows] = self.bounds(folded, lower[rows], upper[rows])[0]
         return margins
 
-    def input_gradient(self, layers: Layers, x: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        return forward(layers, x), pull_back(layers, x, weights)
+    def input_gradient(self, graph: Graph, x: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        return forward(graph, x), pull_back(graph, x, weights)
 
 
-def _linear_bounds(layers: Layers, box: Box, rows: Floats) -> Floats:
+def _linear_bounds(graph: Graph, box: Box, rows: Floats) -> Floats:
     """(n, k): a lower bound on the product of each of `rows` (k, outputs) with the outputs."""
-    return np.stack([least_values(layers, box, np.tile(row, (len(box[0]), 1))) for row in rows], 1)
+    return np.stack([least_values(graph, box, np.tile(row, (len(box[0]), 1))) for row in rows], 1)

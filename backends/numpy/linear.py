@@ -1,49 +1,75 @@
 """CROWN-IBP from its definition: the bound is A z + constant, taken back a layer at a time."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.layers import Activation, Layer, LeakyReLU, MaxPool, ReLU, Residual
-from ibpbench.backends.numpy.rules import Box, Floats, apply, propagate, pull_back
+from ibpbench.backends.activations import Activation, Rectifier
+from ibpbench.backends.graph import Graph, Node
+from ibpbench.backends.layers import Add, MaxPool
+from ibpbench.backends.numpy.rules import Box, Floats, apply, intervals, pulled_back, windows
+
+_SAMPLES = np.linspace(0, 1, 17)
 
 
-def least_values(layers: Sequence[Layer], box: Box, rows: Floats) -> Floats:
+def least_values(graph: Graph, box: Box, rows: Floats) -> Floats:
     """(n,): CROWN-IBP's lower bound on rows[i] · outputs over the i-th of n boxes."""
-    rows, constant = _backward(layers, box, rows)
-    return constant + _least(rows, box)
+    boxes, constants = list(intervals(graph, box)), []
+
+    def through(node: Node, rows: Floats) -> tuple[Floats, ...]:
+        layer, (lower, upper) = node.layer, boxes[node.sources[0]]
+        if isinstance(layer, Activation):
+            line = _rectifier_line if isinstance(layer, Rectifier) else _curve_line
+            slope, intercept = line(layer, lower, upper, rows < 0)
+            constants.append(_sums(rows * intercept))
+            return (rows * slope,)
+        if isinstance(layer, MaxPool):
+            slope, intercept = _maximum_line(layer, lower, upper, rows < 0)
+            constants.append(_sums(rows * intercept))
+            return pulled_back(layer, (lower + upper) / 2, rows * slope)
+        if not isinstance(layer, Add):
+            constants.append(_sums(rows * apply(layer, np.zeros_like(lower))))
+        return pulled_back(layer, lower, rows)
+
+    rows = graph.back(through, rows)
+    return sum(constants, _sums(rows * np.where(rows > 0, *box)))
 
 
-def _backward(layers: Sequence[Layer], box: Box, rows: Floats) -> tuple[Floats, Floats]:
-    boxes, total = [box], np.zeros(len(rows))
-    for layer in layers[:-1]:
-        boxes.append(propagate([layer], boxes[-1]))
-    for layer in reversed(layers):
-        rows, constant = _through(layer, boxes.pop(), rows)
-        total += constant
-    return rows, total
+def _rectifier_line(layer: Any, lower: Floats, upper: Floats, is_above: Any) -> Box:
+    """The slope and intercept of the upper line where `is_above`, and else of the lower."""
+    crosses = (lower < 0) & (upper > 0)
+    chord = (apply(layer, upper) - apply(layer, lower)) / np.where(crosses, upper - lower, 1)
+    slope = np.where(crosses & is_above, chord, np.where(upper > -lower, 1, layer.slope))
+    return slope, np.where(crosses & is_above, apply(layer, lower) - chord * lower, 0)
 
 
-def _through(layer: Layer, box: Box, rows: Floats) -> tuple[Floats, Floats]:
-    lower, upper = box
-    if isinstance(layer, Residual):
-        body, shortcut = _backward(layer.body, box, rows), _backward(layer.shortcut, box, rows)
-        return body[0] + shortcut[0], body[1] + shortcut[1]
-    if isinstance(layer, ReLU | LeakyReLU):
-        crosses = (lower < 0) & (upper > 0)
-        tangent = np.where(upper > -lower, 1, layer.slope if isinstance(layer, LeakyReLU) else 0)
-        chord = (apply(layer, upper) - apply(layer, lower)) / np.where(crosses, upper - lower, 1)
-        slope = np.where(crosses & (rows < 0), chord, tangent)
-        intercept = np.where(crosses & (rows < 0), apply(layer, lower) - chord * lower, 0)
-        return rows * slope, _sums(rows * intercept)
-    origin = np.zeros_like(lower)
-    if isinstance(layer, Activation | MaxPool):
-        return origin, _least(rows, propagate([layer], box))
-    return pull_back([layer], origin, rows), _sums(rows * apply(layer, origin))
+def _curve_line(layer: Any, lower: Floats, upper: Floats, is_above: Any) -> Box:
+    """Of the lines through a sample in each half, the outermost one in the middle, moved clear."""
+    side, width = np.where(is_above, 1, -1)[..., None], (upper - lower)[..., None]
+    z = lower[..., None] + width * _SAMPLES
+    y, half = apply(layer, z), len(_SAMPLES) // 2
+    left, right = np.indices((half, half)).reshape(2, -1) + np.array([[0], [half + 1]])
+    slopes = (y[..., right] - y[..., left]) / np.where(width > 0, z[..., right] - z[..., left], 1)
+    middles = y[..., left] + slopes * (z[..., half, None] - z[..., left])
+    slope = np.take_along_axis(slopes, (side * middles).argmax(-1)[..., None], -1)
+    if np.isinf(layer.curvature):
+        bulge = np.diff(y).max(-1)
+    else:
+        bulge = layer.curvature / 8 * (_SAMPLES[1] * (upper - lower)) ** 2
+    kinks = np.clip(np.array(layer.kinks, float), lower[..., None], upper[..., None])
+    z = np.concatenate([z, kinks], -1)
+    return slope[..., 0], side[..., 0] * ((side * (apply(layer, z) - slope * z)).max(-1) + bulge)
 
 
-def _least(rows: Floats, box: Box) -> Floats:
-    return _sums(rows * np.where(rows > 0, *box))
+def _maximum_line(layer: MaxPool, lower: Floats, upper: Floats, is_above: Any) -> Box:
+    """A line in the input z of each window that has the highest centre."""
+    lowers, uppers = (windows(end, layer.window(end.shape[2:]), -np.inf) for end in (lower, upper))
+    followed = (lowers + uppers).argmax(-1)[..., None]
+    low, high = (np.take_along_axis(ends, followed, -1)[..., 0] for ends in (lowers, uppers))
+    np.put_along_axis(uppers, followed, -np.inf, -1)
+    left, right = (np.maximum(end, uppers.max(-1)) for end in (low, high))
+    chord = (right - left) / np.where(high > low, high - low, 1)
+    return np.where(is_above, chord, 1), np.where(is_above, left - chord * low, 0)
 
 
 def _sums(terms: Floats) -> Floats:

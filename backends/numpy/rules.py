@@ -5,56 +5,78 @@ positive and negative parts.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.activations import Activation, Clamp, LeakyReLU, ReLU, Sigmoid, Tanh
+from ibpbench.backends.graph import Graph, Node
 from ibpbench.backends.layers import (
-    Activation,
+    Add,
     Affine,
     AvgPool,
     BatchNorm,
-    Clamp,
     Conv,
     Dense,
     Flatten,
     Layer,
-    LeakyReLU,
     MaxPool,
+    Move,
     Normalize,
     Pad,
     Permute,
-    ReLU,
     Reshape,
-    Residual,
-    Sigmoid,
-    Tanh,
 )
 from ibpbench.backends.windows import Borders, Window, borders
 
 Floats: TypeAlias = NDArray[np.float64]
 Box: TypeAlias = tuple[Floats, Floats]
+_Function: TypeAlias = Callable[[Any, Floats], Any]  # of a layer and its input
 
 
-def forward(layers: Sequence[Layer], x: Floats) -> Floats:
-    """The output of a stack of layers."""
-    for layer in layers:
-        x = apply(layer, x)
-    return x
+def _sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
 
 
-def apply(layer: Layer, x: Floats) -> Floats:
+# The value and the derivative of each function of one value.
+_ACTIVATIONS: dict[type, tuple[_Function, _Function]] = {
+    ReLU: (lambda _, x: np.maximum(x, 0), lambda _, x: x > 0),
+    LeakyReLU: (lambda f, x: np.maximum(x, f.slope * x), lambda f, x: np.where(x > 0, 1, f.slope)),
+    Sigmoid: (lambda _, x: _sigmoid(x), lambda _, x: _sigmoid(x) * _sigmoid(-x)),
+    Tanh: (lambda _, x: np.tanh(x), lambda _, x: 1 - np.tanh(x) ** 2),
+    Clamp: (
+        lambda f, x: np.clip(x, -np.inf if f.low is None else f.low, f.high),
+        lambda f, x: (f.low is None or x > f.low) * (f.high is None or x < f.high),
+    ),
+}
+
+
+def values(graph: Graph, x: Floats) -> Iterator[Floats]:
+    """Yield each value of `graph`, from `x` onwards."""
+    return graph.walk(_applied, x)
+
+
+def forward(graph: Graph, x: Floats) -> Floats:
+    """The output of `graph`."""
+    return graph.output(_applied, x)
+
+
+def _applied(node: Node, *inputs: Floats) -> Floats:
+    return apply(node.layer, *inputs)
+
+
+def apply(layer: Layer, x: Floats, *others: Floats) -> Floats:
     """The output of one layer."""
     match layer:
         case Dense(weight, bias):
             return x @ weight.T + _spread(bias, x)
         case Conv(weight, bias):
-            windows = _by_group(_windows(x, layer.window(x.shape[2:])), layer.groups)
-            filters = weight.reshape(layer.groups, -1, weight.shape[1], windows.shape[-1])
-            sums = np.einsum("ngc...k,gock->ngo...", windows, filters, optimize=True)
+            read = _by_group(windows(x, layer.window(x.shape[2:])), layer.groups)
+            filters = weight.reshape(layer.groups, -1, weight.shape[1], read.shape[-1])
+            sums = np.einsum("ngc...k,gock->ngo...", read, filters, optimize=True)
             return sums.reshape(len(x), len(weight), *sums.shape[3:]) + _spread(bias, x)
         case Affine(weight, bias):
             return _spread(weight, x) * x + _spread(bias, x)
@@ -62,16 +84,10 @@ def apply(layer: Layer, x: Floats) -> Floats:
             return (x - _spread(mean, x)) / _spread(std, x)
         case BatchNorm(_, bias, mean):
             return _spread(_gain(layer), x) * (x - _spread(mean, x)) + _spread(bias, x)
-        case ReLU():
-            return np.maximum(x, 0)
-        case LeakyReLU(slope):
-            return np.maximum(x, slope * x)
-        case Sigmoid():
-            return np.exp(-np.logaddexp(0, -x))
-        case Tanh():
-            return np.tanh(x)
-        case Clamp(low, high):
-            return np.clip(x, -np.inf if low is None else low, high)
+        case Activation() if type(layer) in _ACTIVATIONS:
+            return _ACTIVATIONS[type(layer)][0](layer, x)
+        case Add():
+            return x + others[0]
         case Flatten():
             return x.reshape(len(x), -1)
         case Reshape(shape):
@@ -81,44 +97,50 @@ def apply(layer: Layer, x: Floats) -> Floats:
         case Pad(amounts):
             return _padded(x, amounts)
         case AvgPool():
-            return _windows(x, layer.window(x.shape[2:])).sum(axis=-1) / _counts(layer, x)
+            return windows(x, layer.window(x.shape[2:])).sum(axis=-1) / _counts(layer, x)
         case MaxPool():
-            return _windows(x, layer.window(x.shape[2:]), -np.inf).max(axis=-1)
-        case Residual(body, shortcut):
-            return forward(body, x) + forward(shortcut, x)
+            return windows(x, layer.window(x.shape[2:]), -np.inf).max(axis=-1)
+    raise layer.has_no_rule("the reference")
 
 
-def propagate(layers: Sequence[Layer], box: Box, entering: list[Box] | None = None) -> Box:
-    """The IBP bounds after `layers`. Each activation's input box is appended to `entering`."""
-    lower, upper = box
-    for layer in layers:
-        if entering is not None and isinstance(layer, Activation):
-            entering.append((lower, upper))
-        if isinstance(layer, Residual):
-            body = propagate(layer.body, (lower, upper), entering)
-            shortcut = propagate(layer.shortcut, (lower, upper), entering)
-            lower, upper = body[0] + shortcut[0], body[1] + shortcut[1]
-        elif isinstance(layer, Dense | Conv):
-            rising = replace(layer, weight=np.maximum(layer.weight, 0))
-            falling = replace(layer, weight=np.minimum(layer.weight, 0), bias=None)
-            lower, upper = (
-                apply(rising, lower) + apply(falling, upper),
-                apply(rising, upper) + apply(falling, lower),
+def intervals(graph: Graph, box: Box) -> Iterator[Box]:
+    """Yield IBP's box for each value of `graph`, from `box` onwards."""
+    return graph.walk(lambda node, *boxes: interval(node.layer, *boxes), box)
+
+
+def propagate(graph: Graph, box: Box) -> Box:
+    """IBP's box for the output of `graph`."""
+    return graph.output(lambda node, *boxes: interval(node.layer, *boxes), box)
+
+
+def interval(layer: Layer, *boxes: Box, apply: Callable[..., Floats] = apply) -> Box:
+    """IBP's box for the output of one layer, in the arithmetic of `apply`."""
+    lowers, uppers = zip(*boxes, strict=True)
+    match layer:
+        case Dense(weight) | Conv(weight):
+            rising = replace(layer, weight=np.maximum(weight, 0))
+            falling = replace(layer, weight=np.minimum(weight, 0), bias=None)
+            return (
+                apply(rising, *lowers) + apply(falling, *uppers),
+                apply(rising, *uppers) + apply(falling, *lowers),
             )
-        else:  # each output is increasing in every input, or decreasing in its only one
-            ends = apply(layer, lower), apply(layer, upper)
-            lower, upper = np.minimum(*ends), np.maximum(*ends)
-    return lower, upper
+        case Affine() | BatchNorm():  # each output rises or falls with its only input
+            ends = apply(layer, *lowers), apply(layer, *uppers)
+            return np.minimum(*ends), np.maximum(*ends)
+        case Activation(increasing=True) | Move() | Add() | Normalize() | AvgPool() | MaxPool():
+            return apply(layer, *lowers), apply(layer, *uppers)
+    raise layer.has_no_rule("the reference's IBP")
 
 
-def pull_back(layers: Sequence[Layer], x: Floats, gradient: Floats) -> Floats:
-    """The gradient at the input `x` of `layers`, from the `gradient` at their output."""
-    inputs = [x]
-    for layer in layers[:-1]:
-        inputs.append(apply(layer, inputs[-1]))
-    for layer in reversed(layers):
-        gradient = _pull_back(layer, inputs.pop(), gradient)
-    return gradient
+def pull_back(graph: Graph, x: Floats, gradient: Floats) -> Floats:
+    """The gradient at the input `x` of `graph`, from the `gradient` at its output."""
+    at = list(values(graph, x))
+    return graph.back(lambda n, rows: pulled_back(n.layer, at[n.sources[0]], rows), gradient)
+
+
+def pulled_back(layer: Layer, x: Floats, gradient: Floats) -> tuple[Floats, ...]:
+    """The gradient at each input of one layer, whose first input is `x`."""
+    return (gradient, gradient) if isinstance(layer, Add) else (_pull_back(layer, x, gradient),)
 
 
 def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
@@ -137,16 +159,8 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             return gradient / _spread(std, x)
         case BatchNorm():
             return gradient * _spread(_gain(layer), x)
-        case ReLU():
-            return gradient * (x > 0)
-        case LeakyReLU(slope):
-            return gradient * np.where(x > 0, 1, slope)
-        case Sigmoid():
-            return gradient * apply(layer, x) * apply(layer, -x)
-        case Tanh():
-            return gradient * (1 - np.tanh(x) ** 2)
-        case Clamp(low, high):
-            return gradient * (low is None or x > low) * (high is None or x < high)
+        case Activation() if type(layer) in _ACTIVATIONS:
+            return gradient * _ACTIVATIONS[type(layer)][1](layer, x)
         case Flatten() | Reshape():
             return gradient.reshape(x.shape)
         case Permute(axes):
@@ -158,20 +172,19 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             return _summed_into(x, shares, layer.window(x.shape[2:]))
         case MaxPool(kernel):
             window = layer.window(x.shape[2:])
-            first = _windows(x, window, -np.inf).argmax(axis=-1)
+            first = windows(x, window, -np.inf).argmax(axis=-1)
             chosen = first[..., None] == np.arange(np.prod(kernel))
             return _summed_into(x, gradient[..., None] * chosen, window)
-        case Residual(body, shortcut):
-            return pull_back(body, x, gradient) + pull_back(shortcut, x, gradient)
+    raise layer.has_no_rule("the reference's gradient")
 
 
 def _gain(layer: BatchNorm) -> Floats:
     return (1 if layer.weight is None else layer.weight) / np.sqrt(layer.variance + layer.epsilon)
 
 
-def _spread(values: Floats | None, x: Floats) -> Any:
+def _spread(array: Floats | None, x: Floats) -> Any:
     """Values by channel or by element, shaped to broadcast against `x`. None is 0."""
-    return 0 if values is None else values.reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
+    return 0 if array is None else array.reshape(array.shape + (1,) * (x.ndim - 1 - array.ndim))
 
 
 def _by_group(x: Floats, groups: int) -> Floats:
@@ -200,14 +213,14 @@ def _taps(window: Window, sides: tuple[int, ...]) -> list[tuple[Any, ...]]:
     return [(..., *slices) for slices in itertools.product(*by_axis)]
 
 
-def _windows(x: Floats, window: Window, padding_value: Any = 0) -> Floats:
+def windows(x: Floats, window: Window, padding_value: Any = 0) -> Floats:
     """The windows of `x`, as (n, channels, *positions, values in a window)."""
     padded = _padded(x, window.padding, padding_value)
     return np.stack([padded[tap] for tap in _taps(window, x.shape[2:])], axis=-1)
 
 
 def _summed_into(x: Floats, by_window: Floats, window: Window) -> Floats:
-    """The transpose of `_windows`: each window's values added back into images shaped like `x`."""
+    """The transpose of `windows`: each window's values added back into images shaped like `x`."""
     images = _padded(np.zeros_like(x), window.padding)
     for index, tap in enumerate(_taps(window, x.shape[2:])):
         images[tap] += by_window[..., index]
@@ -220,4 +233,4 @@ def _counts(layer: AvgPool, x: Floats) -> NDArray[Any]:
     ones: Any = np.ones((1, 1, *x.shape[2:]), np.int64)
     counted = _padded(ones, own, int(layer.count_padding))
     overhang = tuple((0, full[1] - pair[1]) for full, pair in zip(window.padding, own, strict=True))
-    return _windows(counted, window._replace(padding=overhang)).sum(axis=-1)
+    return windows(counted, window._replace(padding=overhang)).sum(axis=-1)

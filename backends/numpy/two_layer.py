@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Clip, Inputs, box_around
+from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import TwoLayerNet
 from ibpbench.backends.optimizers import State
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.backends.seam import Examples, Runtime, Settings, Step, StepKind
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -28,7 +29,7 @@ class Reference:
     """See `seam.Model`. `params` is [w], and `fixed` the output weights a / √m."""
 
     def __init__(self, runtime: Runtime, net: TwoLayerNet, clip: Clip) -> None:
-        self._runtime, self._clip = runtime, clip
+        self._runtime, self._perturbation = runtime, Perturbation(clip=clip)
         self.params = self.to_device(net.parameters)
         self.statistics: list[Floats] = []
         self.fixed = runtime.put(net.a) / np.sqrt(net.width)
@@ -50,7 +51,7 @@ class Reference:
         return np.stack([self._margins(box, ones), -self._margins(box, -ones)])[:, :, None]
 
     def margins(self, examples: Examples, radii: Sequence[float]) -> Floats:
-        boxes = [box_around(examples.x, eps, self._clip) for eps in radii]
+        boxes = [self._perturbation.at(eps).box(examples.x) for eps in radii]
         return np.stack([self._margins(box, examples.y) for box in boxes])[:, :, None]
 
     def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Floats, list[Floats]]:
@@ -58,7 +59,7 @@ class Reference:
         return loss, [grad]
 
     def gram(self, examples: Examples, eps: float) -> Floats:
-        lower, upper = box_around(examples.x, eps, self._clip)
+        lower, upper = self._perturbation.at(eps).box(examples.x)
         gram = np.zeros((len(lower), len(lower)))
         for w, readout in zip(self.params[0], self.fixed, strict=True):
             coefficient = (examples.y * readout)[:, None]
@@ -108,7 +109,7 @@ class Reference:
         loss, gradients = np.zeros(()), np.zeros((3, *w.shape))
         for rows in blocks(len(examples.y), self._block_size):
             x, y = examples.block(rows)
-            lower, upper = box_around(x, eps, self._clip)
+            lower, upper = self._perturbation.at(eps).box(x)
             margins, slopes = _margins_and_slopes(w, self.fixed, lower, upper, y)
             loss += np.logaddexp(0, -margins).sum()
             loss_slopes = -np.exp(-np.logaddexp(0, margins))[:, None] * slopes

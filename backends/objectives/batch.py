@@ -10,12 +10,12 @@ from ibpbench.backends.batch_norm import clean_pass, folded
 from ibpbench.backends.bounds.margins import cross_entropy, differences, point_margins
 from ibpbench.backends.bounds.propagation import BOUNDS, Bound, Propagation
 from ibpbench.backends.forward import channels_last
-from ibpbench.backends.head import as_logits, head_of
-from ibpbench.backends.inputs import Clip, box_around
-from ibpbench.backends.layer_tree import arrays_of, held, tracked, with_arrays
-from ibpbench.backends.layers import Array, Layers, Shape
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.head import with_logits
+from ibpbench.backends.layers import Array, Shape, tracked
 from ibpbench.backends.noise import uniform
 from ibpbench.backends.ops import Box, Ops
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.checks import positive, whole_number
 from ibpbench.errors import InputError, require_known
 
@@ -42,30 +42,29 @@ class Batch:
     def __init__(
         self,
         ops: Ops,
-        layers: Layers,
+        graph: Graph,
         x: Array,
         y: Array,
         *,
-        eps: Array,
-        clip: Clip,
+        perturbation: Perturbation,
         progress: Array,
         ramping: bool,
         noise_key: Array,
     ) -> None:
-        self.ops, self.x, self.y, self.eps = ops, x, y, eps
+        self.ops, self.x, self.y, self.eps = ops, x, y, perturbation.eps
         self.progress, self.ramping = progress, ramping
-        self._clip, self._noise_key, self._streams = clip, noise_key, count(1)
+        self._perturbation, self._noise_key, self._streams = perturbation, noise_key, count(1)
         self.used_boxes: list[Box] = []  # those that were bounded or attacked
-        layers = (*layers[:-1], as_logits(head_of(layers), ops.concatenate))
-        if arrays_of(layers, tracked):
-            self.layers, logits, self.statistics = clean_pass(ops, layers, channels_last(ops, x))
+        graph = with_logits(graph, ops.concatenate)
+        if graph.arrays(tracked):
+            self.graph, logits, self.statistics = clean_pass(ops, graph, channels_last(ops, x))
             self.clean_margins = differences(ops, logits, y)
         else:
-            self.layers, self.statistics = folded(ops, layers), []
+            self.graph, self.statistics = folded(graph), []
 
     @cached_property
     def box(self) -> Box:
-        return box_around(self.x, self.eps, self._clip)
+        return self._perturbation.box(self.x)
 
     @cached_property
     def clean_margins(self) -> Array:
@@ -74,7 +73,7 @@ class Batch:
 
     def margins_at(self, points: Array) -> Array:
         """The margins at `points`, which are shaped like `x`."""
-        return point_margins(self.ops, self.layers, self._like_x("points", points), self.y)
+        return point_margins(self.ops, self.graph, self._like_x("points", points), self.y)
 
     def margin_bounds(self, box: Box | None = None, bound: Bound = "ibp") -> Array:
         """Lower bounds on the margins over `box`, by default the ε-boxes, by IBP or CROWN-IBP."""
@@ -86,14 +85,15 @@ class Batch:
             return self.propagation.margins(self.y, bound)
         lower, upper = (self._like_x("a box's corners", corner) for corner in box)
         self._note((lower, upper))
-        return Propagation(self.ops, self.layers, (lower, upper)).margins(self.y, bound)
+        return Propagation(self.ops, self.graph, (lower, upper)).margins(self.y, bound)
 
     def attack(self, steps: int = 5, step_size: float = 0.4) -> Array:
         """The point of each ε-box with the greatest cross-entropy that PGD finds.
 
         PGD starts at a uniform point, and takes `steps` signed steps of `step_size` half-widths.
         """
-        margins_at = partial(point_margins, self.ops, self.constant(self.layers), labels=self.y)
+        constant = self.graph.map_arrays(self.ops.stop_gradient)
+        margins_at = partial(point_margins, self.ops, constant, labels=self.y)
         effort = whole_number("steps", steps), positive("step_size", step_size)
         self._note(self.box)
         return attack(self.ops, margins_at, self.box, self.noise(), *effort)
@@ -119,12 +119,7 @@ class Batch:
     @cached_property
     def propagation(self) -> Propagation:
         """IBP on the ε-boxes, which the objective and the penalties share."""
-        return Propagation(self.ops, self.layers, self.box)
-
-    def constant(self, layers: Layers) -> Layers:
-        """`layers` with the gradient stopped at all their arrays."""
-        constants = list(map(self.ops.stop_gradient, arrays_of(layers, held)))
-        return with_arrays(layers, held, constants)
+        return Propagation(self.ops, self.graph, self.box)
 
     def _note(self, box: Box) -> None:
         if not any(used[0] is box[0] and used[1] is box[1] for used in self.used_boxes):
@@ -141,7 +136,13 @@ Objective: TypeAlias = Callable[[Batch], Array]
 
 
 def boxes_used_by(
-    objective: Objective, ops: Ops, clip: Clip, layers: Layers, x: Array, y: Array, eps: Array
+    objective: Objective,
+    ops: Ops,
+    boxes: Perturbation,
+    graph: Graph,
+    x: Array,
+    y: Array,
+    eps: Array,
 ) -> list[Box]:
     """The boxes that `objective` bounds or attacks after the ramp; the ε-boxes if there are none.
 
@@ -149,7 +150,7 @@ def boxes_used_by(
     """
     zero = 0 * eps
     after_ramp = {"progress": zero + 1, "ramping": False, "noise_key": zero}
-    batch = Batch(ops, folded(ops, layers), x, y, eps=eps, clip=clip, **after_ramp)
+    batch = Batch(ops, folded(graph), x, y, perturbation=boxes.at(eps), **after_ramp)
     objective(batch)
     used = batch.used_boxes or [batch.box]
     return [(ops.stop_gradient(lower), ops.stop_gradient(upper)) for lower, upper in used]

@@ -3,17 +3,16 @@
 from ibpbench.backends.attack import worst_point
 from ibpbench.backends.bounds.margins import differences
 from ibpbench.backends.forward import forward
-from ibpbench.backends.head import head_of
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import Array, Dense, Layers
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Array, Dense
 from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.ops import Box, Ops
 from ibpbench.errors import InputError
 
 
-def classifier_start(layers: Layers, dense_layers: int) -> int:
-    """The index of the first of the last `dense_layers` dense layers."""
-    starts = [index for index, layer in enumerate(layers) if isinstance(layer, Dense)]
+def classifier_start(graph: Graph, dense_layers: int) -> int:
+    """The index of the first of the last `dense_layers` dense layers on the trunk."""
+    starts = [node.index for node in graph.trunk() if isinstance(node.layer, Dense)]
     if dense_layers > len(starts):
         raise InputError(
             f"taps has dense_layers={dense_layers}, but the network has only {len(starts)} "
@@ -27,25 +26,24 @@ def latent_margins(
 ) -> Array:
     """(n, rivals): each margin at the point of a hidden box where PGD finds it lowest.
 
-    That box is IBP's bound on the input of the layer with the index `split`. There is one attack
+    That box is IBP's bound on the input of the node with the index `split`. There is one attack
     for each example and rival.
     """
-    ops, layers, propagation = batch.ops, batch.layers, batch.propagation
-    boxes = [*(box for _, box in propagation.trace), propagation.last]
-    lower, upper = boxes[len(list(leaves(layers[:split])))]
-    count, rivals = len(lower), len(head_of(layers).weight) - 1
+    ops, classifier = batch.ops, batch.graph.onwards(split)
+    lower, upper = batch.propagation.boxes[split - 1]
+    count, rivals = len(lower), classifier.outputs - 1
     searches = ops.arange(count * rivals, lower)  # one for each example and rival
     owner, aim = searches // rivals, searches % rivals
     box, labels = (lower[owner], upper[owner]), batch.y[owner]
     is_aim = ops.arange(rivals, lower)[None] == aim[:, None]
 
-    def aimed_margin(classifier: Layers, z: Array) -> Array:
-        return ops.where(is_aim, differences(ops, forward(ops, classifier, z), labels), 0).sum(1)
+    def aimed_margin(graph: Graph, z: Array) -> Array:
+        return ops.where(is_aim, differences(ops, forward(ops, graph, z), labels), 0).sum(1)
 
-    constant = batch.constant(layers[split:])
+    constant = classifier.map_arrays(ops.stop_gradient)
     noise = batch.noise(box[0].shape)
     z = worst_point(ops, lambda z: -aimed_margin(constant, z), box, noise, steps, step_size)
-    return aimed_margin(layers[split:], _connected(ops, z, box, connector)).reshape(count, rivals)
+    return aimed_margin(classifier, _connected(ops, z, box, connector)).reshape(count, rivals)
 
 
 def _connected(ops: Ops, z: Array, box: Box, connector: float) -> Array:

@@ -6,14 +6,14 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from ibpbench.backends.augmentation import Augmentation
-from ibpbench.backends.layers import Array, Layers
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import IBP, CrownIBP, Method
 from ibpbench.backends.objectives.penalties import penalised_weights, shi_penalty
 from ibpbench.errors import InputError
 
 Criterion: TypeAlias = Literal["ibp", "crown-ibp", "attack"]
-Yardstick = Criterion  # until backends/layered.py takes the new name
 
 _LEAST_RADIUS_FOR_SHI = 1e-6  # as in Shi et al.'s code
 
@@ -70,10 +70,10 @@ class Loss:
         """The ε of a step. Shi's penalty sets a floor, as its ratios are rounding noise near 0."""
         return eps.clip(min=_LEAST_RADIUS_FOR_SHI) if self.shi and ramping else eps
 
-    def __call__(self, batch: Batch, layers: Layers, robust: bool, kappa: Array | None) -> Array:
+    def __call__(self, batch: Batch, graph: Graph, robust: bool, kappa: Array | None) -> Array:
         """The loss of `batch`, as an array without axes.
 
-        The weight penalties are taken on `layers`, in which no batch norm is folded. `robust` is
+        The weight penalties are taken on `graph`, in which no batch norm is folded. `robust` is
         false if ε is 0, and `kappa` is None if the clean loss has no part.
         """
         if robust or self.is_users_own:
@@ -82,7 +82,7 @@ class Loss:
             loss = batch.loss(batch.clean_margins)
         if kappa is not None:
             loss = kappa * batch.loss(batch.clean_margins) + (1 - kappa) * loss
-        weights = penalised_weights(layers)
+        weights = penalised_weights(graph)
         if self.l1:
             loss = loss + self.l1 * sum(batch.ops.abs(weight).sum() for weight in weights)
         if self.weight_decay:

@@ -130,7 +130,7 @@ class TAPS(Method):
     step_size: float = _setting(0.4, positive)
 
     def __call__(self, batch: Batch) -> Array:
-        split = classifier_start(batch.layers, self.dense_layers)  # first, to be refused early
+        split = classifier_start(batch.graph, self.dense_layers)  # first, to be refused early
         if batch.ramping:
             return IBP()(batch)
         effort = self.steps, self.step_size

@@ -1,16 +1,21 @@
 """Penalties, which are added to any objective."""
 
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import Array, Conv, Dense, Layers, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Array, Conv, Dense, Layer
 from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.ops import Box, Ops
 
 _TOLERANCE = 0.5  # Shi's τ: a ratio is penalised once it falls below this
 
 
-def penalised_weights(layers: Layers) -> list[Array]:
+def penalised_weights(graph: Graph) -> list[Array]:
     """The trained weights of dense and convolution layers. Biases and batch norms are left out."""
-    return [k.weight for k in leaves(layers) if isinstance(k, Dense | Conv) and not k.frozen]
+
+    def weight(layer: Layer) -> list[str]:
+        return ["weight"] if isinstance(layer, Dense | Conv) and not layer.frozen else []
+
+    return graph.arrays(weight)
 
 
 def shi_penalty(batch: Batch) -> Array:
@@ -20,12 +25,11 @@ def shi_penalty(batch: Batch) -> Array:
     that of the first dense or convolution layer's. Its balance term is positive where the active
     units outweigh the inactive ones by more than a factor of two, or the other way round.
     """
-    ops, trace = batch.ops, batch.propagation.trace
-    entering = [box for layer, box in trace if isinstance(layer, ReLU)]
+    ops, graph, boxes = batch.ops, batch.graph, batch.propagation.boxes
+    entering = [boxes[node.sources[0]] for node in graph.of_kind(ReLU)]
     if not entering:
         return 0.0
-    weighted = (box for layer, box in trace if isinstance(layer, Dense | Conv))
-    first = _mean_width(next(weighted, batch.propagation.last))
+    first = _mean_width(boxes[graph.of_kind(Dense | Conv)[0].sources[0]])
     terms = [_shortfall(ops, first, _mean_width(box)) + _imbalance(ops, box) for box in entering]
     return sum(terms) / len(terms)
 

@@ -19,8 +19,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibpbench.backends.inputs import Clip
 from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.perturbation import Clip
 from ibpbench.backends.seam import Runtime
 from ibpbench.backends.torch import two_layer
 from ibpbench.backends.torch.products import ShiftedMatrix

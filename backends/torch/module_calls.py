@@ -9,32 +9,28 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ibpbench.backends.activations import ACTIVATIONS, Activation, Clamp, LeakyReLU
 from ibpbench.backends.layers import (
     Affine,
     Array,
     AvgPool,
     BatchNorm,
-    Clamp,
     Conv,
     Dense,
     Flatten,
     Layer,
-    LeakyReLU,
     MaxPool,
     Normalize,
     Pad,
     Permute,
-    ReLU,
     Reshape,
     Shape,
-    Sigmoid,
-    Tanh,
 )
 from ibpbench.backends.windows import Borders, spatial_sides
 from ibpbench.errors import InputError
@@ -54,23 +50,23 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MinusInfinityPad:
+class MinusInfinityPad(Layer):
     """Padding with -∞. No layer does that, but it can merge into a max pool that follows it."""
 
     amounts: Borders
 
+    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        return self, Pad(self.amounts).fitted(shape)[1]
 
-TracedLayer: TypeAlias = Layer | MinusInfinityPad
 
-
-def rearranged(call: Call, *args: Any, **kwargs: Any) -> list[TracedLayer]:
+def rearranged(call: Call, *args: Any, **kwargs: Any) -> list[Layer]:
     """The rule of every function that keeps each example's values in their order."""
     if call.given == call.produced:
         return []
     return [Flatten() if len(call.produced) == 1 else Reshape(call.produced)]
 
 
-def negated(call: Call) -> list[TracedLayer]:
+def negated(call: Call) -> list[Layer]:
     """The rule of x → -x."""
     return [Affine(-1.0, frozen=True)]
 
@@ -98,11 +94,11 @@ def _per_axis(value: Any, axes: int) -> tuple[Any, ...]:
     return entries * axes if len(entries) == 1 else entries
 
 
-def _linear(call: Call, weight: Tensor, bias: Tensor | None = None) -> list[TracedLayer]:
+def _linear(call: Call, weight: Tensor, bias: Tensor | None = None) -> list[Layer]:
     return [Dense(_array(weight), _array(bias), _frozen(weight, bias))]
 
 
-def _matmul(call: Call, other: Tensor) -> list[TracedLayer]:
+def _matmul(call: Call, other: Tensor) -> list[Layer]:
     return [Dense(np.atleast_2d(_array(other).T.copy()), frozen=_frozen(other))]
 
 
@@ -114,7 +110,7 @@ def _conv(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> list[TracedLayer]:
+) -> list[Layer]:
     kernel = weight.shape[2:]
     stride, dilation = _per_axis(stride, len(kernel)), _per_axis(dilation, len(kernel))
     if padding == "same":
@@ -135,18 +131,25 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> list[TracedLayer]:
+) -> list[Layer]:
     _require(not training, "it uses each batch's own statistics, even in eval mode")
     weights, biases, mean, variance = map(_array, (weight, bias, running_mean, running_var))
     return [BatchNorm(weights, biases, mean, variance, eps, momentum, _frozen(weight, bias))]
 
 
-def _dropout(call: Call, p: float = 0.5, training: bool = True) -> list[TracedLayer]:
+def _dropout(call: Call, p: float = 0.5, training: bool = True) -> list[Layer]:
     _require(not (training and p), "it is random even in eval mode: pass training=self.training")
     return []
 
 
-def _clamp(call: Call, min: Any = None, max: Any = None) -> list[TracedLayer]:
+def _activation(kind: type[Activation], call: Call, *args: Any, **kwargs: Any) -> list[Layer]:
+    given = dict(zip(kind.torch_defaults, args, strict=False)) | kwargs
+    usual = ", ".join(f"{name}={value:g}" for name, value in kind.torch_defaults.items())
+    _require(given.items() <= kind.torch_defaults.items(), f"it takes only {usual or 'its input'}")
+    return [kind()]
+
+
+def _clamp(call: Call, min: Any = None, max: Any = None) -> list[Layer]:
     ends = [_array(end) for end in (min, max)]
     _require(all(end is None or end.size == 1 for end in ends), "each end must be one number")
     return [Clamp(*(None if end is None or np.isinf(end) else end.item() for end in ends))]
@@ -166,7 +169,7 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> list[TracedLayer]:
+) -> list[Layer]:
     _require(set(_per_axis(dilation, axes)) == {1}, "a pool can have no dilation")
     kernel, stride, padding = _window(axes, call, kernel_size, stride, padding)
     return [MaxPool(kernel, stride, padding, ceil_mode)]
@@ -181,7 +184,7 @@ def _avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> list[TracedLayer]:
+) -> list[Layer]:
     _require(divisor_override is None, "a pool can have no divisor_override")
     kernel, stride, padding = _window(axes, call, kernel_size, stride, padding)
     return [AvgPool(kernel, stride, padding, ceil_mode, count_include_pad)]
@@ -189,7 +192,7 @@ def _avg_pool(
 
 def _adaptive_pool(
     kind: type[AvgPool | MaxPool], call: Call, output_size: Any, return_indices: bool = False
-) -> list[TracedLayer]:
+) -> list[Layer]:
     kernel, stride = [], []
     for side, count in zip(spatial_sides(call.given), call.produced[1:], strict=True):
         starts, ends = np.arange(count) * side // count, -(np.arange(1, count + 1) * -side // count)
@@ -202,7 +205,7 @@ def _adaptive_pool(
 
 def _reduction(
     kind: type[AvgPool | MaxPool], call: Call, dim: Any, keepdim: bool = False
-) -> list[TracedLayer]:
+) -> list[Layer]:
     axes = set(map(call.axis, _per_axis(dim, 1)))
     _require(
         0 not in axes, "it works along the channels, and a pool only along the axes after them"
@@ -212,26 +215,24 @@ def _reduction(
     return [kind(kernel[1:]), *rearranged(Call(pooled, call.produced))]
 
 
-def _permute(call: Call, *listed: Any, dims: Any = None) -> list[TracedLayer]:
+def _permute(call: Call, *listed: Any, dims: Any = None) -> list[Layer]:
     _, *rest = np.ravel(listed if dims is None else dims).tolist()
     return [Permute(list(map(call.axis, rest)))]
 
 
-def _transpose(call: Call, dim0: int, dim1: int) -> list[TracedLayer]:
+def _transpose(call: Call, dim0: int, dim1: int) -> list[Layer]:
     swapped = {call.axis(dim0): call.axis(dim1), call.axis(dim1): call.axis(dim0)}
     return [Permute([swapped.get(axis, axis) for axis in range(len(call.given))])]
 
 
-def _pad(
-    call: Call, pad: Any, mode: str = "constant", value: float | None = None
-) -> list[TracedLayer]:
+def _pad(call: Call, pad: Any, mode: str = "constant", value: float | None = None) -> list[Layer]:
     _require(mode == "constant", f"it pads in the mode {mode!r}, and not with zeros")
     _require(value in (None, 0, -math.inf), f"it pads with {value}, and not with zeros")
     amounts = [(0, 0)] * len(call.given) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     return [(MinusInfinityPad if value else Pad)(tuple(amounts[-len(call.given) :]))]
 
 
-def _index(call: Call, index: Any) -> list[TracedLayer]:
+def _index(call: Call, index: Any) -> list[Layer]:
     """The rule of indexing. A slice becomes a crop, and its step a pool with windows of size 1."""
     parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not None]
     _require(all(type(p) in (int, slice, type(...)) for p in parts), "it takes only slices")
@@ -243,7 +244,7 @@ def _index(call: Call, index: Any) -> list[TracedLayer]:
     amounts = [(-k[0], k[-1] + 1 - side) for side, k in zip(call.given, kept, strict=True)]
     first, *strides = (int(k[1] - k[0]) if len(k) > 1 else 1 for k in kept)
     _require(first == 1, "it steps over channels")
-    steps: list[TracedLayer] = [Pad(amounts)] if np.any(amounts) else []
+    steps: list[Layer] = [Pad(amounts)] if np.any(amounts) else []
     if max(strides, default=1) > 1:
         steps.append(AvgPool(1, strides))
     return [*steps, *rearranged(Call(tuple(map(len, kept)), call.produced))]
@@ -259,39 +260,35 @@ def _by_channel_or_element(call: Call, constant: Any) -> Array:
     return np.broadcast_to(array.reshape(sides), call.produced).copy()
 
 
-def _add(call: Call, other: Any) -> list[TracedLayer]:
+def _add(call: Call, other: Any) -> list[Layer]:
     shift = _by_channel_or_element(call, other)
     return [Affine(np.ones_like(shift), shift, _frozen(other))]
 
 
-def _subtract(call: Call, other: Any) -> list[TracedLayer]:
+def _subtract(call: Call, other: Any) -> list[Layer]:
     if not _frozen(other):
         return _add(call, -other)
     return [Normalize(_by_channel_or_element(call, other), 1.0)]
 
 
-def _multiply(call: Call, other: Any) -> list[TracedLayer]:
+def _multiply(call: Call, other: Any) -> list[Layer]:
     return [Affine(_by_channel_or_element(call, other), frozen=_frozen(other))]
 
 
-def _divide(call: Call, other: Any) -> list[TracedLayer]:
+def _divide(call: Call, other: Any) -> list[Layer]:
     divisor = _by_channel_or_element(call, other)
-    signs: list[TracedLayer] = (
-        [Affine(np.sign(divisor), frozen=True)] if (divisor < 0).any() else []
-    )
+    signs: list[Layer] = [Affine(np.sign(divisor), frozen=True)] if (divisor < 0).any() else []
     return [Normalize(0.0, np.abs(divisor)), *signs]
 
 
 # By the function's name, without the underscores of an operator or of an in-place form.
-RULES: dict[str, Callable[..., list[TracedLayer]]] = {
+RULES: dict[str, Callable[..., list[Layer]]] = {
     "linear": _linear,
     **dict.fromkeys(["matmul", "mm"], _matmul),
     **dict.fromkeys(["conv1d", "conv2d"], _conv),
     "batch_norm": _batch_norm,
-    "relu": lambda call: [ReLU()],
+    **{kind.torch_name: partial(_activation, kind) for kind in ACTIVATIONS if kind.torch_name},
     "leaky_relu": lambda call, negative_slope=0.01: [LeakyReLU(negative_slope)],
-    "sigmoid": lambda call: [Sigmoid()],
-    "tanh": lambda call: [Tanh()],
     "relu6": lambda call: [Clamp(0, 6)],
     "hardtanh": lambda call, min_val=-1, max_val=1: _clamp(call, min_val, max_val),
     **dict.fromkeys(["clamp", "clip", "clamp_min"], _clamp),

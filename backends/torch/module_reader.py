@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ibpbench.backends.graph import Graph, GraphBuilder, Node
 from ibpbench.backends.layers import (
     Affine,
     BatchNorm,
@@ -19,10 +20,9 @@ from ibpbench.backends.layers import (
     Layer,
     MaxPool,
     Normalize,
-    Residual,
 )
 from ibpbench.backends.networks import Network
-from ibpbench.backends.torch.module_calls import MinusInfinityPad, TracedLayer
+from ibpbench.backends.torch.module_calls import MinusInfinityPad
 from ibpbench.backends.torch.module_ties import training_differences
 from ibpbench.backends.torch.module_trace import Tracer
 from ibpbench.backends.windows import borders
@@ -43,9 +43,8 @@ class Reading(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    steps: Sequence[TracedLayer]
-    constants: dict[int, list[Tensor]]
-    detached: set[int]
+    tracer: Tracer
+    output: int  # the index of the value
     outputs: NDArray[np.float64]
     dropped_softmax: bool
 
@@ -62,10 +61,11 @@ def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
         private = _private_copy(module)
         with _kept_from_training(module):
             passes = [_forward(private, torch.tensor(x, device="cpu")) for x in batches]
-    steps, constants, detached, _, dropped_softmax = passes[0]
-    net = Network(batches[0].shape[1:], _merged(steps) or [Flatten()])
+    tracer, output, _, dropped_softmax = passes[0]
+    graph = _merged(tracer.builder.finished(output))
+    net = Network(graph.input_shape, [graph] if graph.nodes else [Flatten()])
     names = {id(t): name for name, t in (*private.named_parameters(), *private.named_buffers())}
-    differences = training_differences(steps, constants, detached, names)
+    differences = training_differences(tracer, output, names)
     return Reading(net, [each.outputs for each in passes], dropped_softmax, differences)
 
 
@@ -132,9 +132,9 @@ def _forward(module: nn.Module, x: Tensor) -> _Pass:
     require_type("the module's output", result, Tensor, "one tensor")
     if not tracer.follows(result):
         raise InputError("the module's output was not computed from its input by torch's functions")
-    steps, logits = tracer.origin(result)
+    output, logits = tracer.origin(result)
     outputs = (result if logits is None else logits).numpy(force=True).reshape(shape[0], -1)
-    return _Pass(steps, tracer.constants, tracer.detached, outputs, logits is not None)
+    return _Pass(tracer, output, outputs, logits is not None)
 
 
 def _naming_hooks(tracer: Tracer, name: str, module: nn.Module) -> list[Any]:
@@ -153,22 +153,25 @@ def _naming_hooks(tracer: Tracer, name: str, module: nn.Module) -> list[Any]:
     return [before, module.register_forward_hook(leave)]
 
 
-def _merged(steps: Sequence[TracedLayer]) -> list[Layer]:
-    """`steps`, with each pair of neighbours that one layer can compute replaced by that layer."""
-    layers: list[Any] = []
-    for step in steps:
-        if isinstance(step, Residual):
-            layers.append(Residual(_merged(step.body), _merged(step.shortcut)))
-        elif layers and (whole := _merged_pair(layers[-1], step)):
-            layers[-1] = whole
-        else:
-            layers.append(step)
-    if any(isinstance(layer, MinusInfinityPad) for layer in layers):
+def _merged(graph: Graph) -> Graph:
+    """`graph`, with each pair of neighbours that one layer can compute replaced by that layer."""
+    builder = GraphBuilder(graph.input_shape)
+
+    def add(node: Node, *sources: int) -> int:
+        layer, ties = node.layer, node.ties
+        if sources[0] and graph.uses[node.sources[0]] == 1:
+            first = builder.nodes[sources[0] - 1]
+            if whole := _merged_pair(first.layer, layer):
+                layer, sources, ties = whole, first.sources, graph.node(node.sources[0]).ties
+        return builder.add(layer, *sources, keys=dict(ties))
+
+    merged = builder.finished(graph.output(add, 0))
+    if merged.of_kind(MinusInfinityPad):
         raise InputError("cannot take pad with -inf, except straight before a max pool")
-    return layers
+    return merged
 
 
-def _merged_pair(first: TracedLayer, second: TracedLayer) -> Layer | None:
+def _merged_pair(first: Layer, second: Layer) -> Layer | None:
     """One layer that computes `first` and then `second`, with no rounding of their numbers."""
     match first, second:
         case Normalize(mean, std), Normalize(shift) if (std == 1).all() and not shift.any():

@@ -1,51 +1,51 @@
 """Finding where a converted network would train differently from its torch module.
 
-Each layer of a network owns its arrays, while a module may share, compute or detach its weights.
+Layers can share a whole weight or bias, but a module may also rearrange, compute or detach them.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ibpbench.backends.layer_tree import leaves, tracked, trained
-from ibpbench.backends.layers import Affine
+from ibpbench.backends.graph import Graph
+from ibpbench.backends.layers import Affine, tracked, trained
+from ibpbench.backends.torch.module_trace import Tracer
 
 
-def training_differences(
-    steps: Sequence[Any],
-    constants: Mapping[int, Sequence[Tensor]],
-    detached: Collection[int],
-    names: Mapping[int, str],
-) -> list[str]:
-    """A sentence for each kind of difference, with the module's tensors that it concerns.
+def training_differences(tracer: Tracer, output: int, names: Mapping[int, str]) -> list[str]:
+    """A sentence for each kind of difference in the traced value `output`, with its tensors.
 
-    `constants` has the tensors that each step was made from, by the step's id, and `detached` the
-    ids of the steps whose gradient the module stops. `names` has the names of the module's
-    parameters and buffers, by their ids.
+    `names` has the names of the module's parameters and buffers, by their ids.
     """
-    copies: Counter[int] = Counter()
+    graph = Graph(tracer.builder.input_shape, tuple(tracer.builder.nodes))
+    used, detached = graph.ancestors(output), set().union(*map(graph.ancestors, tracer.detached))
+    copies: dict[int, set[object]] = defaultdict(set)  # the arrays that each tensor becomes
     computed: set[int] = set()
     fixed: set[int] = set()
     released: set[int] = set()
-    for step in leaves(steps):
-        for constant in constants.get(id(step), ()):
+    for index in used & tracer.constants.keys():
+        layer, tied = graph.node(index).layer, {v: k for k, v in tracer.tied[index].items()}
+        for constant in tracer.constants[index]:
             if not constant.requires_grad:
-                copies[id(constant)] += bool(tracked(step))
+                if tracked(layer) and id(constant) not in tied:
+                    copies[id(constant)].add(index)
                 continue
             sources = set(map(id, _parameters_behind(constant.grad_fn))) or {id(constant)}
-            if not trained(step):
+            if not trained(layer):
                 fixed |= sources
                 continue
-            if id(step) in detached:
+            if index in detached:
                 released |= sources
-            repeated = isinstance(step, Affine) and step.weight.size > constant.numel()
-            copies.update(dict.fromkeys(sources, 1 + repeated))
+            repeated = isinstance(layer, Affine) and layer.weight.size > constant.numel()
+            place = id(constant), None if id(constant) in tied else index
+            for source in sources:
+                copies[source] |= {place, "repeated"} if repeated else {place}
             if not (constant.is_leaf or _rearranges_a_parameter(constant)):
                 computed |= sources
     kinds = {
-        "tied values become independent copies": {key for key, n in copies.items() if n > 1},
+        "tied values become independent copies": {k for k, n in copies.items() if len(n) > 1},
         "computed weights are trained in place of what they came from": computed,
         "trained values become fixed": fixed,
         "values behind a detach or no_grad are trained unless they require no gradient": released,

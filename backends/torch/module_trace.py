@@ -1,30 +1,25 @@
-"""Tracing a module's forward pass, to record the layers that lead from the input to each tensor.
+"""Tracing a module's forward pass, to record the graph that leads from the input to each tensor.
 
 The pass really runs, so shapes are plain numbers, and hooks and helper functions are seen like any
 other code. Whatever depends on the input is computed in float64.
 """
 
 import inspect
-import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import Residual, Shape, example_shape
+from ibpbench.backends.graph import GraphBuilder
+from ibpbench.backends.layers import Add, Layer, Shape, example_shape
 from ibpbench.backends.torch.module_calls import (
     RULES,
     Call,
-    MinusInfinityPad,
-    TracedLayer,
     negated,
     rearranged,
 )
 from ibpbench.errors import InputError
-
-MAX_LAYERS = 2000
 
 # These tell nothing of a tensor's values.
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "requires_grad"}
@@ -35,9 +30,9 @@ _VALUE_READS |= {"gt", "ge", "lt", "le", "eq", "ne"}
 
 
 class Origin(NamedTuple):
-    """The `steps` from the input to a tensor. After a softmax, `logits` is what went into that."""
+    """The graph's `value` that a tensor holds. After a softmax, `logits` is what went into it."""
 
-    steps: tuple[TracedLayer, ...]
+    value: int
     logits: Tensor | None = None
 
 
@@ -48,12 +43,13 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.refusal: str | None = None  # kept, since the module may catch the exception
         self.places: list[str] = []  # the modules that are running, outermost first
-        self.constants: dict[int, list[Tensor]] = {}  # those behind each step, by the step's id
-        self.detached: set[int] = set()  # the ids of steps before a `detach`, or under `no_grad`
-        self._made: list[TracedLayer] = []  # held, so that no id in `constants` is used again
+        self.builder = GraphBuilder(_example_shape(x))
+        self.constants: dict[int, list[Tensor]] = {}  # those behind each node, by its index
+        self.tied: dict[int, dict[str, int]] = {}  # the ids of those that are its own arrays
+        self.detached: set[int] = set()  # values after a `detach`, or under `no_grad`
         self._batch = len(x)
         # Holding each tensor keeps its id from being used again. None marks an unknown origin.
-        self._known: dict[int, tuple[Tensor, Origin | None]] = {id(x): (x, Origin(()))}
+        self._known: dict[int, tuple[Tensor, Origin | None]] = {id(x): (x, Origin(0))}
 
     def follows(self, value: object) -> bool:
         """Whether `value` is a tensor that came from the input."""
@@ -96,7 +92,7 @@ class Tracer(TorchFunctionMode):
             dim = [*args[1:], kwargs.get("dim")][0]
             if x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1):
                 raise InputError("it is not over each example's vector of two or more outputs")
-            return self._keep(func(*args, **kwargs), Origin(self._steps(x), x.clone()))
+            return self._keep(func(*args, **kwargs), Origin(self._value(x), x.clone()))
         if name not in RULES:
             raise InputError("no layer computes it")
         in_place = kwargs.get("inplace") or func.__name__ == f"{name}_"
@@ -110,50 +106,65 @@ class Tracer(TorchFunctionMode):
             raise InputError("its result does not have one row for each example")
         kwargs.pop("inplace", None)
         call = Call(given, _example_shape(result))
-        steps: tuple[Any, ...] = self._steps_after(name, call, args, kwargs)
+        value = self._value_after(name, call, args, kwargs)
         if name in ("detach", "data") or not torch.is_grad_enabled():
-            self.detached.update(id(step) for step in leaves(steps) if id(step) in self.constants)
+            self.detached.add(value)
         if in_place:
-            self._update_views(result, steps)
-        return self._keep(result, Origin(steps))
+            self._update_views(result, value)
+        return self._keep(result, Origin(value))
 
-    def _steps_after(
+    def _value_after(
         self, name: str, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[TracedLayer, ...]:
+    ) -> int:
         x, *rest = args
         if not self.follows(x):
             x, rest, name = rest[0], [x, *rest[1:]], "rsub" if name == "sub" else name
         rule = RULES[name]
         try:
-            inspect.signature(rule).bind(call, *rest, **kwargs)
+            named = inspect.signature(rule).bind(call, *rest, **kwargs).arguments
         except TypeError as error:
             raise InputError(f"no layer computes it with these arguments ({error})") from None
         tensors = [value for value in _flat([*rest, *kwargs.values()]) if isinstance(value, Tensor)]
         others = list(filter(self.follows, tensors))
         if rule is rearranged:
-            return *self._steps(x), *_fitted(rearranged(call), call)
+            return self._added(rearranged(call), x, call)
         if not others:
-            made = _fitted(rule(call, *rest, **kwargs), call)
+            # `constants` holds these tensors, so no other takes their ids.
+            own = {"weight": named.get("weight"), "bias": named.get("bias")}
+            keys = {key: id(tensor) for key, tensor in own.items() if tensor is not None}
+            value = self._added(made := rule(call, *rest, **kwargs), x, call, keys)
             if tensors and made:
-                self._made.append(made[-1])
-                self.constants[id(made[-1])] = tensors
-            return *self._steps(x), *made
+                self.constants[value], self.tied[value] = tensors, keys
+            return value
         if name not in ("add", "sub") or x.shape != others[0].shape:
             raise InputError("two branches can only be added or subtracted, and need one shape")
-        sign = _fitted(negated(call), call) if name == "sub" else []
-        return _as_residual(self._steps(x), (*self._steps(others[0]), *sign))
+        second = self._added(negated(call) if name == "sub" else [], others[0], call)
+        return self.builder.add(Add(), self._value(x), second)
 
-    def _steps(self, tensor: Tensor) -> tuple[TracedLayer, ...]:
-        steps, logits = self.origin(tensor)
+    def _added(
+        self, layers: list[Layer], x: Tensor, call: Call, keys: dict[str, int] | None = None
+    ) -> int:
+        """The value after `layers` on the tensor `x`, checked here so that a refusal is named."""
+        value = self._value(x)
+        for layer in layers:
+            value = self.builder.add(layer, value, keys=keys)
+        if (shape := self.builder.shape(value)) != call.produced:
+            raise InputError(
+                f"it turns {call.given} into {call.produced}, and a layer into {shape}"
+            )
+        return value
+
+    def _value(self, tensor: Tensor) -> int:
+        value, logits = self.origin(tensor)
         if logits is not None:
             raise InputError("it follows a softmax, which must come last")
-        return steps
+        return value
 
     def _keep(self, tensor: Tensor, origin: Origin | None) -> Tensor:
         self._known[id(tensor)] = tensor, origin
         return tensor
 
-    def _update_views(self, changed: Tensor, steps: tuple[TracedLayer, ...]) -> None:
+    def _update_views(self, changed: Tensor, value: int) -> None:
         """An in-place call also changes every tensor that shares its memory."""
         memory = changed.untyped_storage().data_ptr()
         for view, _ in list(self._known.values()):
@@ -161,7 +172,9 @@ class Tracer(TorchFunctionMode):
                 call = Call(_example_shape(changed), _example_shape(view))
                 same_order = view.is_contiguous() and changed.is_contiguous()
                 whole = same_order and view.numel() == changed.numel()
-                self._keep(view, Origin((*steps, *rearranged(call))) if whole else None)
+                layers = rearranged(call) if whole else []
+                same = self.builder.add(layers[0], value) if layers else value
+                self._keep(view, Origin(same) if whole else None)
 
     def _in_float64(self, value: Any) -> Any:
         if isinstance(value, Tensor) and not self.follows(value) and value.is_floating_point():
@@ -176,28 +189,3 @@ def _flat(values: list[Any]) -> list[Any]:
 def _example_shape(batch: Tensor) -> Shape:
     """A batch of numbers counts as one of vectors of length 1."""
     return example_shape("an example's shape", batch.shape[1:] or 1)
-
-
-def _fitted(steps: list[TracedLayer], call: Call) -> list[TracedLayer]:
-    """`steps`, checked here so that a refusal can name the call."""
-    fitted, shape = [], call.given
-    for step in steps:
-        layer, shape = (
-            (step, call.produced) if isinstance(step, MinusInfinityPad) else step.fitted(shape)
-        )
-        fitted.append(layer)
-    if shape != call.produced:
-        raise InputError(f"it turns {call.given} into {call.produced}, and a layer into {shape}")
-    return fitted
-
-
-def _as_residual(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[TracedLayer, ...]:
-    """The sum of two branches: the steps that they share, and then a residual block."""
-    pairs = zip(first, second, strict=False)
-    shared = len(list(itertools.takewhile(lambda pair: pair[0] is pair[1], pairs)))
-    body, shortcut = sorted([first[shared:], second[shared:]], key=lambda branch: not branch)
-    steps = (*first[:shared], Residual(body, shortcut))
-    # Skip connections that cross repeat what lies between them, which can double it each time.
-    if len(list(leaves(steps))) > MAX_LAYERS:
-        raise InputError(f"as nested residual blocks, it is past the limit of {MAX_LAYERS} layers")
-    return steps

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ibpbench.backends import layers as kinds
-from ibpbench.backends.layer_tree import layer_arrays, leaves, trained
-from ibpbench.backends.layers import Layer, Shape, fitted_stack
+from ibpbench.backends.activations import Activation, Clamp, LeakyReLU
+from ibpbench.backends.graph import Graph, Node
+from ibpbench.backends.layers import Layer, Shape, layer_arrays, trained
 from ibpbench.backends.networks import Network
+from ibpbench.backends.stacks import nested
 from ibpbench.backends.windows import Borders, Window, borders
 
 
@@ -24,6 +26,21 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(x) + self.shortcut(x)
+
+
+class Wired(nn.Module):
+    """Modules whose skip connections cross. Each takes the sum of the values in its `sources`."""
+
+    def __init__(self, parts: Sequence[nn.Module], sources: Sequence[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.parts, self.sources = nn.ModuleList(parts), tuple(sources)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = [x]
+        for part, sources in zip(self.parts, self.sources, strict=True):
+            first, *others = (values[source] for source in sources)
+            values.append(part(sum(others, first)))
+        return values[-1]
 
 
 class Affine(nn.Module):
@@ -64,15 +81,30 @@ def write_module(net: Network) -> nn.Sequential:
 
     Training gives those the backend's dtype, and leaves frozen ones as they were.
     """
-    linear = (k for k in leaves(net.layers) if isinstance(k, kinds.Dense | kinds.Conv))
+    graph = net.graph
+    linear = [n.layer for n in graph.nodes if isinstance(n.layer, kinds.Dense | kinds.Conv)]
     weights = (k.weight for k in sorted(linear, key=lambda k: k.frozen))
     dtype = getattr(torch, next(weights, np.empty(0)).dtype.name)
-    return _sequence(net.layers, net.shapes).to(dtype).eval()
+    parts = _tied_modules(graph)
+    stack = nested(graph, lambda node: parts[node], _residual)
+    if stack is None:
+        sources = [node.sources for node in graph.nodes]
+        stack = [Wired([nn.Sequential(*part) for part in parts.values()], sources)]
+    return nn.Sequential(*stack).to(dtype).eval()
 
 
-def _sequence(layers: Sequence[Layer], shapes: Sequence[Shape]) -> nn.Sequential:
-    given = zip(layers, shapes, strict=False)
-    return nn.Sequential(*(module for layer, shape in given for module in _modules(layer, shape)))
+def _residual(body: list[nn.Module], shortcut: list[nn.Module]) -> nn.Module:
+    return Residual(nn.Sequential(*body), nn.Sequential(*shortcut))
+
+
+def _tied_modules(graph: Graph) -> dict[Node, list[nn.Module]]:
+    """The modules of each node, with one parameter for each shared array."""
+    parts = {node: _modules(node.layer, node.given) for node in graph.nodes}
+    shared: dict[int, nn.Parameter] = {}
+    for node, modules in parts.items():
+        for name, tie in node.ties:
+            setattr(modules[-1], name, shared.setdefault(tie, getattr(modules[-1], name)))
+    return parts
 
 
 def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
@@ -91,9 +123,9 @@ def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
             return [Affine(tensors["weight"], tensors.get("bias"))]
         case kinds.Normalize():
             return [Normalize(**_tensors(layer, len(shape)))]
-        case kinds.LeakyReLU(slope):
+        case LeakyReLU(slope):
             return [nn.LeakyReLU(slope)]
-        case kinds.Clamp(low, high):
+        case Clamp(low, high):
             clamp = nn.Hardtanh()  # whose constructor would refuse equal ends
             clamp.min_val = -math.inf if low is None else low
             clamp.max_val = math.inf if high is None else high
@@ -106,10 +138,11 @@ def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
             return [_padding(amounts)]
         case kinds.AvgPool() | kinds.MaxPool():
             return _pooling(layer, shape[1:])
-        case kinds.Residual(body, shortcut):
-            return [Residual(*(_sequence(*fitted_stack(part, shape)) for part in (body, shortcut)))]
-        case _:  # it has no settings, and torch has it under the same name
+        case kinds.Add():
+            return []
+        case kinds.Flatten() | Activation(torch_name=str()):
             return [getattr(nn, type(layer).__name__)()]
+    raise layer.has_no_rule("torch")
 
 
 def _tensors(layer: Layer, axes: int = 0) -> dict[str, Any]:

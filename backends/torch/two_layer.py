@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ibpbench.backends.gram import Neurons
-from ibpbench.backends.inputs import Clip
 from ibpbench.backends.moved import Moved
 from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.perturbation import Clip
 from ibpbench.backends.seam import Examples, Runtime
 from ibpbench.backends.torch.columns import Columns
 from ibpbench.backends.torch.products import DenseMatrix, Matrix, SparseMatrix, product

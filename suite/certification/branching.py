@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.bounds.crown import Splits
-from ibpbench.backends.linear_bounder import Ascent, Proposal
+from ibpbench.backends.linear_bounder import Ascent, Proposal, kinks_of
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.cover import Cover, Cut, LeafBatch
 from ibpbench.suite.certification.cutting import (
@@ -24,10 +24,10 @@ from ibpbench.suite.certification.cutting import (
     narrow_and_attribute,
     unit_losses,
 )
-from ibpbench.suite.certification.loose_units import LooseUnits
 from ibpbench.suite.certification.region import Region
 from ibpbench.suite.certification.relaxation import Relaxation, require_time
 from ibpbench.suite.certification.rounding import Floats
+from ibpbench.suite.certification.unstable import UnstableNeurons
 
 FEW_INPUTS = 10
 MOST_BYTES = 2**30  # the search gives up when its open leaves take more memory than this
@@ -44,7 +44,7 @@ class _WarmStart(NamedTuple):
     """An open leaf, with its parent's optimised α, β and mix as the start for its own."""
 
     leaf: int
-    table: NDArray[np.float32]  # (3, loose units): α, β, and the `Splits.scale` of each
+    table: NDArray[np.float32]  # (3, unstable neurons): α, β, and the `Splits.scale` of each
     mix: NDArray[Any]
 
 
@@ -54,14 +54,15 @@ class Branching:
     def __init__(
         self, relaxation: Relaxation, root: Region, claim: Claim, case: int, clauses: Indices
     ) -> None:
-        self._relaxation, self._loose = relaxation, LooseUnits(relaxation, root)
-        columns = self._loose.by_value
-        self.cover = Cover(relaxation.circuit, root, columns, claim, case, clauses)
+        nonlinear = relaxation.linear.nonlinear
+        self._relaxation, self._unstable = relaxation, UnstableNeurons(nonlinear, root)
+        columns = self._unstable.by_value
+        self.cover = Cover(relaxation.steps, root, columns, claim, case, clauses)
         self._inputs = columns[0]
         self._by_input = len(self._inputs) <= FEW_INPUTS
         self._most_leaves = MOST_BYTES // (28 * sum(map(len, columns.values())) + 1000)
-        passes = {s: np.add(*root.box(v))[None] > 0 for s, v in enumerate(relaxation.values)}
-        table = np.pad(self._loose.gathered(passes, 1), [(0, 2), (0, 0)])
+        passes = {node.index: np.add(*root.box(*node.sources))[None] > 0 for node in nonlinear}
+        table = np.pad(self._unstable.gathered(passes, 1), [(0, 2), (0, 0)])
         self._stack = [_WarmStart(n, table, np.ones((1, claim.width))) for n in range(len(clauses))]
 
     def search(self, confirm: ConfirmAny, deadline: float) -> Floats | None:
@@ -95,14 +96,14 @@ class Branching:
         return None
 
     def _ascent(self, region: Region, table: NDArray[np.float32], mix: NDArray[Any]) -> Ascent:
-        alphas = self._loose.scattered(table[_ALPHA])
+        alphas = self._unstable.scattered(table[_ALPHA])
         if self._by_input:
             return Ascent(_INPUT_RATES, alphas, mix=mix)
         splits = {}
-        for site, scales in self._loose.scattered(table[_SPLIT_SCALE]).items():
-            box = region.box(self._relaxation.values[site])
-            splits[site] = Splits(scales[:, 0], np.where(scales[:, 0] > 0, *box))
-        return Ascent(_RATES, alphas, self._loose.scattered(table[_BETA]), mix, splits)
+        for index, scales in self._unstable.scattered(table[_SPLIT_SCALE]).items():
+            box = region.box(*self._relaxation.steps.graph.node(index).sources)
+            splits[index] = Splits(scales[:, 0], np.where(scales[:, 0] > 0, *box))
+        return Ascent(_RATES, alphas, self._unstable.scattered(table[_BETA]), mix, splits)
 
     def _cuts(
         self, region: Region, proposal: Proposal, rows: list[int], shares: Mapping[int, Floats]
@@ -110,19 +111,17 @@ class Branching:
         """Choose where to split the leaves in `rows` of the batch. One that cannot is left out.
 
         For each split of an activation, the dictionary maps the row to the unit's column in
-        `LooseUnits`.
+        `UnstableNeurons`.
         """
-        relaxation, loose, cuts, columns = self._relaxation, self._loose, [], {}
+        graph, neurons, cuts, columns = self._relaxation.steps.graph, self._unstable, [], {}
         by_input = input_losses(region, self._inputs, proposal, shares)
-        by_unit = loose.gathered({} if self._by_input else unit_losses(proposal), len(by_input))
+        by_unit = neurons.gathered({} if self._by_input else unit_losses(proposal), len(by_input))
         for row in rows:
             cut = None
             if (by_unit[row] > 0).any():
                 column = int(np.nanargmax(by_unit[row]))
-                site, unit = loose.sites[column], loose.units[column]
-                if cut := cut_at(
-                    region, row, relaxation.values[site], unit, relaxation.kinks(site)
-                ):
+                node, unit = graph.node(neurons.nodes[column]), neurons.units[column]
+                if cut := cut_at(region, row, node.sources[0], unit, kinks_of(node)):
                     columns[row] = column
             if not cut and self._inputs.size:
                 cut = cut_at(region, row, 0, self._inputs[by_input[row].argmax()])
@@ -138,10 +137,10 @@ class Branching:
         columns: Mapping[int, int],
     ) -> None:
         count = len(batch.leaves)
-        table[_ALPHA] = self._loose.gathered(proposal.alphas, count)
-        table[_BETA] = self._loose.gathered(proposal.betas, count)
+        table[_ALPHA] = self._unstable.gathered(proposal.alphas, count)
+        table[_BETA] = self._unstable.gathered(proposal.betas, count)
         # β is scaled by its unit's coefficient |μ|, so that one learning rate suits every split.
-        units_of_beta = np.abs(self._loose.gathered(proposal.coefficients, count))
+        units_of_beta = np.abs(self._unstable.gathered(proposal.coefficients, count))
         for (row, *_), halves in zip(cuts, self.cover.split(batch, cuts), strict=True):
             for leaf, side in zip(halves, (-1, 1), strict=True):
                 start = _WarmStart(leaf, table[:, row].copy(), proposal.mix[row].copy())

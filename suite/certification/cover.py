@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.suite.certification.circuit import Circuit
 from ibpbench.suite.certification.claims import Claim, Indices
-from ibpbench.suite.certification.dual_steps import Multipliers
+from ibpbench.suite.certification.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.region import Region
 from ibpbench.suite.certification.rounding import Box, Floats
 
@@ -24,7 +23,7 @@ class LeafBatch(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Split `row` of a batch of subproblems, where `unit` of the circuit's `value` is `point`."""
+    """Split `row` of a batch of subproblems, where `unit` of the graph's `value` is `point`."""
 
     row: int
     value: int
@@ -44,20 +43,20 @@ class Cover:
     numbered from 0. It is removed only when a dual bound proves it or when its two halves take its
     place, so a subproblem that the search forgets stays open.
 
-    `columns` maps values of the circuit to the sorted units that may be split or narrowed. A
+    `columns` maps values of the graph to the sorted units that may be split or narrowed. A
     subproblem stores its own bounds for those units, and has the root's for all others.
     """
 
     def __init__(
         self,
-        circuit: Circuit,
+        steps: DualSteps,
         root: Region,
         columns: Mapping[int, Indices],
         claim: Claim,
         case: int,
         clauses: Indices,
     ) -> None:
-        self._circuit, self._columns, self._claim, self._case = circuit, columns, claim, case
+        self._steps, self._columns, self._claim, self._case = steps, columns, claim, case
         self.subject, self.clauses = (root, claim, case), clauses.copy()
         self._root = {value: root.box(value) for value in {0, *columns}}
         ends, self._numbers = self._table(root)[0], count()
@@ -87,7 +86,7 @@ class Cover:
             boxes[value][:, :, units], table = np.split(table, [len(units)], axis=2)
         known = {value: (lower, upper) for value, (lower, upper) in boxes.items()}
         weights, gaps = self._claim.linear(self._case, np.array(clauses))
-        return LeafBatch(tuple(subproblems), Region(self._circuit, known), weights, gaps)
+        return LeafBatch(tuple(subproblems), Region(self._steps, known), weights, gaps)
 
     def close(
         self, batch: LeafBatch, mix: NDArray[Any], multipliers: Mapping[int, Multipliers]
@@ -136,8 +135,8 @@ class Proof:
         has_crown_bounds: whether the CROWN stage has ended, and need not be repeated.
     """
 
-    def __init__(self, circuit: Circuit, box: Box, claim: Claim, case: int, clauses: Indices):
-        self.root = Region(circuit, {0: (box[0][None], box[1][None])})
+    def __init__(self, steps: DualSteps, box: Box, claim: Claim, case: int, clauses: Indices):
+        self.root = Region(steps, {0: (box[0][None], box[1][None])})
         self.claim, self.case, self.clauses = claim, case, clauses
         self.has_crown_bounds = False
 

@@ -18,29 +18,29 @@ _LOWER_LINE_WEIGHT = 0.1  # a lower line loses less than an upper one, since α 
 
 
 def unit_losses(proposal: Proposal) -> dict[int, Floats]:
-    """By site, (n, 1, units): an estimate of what each unit's relaxation costs the bound."""
+    """By node, (n, 1, units): an estimate of what each unit's relaxation costs the bound."""
     return {
-        site: np.maximum(-rows, _LOWER_LINE_WEIGHT * rows) * proposal.gaps[site][:, None]
-        for site, rows in proposal.coefficients.items()
+        index: np.maximum(-rows, _LOWER_LINE_WEIGHT * rows) * proposal.gaps[index][:, None]
+        for index, rows in proposal.coefficients.items()
     }
 
 
 def narrow_and_attribute(
     relaxation: Relaxation, region: Region, inputs: Indices, deadline: float
 ) -> dict[int, Floats]:
-    """Tighten each site's bounds in `region` by CROWN, and attribute their widths to `inputs`.
+    """Tighten the bounds in `region` by CROWN, and attribute their widths to `inputs`.
 
-    The result holds an array (n, units, inputs) for each site: the fraction of each unstable unit's
+    The result holds an array (n, units, inputs) for each node: the fraction of each unstable unit's
     width that is due to each input.
     """
     widths, shares = np.subtract(*region.box(0)[::-1])[:, None, inputs], {}
     members = np.arange(len(widths))[:, None]
-    for site, value in enumerate(relaxation.values):
-        spread = np.zeros((len(widths), relaxation.circuit.sizes[value], len(inputs)))
-        for units, rows in relaxation.narrow(region, site, (), deadline):
+    for node in relaxation.linear.nonlinear:
+        spread = np.zeros((len(widths), relaxation.steps.sizes[node.sources[0]], len(inputs)))
+        for units, rows in relaxation.narrow(region, node, (), deadline):
             below, above = np.split(np.abs(rows[:, :, inputs]), 2, axis=1)
             spread[members, units] = (below + above) * widths
-        shares[site] = np.nan_to_num(spread / spread.sum(axis=2, keepdims=True))
+        shares[node.index] = np.nan_to_num(spread / spread.sum(axis=2, keepdims=True))
     return shares
 
 
@@ -54,11 +54,11 @@ def input_losses(
     """
     widths = np.subtract(*region.box(0)[::-1])[:, inputs]
     total = (np.abs(proposal.on_input[:, 0, inputs]) + 1e-9) * widths / 2
-    for site, losses in unit_losses(proposal).items():
-        if site in shares and losses.shape[2] == shares[site].shape[1]:
-            total += (losses @ shares[site])[:, 0]
-        elif site in shares:  # a max pool, whose losses go by window
-            total += losses.sum(axis=2) * shares[site].mean(axis=1)
+    for index, losses in unit_losses(proposal).items():
+        if index in shares and losses.shape[2] == shares[index].shape[1]:
+            total += (losses @ shares[index])[:, 0]
+        elif index in shares:  # a max pool, whose losses go by window
+            total += losses.sum(axis=2) * shares[index].mean(axis=1)
     return np.where(np.isfinite(total).all(axis=1, keepdims=True), total, widths)
 
 

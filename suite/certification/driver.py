@@ -116,7 +116,7 @@ class Driver:
     def _proof(self, goal: _Goal) -> Proof:
         goals, row = goal
         box, clauses = (goals.outer[0][row], goals.outer[1][row]), goals.unproved[row].nonzero()[0]
-        return Proof(self.verifier.circuit, box, goals.claim, int(goals.cases[row]), clauses)
+        return Proof(self.verifier.steps, box, goals.claim, int(goals.cases[row]), clauses)
 
     def _turn(
         self, goal: _Goal, proof: Proof, deadline: float, attack_share: float, needed: Evidence

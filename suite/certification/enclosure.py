@@ -4,13 +4,21 @@ import math
 
 import numpy as np
 
+from ibpbench.backends.graph import Node
 from ibpbench.backends.head import split_head
-from ibpbench.backends.layer_tree import arrays_of, held, shaped_leaves
-from ibpbench.backends.layers import Dense
+from ibpbench.backends.layers import Dense, held
 from ibpbench.backends.memory import blocks, require_memory
 from ibpbench.backends.networks import Network
 from ibpbench.suite.certification.claims import Claim, Indices
-from ibpbench.suite.certification.outward import bias_of, comparisons_rule, propagate, rules_of
+from ibpbench.suite.certification.outward import (
+    MOST_HELD,
+    Rule,
+    bias_of,
+    comparisons_rule,
+    is_finite,
+    rule_of,
+    unbounded_unless,
+)
 from ibpbench.suite.certification.places import largest_array
 from ibpbench.suite.certification.rounding import Box, Floats, require_ieee_arithmetic
 
@@ -20,18 +28,19 @@ class Enclosure:
 
     def __init__(self, net: Network) -> None:
         require_ieee_arithmetic()
-        weights = sum(array.size for array in arrays_of(net.layers, held))
-        sizes = [largest_array(*leaf) for leaf in shaped_leaves(net.layers, net.shapes)]
+        counts = [array.size for array in net.graph.arrays(held)]
+        weights = sum(min(count, MOST_HELD) for count in counts)
+        sizes = [largest_array(node) for node in net.graph.nodes]
         widest = max([math.prod(net.input_shape), *sizes])
         # A block stays in the cache, unless reading the weights again for each would cost more.
-        self._block_size = max(1, max(2**19, weights // 8) // widest)
-        identity = 0 if isinstance(net.layers[-1], Dense) else net.outputs**2
+        self._block_size = max(1, min(max(2**19, sum(counts) // 8), 2**25) // widest)
+        identity = 0 if isinstance(net.graph.nodes[-1].layer, Dense) else net.outputs**2
         # A weight is held with its magnitude, each layer holds places or values for its units,
         # and a rule works in up to ten arrays.
         needed = 17 * weights + 40 * identity + 32 * sum(sizes) + 80 * self._block_size * widest
         require_memory(needed, "certifying this network", "choose a smaller one")
-        body, head = split_head(net.layers, net.outputs)
-        self._rules = rules_of(body, net.input_shape)
+        self._body, head = split_head(net.graph)
+        self._rules = {node.index: rule_of(node) for node in self._body.nodes}
         self._head = head.weight.astype(np.float64), bias_of(head)
 
     def differences(self, lower: Floats, upper: Floats, claim: Claim, cases: Indices) -> Box:
@@ -48,9 +57,20 @@ class Enclosure:
         with np.errstate(all="ignore"):
             for case in np.unique(cases):
                 sums = claim.weights(np.full_like(comparisons, case), comparisons)
-                rules = [*self._rules, comparisons_rule(sums, claim.is_difference, *self._head)]
+                head = comparisons_rule(sums, claim.is_difference, *self._head)
                 members = np.flatnonzero(cases == case)
                 for block in blocks(len(members), self._block_size):
                     rows = members[block]
-                    least[rows], most[rows] = propagate(rules, lower[rows], upper[rows])
+                    least[rows], most[rows] = self._propagate((lower[rows], upper[rows]), head)
         return least, most
+
+    def _propagate(self, box: Box, head: Rule) -> Box:
+        finite = np.ones((len(box[0]), 1), bool)
+
+        def checked(node: Node, *boxes: Box) -> Box:
+            box = self._rules[node.index](*boxes)
+            finite[:] &= is_finite(box)
+            return box
+
+        box = head(self._body.output(checked, box))
+        return unbounded_unless(finite & is_finite(box), box)

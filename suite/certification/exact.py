@@ -10,24 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layer_tree import layer_arrays, map_leaves, shaped_leaves
-from ibpbench.backends.layers import (
-    Activation,
-    Affine,
-    BatchNorm,
-    Clamp,
-    Conv,
-    Dense,
-    Layer,
-    LeakyReLU,
-    Normalize,
-    ReLU,
-    Residual,
-    Sigmoid,
-    Tanh,
-)
+from ibpbench.backends.activations import Activation, Clamp, LeakyReLU, ReLU, Sigmoid, Tanh
+from ibpbench.backends.graph import Graph, Node
+from ibpbench.backends.layers import Affine, BatchNorm, Conv, Dense, Layer, Normalize, layer_arrays
 from ibpbench.backends.networks import Network
-from ibpbench.backends.numpy.rules import apply, propagate
+from ibpbench.backends.numpy.rules import apply, interval
 from ibpbench.checks import finite_array
 from ibpbench.suite.certification.places import largest_array
 from ibpbench.suite.formats.vnnlib.meaning import Terms
@@ -52,10 +39,11 @@ def exact_outputs(net: Network, points: NDArray[Any]) -> dict[int, Fractions]:
     """
     if _operations(net) > _MOST_OPERATIONS:
         return {}
-    layers, outputs = map_leaves(_in_fractions, net.layers), {}
+    graph, outputs = _in_fractions(net.graph), {}
     for row, point in enumerate(points):
         with suppress(_NotExactError):
-            outputs[row] = _forward(layers, fractions(point).reshape(1, *net.input_shape))
+            x = fractions(point).reshape(1, *net.input_shape)
+            outputs[row] = graph.output(lambda node, *z: _apply(node.layer, *z), x)
     return outputs
 
 
@@ -67,14 +55,16 @@ def exact_least(
     The corners are (d,). The sums are folded into the last layer, if that is dense. The result is
     None in the cases that `exact_outputs` leaves out.
     """
-    last = net.layers[-1]
+    last = net.graph.nodes[-1].layer
     row_length = last.weight.shape[1] if isinstance(last, Dense) else 1
     if max(_operations(net), row_length * sum(map(len, sums))) > _MOST_OPERATIONS:
         return None
-    *body, head = layers = map_leaves(_in_fractions, net.layers)
+    graph = _in_fractions(net.graph)
+    if isinstance(head := graph.nodes[-1].layer, Dense):
+        graph = graph.before(graph.last)
     lower, upper = (end.reshape(1, *net.input_shape) for end in (lower, upper))
     try:
-        (lower,), (upper,) = _bounds(body if isinstance(head, Dense) else layers, lower, upper)
+        (lower,), (upper,) = graph.output(_interval, (lower, upper))
     except _NotExactError:
         return None
     return [_least(terms, head, lower, upper) for terms in sums]
@@ -93,39 +83,26 @@ def _least(terms: Terms, head: Layer, lower: Fractions, upper: Fractions) -> Fra
 
 def _operations(net: Network) -> int:
     total = 0
-    for layer, given, produced in shaped_leaves(net.layers, net.shapes):
-        terms = layer.weight[0].size if isinstance(layer, Dense | Conv) else 1
-        total += max(terms * math.prod(produced), largest_array(layer, given, produced))
+    for node in net.graph.nodes:
+        terms = node.layer.weight[0].size if isinstance(node.layer, Dense | Conv) else 1
+        total += max(terms * math.prod(node.shape), largest_array(node))
     return total
 
 
-def _in_fractions(layer: Layer) -> Layer:
-    """`layer` with every float turned into a Fraction, since a float would round the results."""
+def _in_fractions(graph: Graph) -> Graph:
+    """`graph` with every float turned into a Fraction, since a float would round the results."""
+    return graph.with_layers({node.index: _layer_in_fractions(node.layer) for node in graph.nodes})
+
+
+def _layer_in_fractions(layer: Layer) -> Layer:
     arrays = {name: finite_array(name, array) for name, array in layer_arrays(layer).items()}
     scalars = {name: value for name, value in vars(layer).items() if isinstance(value, float)}
     return replace(layer, **{name: fractions(value) for name, value in (arrays | scalars).items()})
 
 
-def _forward(layers: Sequence[Layer], x: Fractions) -> Fractions:
-    for layer in layers:
-        x = _kept_short(_apply(layer, x))
-    return x
-
-
-def _bounds(
-    layers: Sequence[Layer], lower: Fractions, upper: Fractions
-) -> tuple[Fractions, Fractions]:
-    reference: Any = propagate
-    for layer in layers:
-        if isinstance(layer, Residual):
-            body, shortcut = (_bounds(part, lower, upper) for part in (layer.body, layer.shortcut))
-            ends = body[0] + shortcut[0], body[1] + shortcut[1]
-        elif isinstance(layer, Dense | Conv):
-            ends = reference([layer], (lower, upper))
-        else:  # each output is increasing in every input, or decreasing in its only one
-            ends = _apply(layer, lower), _apply(layer, upper)
-        lower, upper = _kept_short(np.minimum(*ends)), _kept_short(np.maximum(*ends))
-    return lower, upper
+def _interval(node: Node, *boxes: Any) -> Any:
+    reference: Any = interval
+    return tuple(map(_kept_short, reference(node.layer, *boxes, apply=_apply)))
 
 
 def _kept_short(values: NDArray[Any]) -> Fractions:
@@ -135,21 +112,19 @@ def _kept_short(values: NDArray[Any]) -> Fractions:
     return x
 
 
-def _apply(layer: Layer, x: Fractions) -> NDArray[Any]:
+def _apply(layer: Layer, x: Fractions, *others: Fractions) -> Fractions:
     """Apply `layer` exactly, by the NumPy reference's rule wherever that keeps Fractions."""
     reference: Any = apply
     match layer:
-        case Residual(body, shortcut):
-            return _forward(body, x) + _forward(shortcut, x)
         case BatchNorm(weight, bias, mean, variance, epsilon):
             roots = np.array([_root(value + epsilon) for value in variance])
             scaling = Affine(np.ones_like(roots) if weight is None else weight, bias)
-            return _forward([Normalize(mean, roots), scaling], x)
+            return _apply(scaling, _apply(Normalize(mean, roots), x))
         case Sigmoid() | Tanh() if not x.any():  # 0 is the only place where they are rational
             return x + Fraction(1, 2) if isinstance(layer, Sigmoid) else x
         case Activation() if not isinstance(layer, ReLU | LeakyReLU | Clamp):
             raise _NotExactError
-    return reference(layer, x)
+    return _kept_short(reference(layer, x, *others))
 
 
 def _root(square: Fraction) -> Fraction:

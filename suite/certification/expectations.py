@@ -6,7 +6,7 @@ layer, so ε stays in the data's units and the prover bounds its rounding like a
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
 
@@ -51,7 +51,7 @@ class Expectations:
         arranged = self.arranged(net, data)
         if (layer := self.normalization(net, data)) is not None:
             network = net.as_network()
-            net = replace(network, layers=[layer, *network.layers])
+            net = network.with_layers([layer, network.graph])
         return net, arranged
 
     def arranged(self, net: Net, data: Dataset) -> Dataset:
@@ -160,7 +160,7 @@ class Expectations:
                 f"--output-labels needs {count:,} labels, not {len(classes)}: one for each output, "
                 "or for a single output the positive label and then the other"
             )
-        return replace(net, classes=classes)
+        return net.with_classes(classes)
 
     def _spread(self, flag: str, given: ArrayLike, net: Net, data: Dataset) -> NDArray[Any]:
         """One value, or else a value for each of the model's inputs, in their shape."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.layered import LayeredBounder
 from ibpbench.backends.memory import blocks
-from ibpbench.backends.networks import Net
+from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.suite.certification.claims import Claim, Indices
 from ibpbench.suite.certification.prover import Mask, Prover
@@ -35,7 +35,9 @@ class Evidence(IntEnum):
 
 
 def stored_precision(net: Net) -> np.dtype[Any]:
-    """The type that `net` is stored and run in: the narrowest of its weights', or else float32."""
+    """The type that `net` is run in: its file's, or its weights' narrowest, or else float32."""
+    if isinstance(net, Network) and net.precision:
+        return np.dtype(net.precision)
     types = {array.dtype for array in net.parameters}
     return min(types, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
 

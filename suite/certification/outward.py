@@ -1,119 +1,120 @@
 """Each layer's interval rule in float64, rounded outwards so that it encloses the exact result.
 
-A `Rule` maps the corners of n boxes, each flat (n, units), to those of the output boxes. Every sum
-is a plain matrix product. docs/certification.md derives the error bounds, one rounding at a time:
-change both together.
+A `Rule` maps the n boxes of each input, with flat corners (n, units), to those of the output.
+Every sum is a plain matrix product. docs/proofs.md derives the error bounds, one rounding at a
+time: change both together.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from ibpbench.backends.activations import Activation
+from ibpbench.backends.graph import Node
 from ibpbench.backends.layers import (
+    Add,
     Affine,
     AvgPool,
     BatchNorm,
-    Clamp,
     Conv,
     Dense,
     Flatten,
-    Layer,
-    LeakyReLU,
     MaxPool,
     Normalize,
     Pad,
     Permute,
-    ReLU,
     Reshape,
-    Residual,
     Shape,
-    Sigmoid,
-    Tanh,
-    fitted_stack,
 )
+from ibpbench.backends.memory import blocks
 from ibpbench.suite.certification.claims import Indices
+from ibpbench.suite.certification.curves import Directed, curve_of
 from ibpbench.suite.certification.places import (
     averaged_counts,
     gathered,
-    own_places,
-    padded_places,
+    moved_places,
     pooled_places,
     window_places,
 )
-from ibpbench.suite.certification.rounding import FLOOR, Box, Floats
-from ibpbench.suite.certification.squashing import sigmoid_bound, tanh_bound
+from ibpbench.suite.certification.rounding import (
+    FLOOR,
+    Box,
+    Floats,
+    product_bound,
+    quotient_bound,
+    slack,
+    sum_bound,
+)
 
-Rule: TypeAlias = Callable[[Floats, Floats], Box]
-# (x, outwards) → a bound on a function of x: from below if outwards is -1, and from above if 1
-DirectedBound: TypeAlias = Callable[[Floats, int], Floats]
+Rule: TypeAlias = Callable[..., Box]
 
-
-def propagate(rules: Sequence[Rule], lower: Floats, upper: Floats) -> Box:
-    """The boxes (n, units) after `rules`. One that overflows on the way is (-∞, ∞)."""
-    finite = np.ones((len(lower), 1), bool)
-    for rule in rules:
-        lower, upper = rule(lower, upper)
-        # At once: a sum that overflowed to -∞ may really be positive, and a ReLU would hide it.
-        finite &= np.isfinite(upper - lower).all(axis=1, keepdims=True)
-    return np.where(finite, lower, -np.inf), np.where(finite, upper, np.inf)
+MOST_HELD = 2**21  # weights of one dense layer that are kept in float64
+_TILE = 2**18
 
 
-def rules_of(layers: Sequence[Layer], shape: Shape) -> list[Rule]:
-    """The rules, in order, of a stack of layers that is given examples of `shape`."""
-    pairs = zip(*fitted_stack(layers, shape), strict=False)
-    return [rule for layer, given in pairs for rule in _rules(layer, given)]
+def is_finite(box: Box) -> NDArray[np.bool_]:
+    """(n, 1): whether nothing has overflowed.
+
+    Ask after every rule: a sum that overflowed to -∞ may really be positive, and a ReLU hides it.
+    """
+    return np.asarray(np.isfinite(box[1] - box[0]).all(axis=1, keepdims=True))
 
 
-def _rules(layer: Layer, shape: Shape) -> list[Rule]:
-    match layer:
+def unbounded_unless(finite: NDArray[np.bool_], box: Box) -> Box:
+    """`box` where `finite` (n, 1) holds, and elsewhere (-∞, ∞)."""
+    if finite.all():
+        return box
+    return np.where(finite, box[0], -np.inf), np.where(finite, box[1], np.inf)
+
+
+def guarded(rule: Rule, *boxes: Box) -> Box:
+    """The result of `rule`, which is (-∞, ∞) for a box that overflows."""
+    box = rule(*boxes)
+    return unbounded_unless(is_finite(box), box)
+
+
+def rule_of(node: Node) -> Rule:
+    """The rule of one node."""
+    shape = node.given
+    match layer := node.layer:
         case Dense(weight):
-            return [WeightedSums(weight, bias_of(layer))]
+            return _dense(weight, bias_of(layer))
         case Conv(weight, groups=groups):
             filters = weight.reshape(groups, len(weight) // groups, -1)
             places = window_places(shape, layer.window(shape[1:]))
             by_group = places.reshape(groups, filters.shape[-1], -1)
-            return [WeightedSums(filters, bias_of(layer).reshape(groups, -1, 1), by_group)]
+            return WeightedSums(filters, bias_of(layer).reshape(groups, -1, 1), by_group)
         case AvgPool(kernel):
             places = window_places(shape, layer.window(shape[1:]))
             sums = WeightedSums(np.ones((1, math.prod(kernel))), np.zeros(1), places)
-            return [sums, _increasing(partial(_quotient, averaged_counts(layer, shape).ravel()))]
+            counts = averaged_counts(layer, shape).ravel()
+            return _in_turn(sums, _increasing(partial(quotient_bound, counts)))
         case MaxPool():
             places = pooled_places(layer, shape)
-            return [_exact(lambda x: x.take(places, axis=1).max(axis=2).reshape(len(x), -1))]
+            return _exact(lambda x: x.take(places, axis=1).max(axis=2).reshape(len(x), -1))
         case Affine(weight, bias):
-            return _scaling(weight, bias, shape)
+            return _in_turn(*_scaling(weight, bias, shape))
         case Normalize(mean, std):
-            return [_normalizing(mean, std, shape)]
+            return _normalizing(mean, std, shape)
         case BatchNorm(weight, bias, mean, variance, epsilon):
             with np.errstate(over="ignore"):
                 root = np.sqrt(variance.astype(np.float64) + epsilon)
             root[np.isinf(root)] = np.nan  # dividing by it would hide the overflow
-            return [_normalizing(mean, root, shape), *_scaling(weight, bias, shape)]
-        case ReLU():
-            return [_exact(lambda x: np.maximum(x, 0))]
-        case Clamp(low, high):
-            return [_exact(lambda x: x.clip(-np.inf if low is None else low, high))]
-        case LeakyReLU(slope):
-            return [_increasing(lambda x, outwards: np.maximum(x, _product(slope, x, outwards)))]
-        case Sigmoid():
-            return [_increasing(sigmoid_bound)]
-        case Tanh():
-            return [_increasing(tanh_bound)]
+            return _in_turn(_normalizing(mean, root, shape), *_scaling(weight, bias, shape))
+        case Activation():
+            return _increasing(curve_of(layer).bound)
         case Flatten() | Reshape():
-            return []
-        case Permute(axes):
-            return [
-                _exact(partial(np.take, indices=own_places(shape).transpose(axes).ravel(), axis=1))
-            ]
-        case Pad(amounts):
-            return [_exact(partial(gathered, places=padded_places(shape, amounts).ravel()))]
-        case Residual(body, shortcut):
-            return [partial(_sum_of_branches, rules_of(body, shape), rules_of(shortcut, shape))]
+            return _in_turn()
+        case Permute() | Pad():
+            return _exact(partial(gathered, places=moved_places(layer, shape)))
+        case Add():
+            return lambda x, y: (sum_bound(x[0], y[0], -1), sum_bound(x[1], y[1], 1))
+    raise layer.has_no_rule("the prover's IBP")
 
 
 class WeightedSums:
@@ -125,7 +126,8 @@ class WeightedSums:
         self._magnitude = _raised_magnitude(self._weight)
         self._bias_error = self._slack * np.abs(bias) + FLOOR * (bias != 0)
 
-    def __call__(self, lower: Floats, upper: Floats) -> Box:
+    def __call__(self, box: Box) -> Box:
+        lower, upper = box
         centre = (lower + upper) / 2
         spread = np.maximum(upper - centre, centre - lower)
         spread += self._slack * np.abs(centre)
@@ -139,6 +141,20 @@ class WeightedSums:
         if self._places is None:
             return x @ weight.T + bias
         return (weight @ gathered(x, self._places) + bias).reshape(len(x), -1)
+
+
+def _dense(weight: NDArray[Any], bias: Floats) -> Rule:
+    """A large layer is widened to float64 a few rows at a time, which changes no bound."""
+    if weight.size <= MOST_HELD:
+        return WeightedSums(weight, bias)
+    tiles = blocks(len(weight), max(1, _TILE // weight.shape[1]))
+
+    def tiled(box: Box) -> Box:
+        parts = (WeightedSums(weight[rows], bias[rows])(box) for rows in tiles)
+        lower, upper = zip(*parts, strict=True)
+        return np.hstack(lower), np.hstack(upper)
+
+    return tiled
 
 
 def comparisons_rule(
@@ -157,10 +173,10 @@ def comparisons_rule(
     weight_error, bias_error = (abs(sums) @ _raised_magnitude(part) for part in (weight, bias))
     errors = WeightedSums(share[:, None] * weight_error, share * bias_error)
 
-    def widened(lower: Floats, upper: Floats) -> Box:
-        size = np.maximum(np.abs(lower), np.abs(upper))
-        (least, most), (_, error) = rule(lower, upper), errors(size, size)
-        return _sum(-error, least, -1), _sum(error, most, 1)
+    def widened(box: Box) -> Box:
+        size = magnitude(box)
+        (least, most), (_, error) = rule(box), errors((size, size))
+        return sum_bound(-error, least, -1), sum_bound(error, most, 1)
 
     return widened
 
@@ -170,28 +186,33 @@ def bias_of(layer: Dense | Conv) -> Floats:
     return np.zeros(len(layer.weight)) if layer.bias is None else layer.bias.astype(np.float64)
 
 
-def sum_of_boxes(first: Box, second: Box) -> Box:
-    """The box of a sum of two values."""
-    return _sum(first[0], second[0], -1), _sum(first[1], second[1], 1)
+def magnitude(box: Box) -> Floats:
+    """(n, units): the greatest |z| in each box."""
+    return np.maximum(np.abs(box[0]), np.abs(box[1]))
 
 
 def _raised_magnitude(values: Floats) -> Floats:
     """|values|, with every nonzero entry raised to at least `FLOOR`."""
-    magnitude = np.abs(values)
-    return np.maximum(magnitude, FLOOR, out=magnitude, where=values != 0)
+    sizes = np.abs(values)
+    return np.maximum(sizes, FLOOR, out=sizes, where=values != 0)
+
+
+def _in_turn(*rules: Rule) -> Rule:
+    """Affine rules, one after another. None of them can hide the overflow of an earlier one."""
+    return lambda box: reduce(lambda box, rule: rule(box), rules, box)
 
 
 def _exact(increasing: Callable[[Floats], Floats]) -> Rule:
-    return lambda lower, upper: (increasing(lower), increasing(upper))
+    return lambda box: (increasing(box[0]), increasing(box[1]))
 
 
-def _increasing(bound: DirectedBound) -> Rule:
-    return lambda lower, upper: (bound(lower, -1), bound(upper, 1))
+def _increasing(bound: Directed) -> Rule:
+    return lambda box: (bound(box[0], -1), bound(box[1], 1))
 
 
 def _normalizing(mean: NDArray[Any], std: NDArray[Any], shape: Shape) -> Rule:
     mean, std = _by_unit(mean, shape), _by_unit(std, shape)
-    return _increasing(lambda x, outwards: _quotient(std, x - mean, outwards))
+    return _increasing(lambda x, outwards: quotient_bound(std, x - mean, outwards))
 
 
 def _scaling(weight: NDArray[Any] | None, bias: NDArray[Any] | None, shape: Shape) -> list[Rule]:
@@ -199,43 +220,14 @@ def _scaling(weight: NDArray[Any] | None, bias: NDArray[Any] | None, shape: Shap
     if weight is not None:
         rules.append(partial(_signed_product, _by_unit(weight, shape)))
     if bias is not None:
-        rules.append(_increasing(partial(_sum, _by_unit(bias, shape))))
+        rules.append(_increasing(partial(sum_bound, _by_unit(bias, shape))))
     return rules
 
 
-def _signed_product(weight: Floats, lower: Floats, upper: Floats) -> Box:
+def _signed_product(weight: Floats, box: Box) -> Box:
+    lower, upper = box
     least, most = np.where(weight < 0, upper, lower), np.where(weight < 0, lower, upper)
-    return _product(weight, least, -1), _product(weight, most, 1)
-
-
-def _sum_of_branches(body: list[Rule], shortcut: list[Rule], lower: Floats, upper: Floats) -> Box:
-    return sum_of_boxes(propagate(body, lower, upper), propagate(shortcut, lower, upper))
-
-
-def _sum(term: Floats, x: Floats, outwards: int) -> Floats:
-    return _rounded_outwards(x + term, outwards, may_underflow=False)
-
-
-def _product(factor: Floats | float, x: Floats, outwards: int) -> Floats:
-    return _rounded_outwards(x * factor, outwards, may_underflow=(x != 0) & (factor != 0))
-
-
-def _quotient(divisor: NDArray[Any], x: Floats, outwards: int) -> Floats:
-    return _rounded_outwards(x / divisor, outwards, may_underflow=x != 0)
-
-
-def _rounded_outwards(
-    value: Floats, outwards: int, may_underflow: NDArray[np.bool_] | bool
-) -> Floats:
-    return value + outwards * (slack(0) * np.abs(value) + FLOOR * may_underflow)
-
-
-def slack(terms: int) -> float:
-    """The relative error 2 (n + 8) u that covers all rounding in a layer with sums of n `terms`.
-
-    u = 2⁻⁵³ is the unit roundoff of float64.
-    """
-    return (terms + 8) * 2.0**-52
+    return product_bound(weight, least, -1), product_bound(weight, most, 1)
 
 
 def _by_unit(values: NDArray[Any], shape: Shape) -> Floats:

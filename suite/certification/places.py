@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ibpbench.backends.layers import AvgPool, Conv, Layer, MaxPool
+from ibpbench.backends.graph import Node
+from ibpbench.backends.layers import AvgPool, Conv, MaxPool, Pad, Permute
 from ibpbench.backends.windows import Borders, Shape, Window, borders
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.rounding import Floats
@@ -30,6 +31,13 @@ def padded_places(shape: Shape, amounts: Borders) -> Indices:
     """`own_places`, padded by `amounts` (before, after) on each axis. Negative amounts crop."""
     kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in amounts)
     return np.pad(own_places(shape)[kept], np.maximum(amounts, 0), constant_values=math.prod(shape))
+
+
+def moved_places(layer: Permute | Pad, shape: Shape) -> Indices:
+    """(outputs,): the place that each of the layer's outputs is taken from."""
+    if isinstance(layer, Permute):
+        return own_places(shape).transpose(layer.axes).ravel()
+    return padded_places(shape, layer.amounts).ravel()
 
 
 def window_places(shape: Shape, window: Window) -> Indices:
@@ -58,8 +66,9 @@ def averaged_counts(layer: AvgPool, shape: Shape) -> NDArray[np.int64]:
     return (window_places(shape, window) < math.prod(shape)).sum(axis=1)
 
 
-def largest_array(layer: Layer, given: Shape, produced: Shape) -> int:
-    """The most values in an array that `layer` needs for one example. It is no `Residual`."""
+def largest_array(node: Node) -> int:
+    """The most values in an array that `node` needs for one example."""
+    layer, given, produced = node.layer, node.given, node.shape
     shapes = [given, produced]
     if isinstance(layer, Conv | AvgPool | MaxPool):
         window = layer.window(given[1:])

@@ -10,8 +10,8 @@ from itertools import groupby
 
 import numpy as np
 
+from ibpbench.backends.activations import Sigmoid
 from ibpbench.backends.interface import REFERENCE, Backend
-from ibpbench.backends.layers import Sigmoid
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.registry import get_backend
@@ -159,4 +159,6 @@ def _network_for(spec: Property, net: Net) -> Network:
             f"the property compares an output with a number or a sum, but the model ends in a "
             f"{net.squashing}, after which only outputs can be compared with one another"
         )
-    return Network(net.input_shape, [*net.layers, Sigmoid()])
+    squashed = Network(net.input_shape, [net.graph, Sigmoid()])
+    squashed.precision = net.precision
+    return squashed

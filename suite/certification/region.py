@@ -1,21 +1,19 @@
 """Rigorous intermediate bounds on a network's values, and the dual bound that tightens them."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.suite.certification.circuit import Circuit
 from ibpbench.suite.certification.claims import Indices
-from ibpbench.suite.certification.dual_steps import Multipliers, Sums, dot, magnitude
-from ibpbench.suite.certification.outward import propagate, slack, sum_of_boxes
-from ibpbench.suite.certification.rounding import FLOOR, Box, Floats, require_ieee_arithmetic
+from ibpbench.suite.certification.dual_steps import DualSteps, Multipliers, Unchanged, dot
+from ibpbench.suite.certification.outward import guarded, magnitude
+from ibpbench.suite.certification.rounding import FLOOR, Box, Floats, require_ieee_arithmetic, slack
 
 
 class Region:
-    """n subdomains of a network's input, with rigorous bounds on every value of its `circuit`.
+    """n subdomains of a network's input, with rigorous bounds on every value of its graph.
 
     `known` maps the numbers of some values, 0 among them, to boxes with corners (n, units). The
     i-th subdomain is the set of inputs at which all those values lie in their i-th boxes. A box is
@@ -23,9 +21,9 @@ class Region:
     exceeds an upper one, the subdomain has no points, and is marked in `empty` (n,).
     """
 
-    def __init__(self, circuit: Circuit, known: Mapping[int, Box]) -> None:
+    def __init__(self, steps: DualSteps, known: Mapping[int, Box]) -> None:
         require_ieee_arithmetic()
-        self._circuit, self._known = circuit, dict(known)
+        self._steps, self._known = steps, dict(known)
         self._boxes: list[Box] = []
         self.empty = np.zeros(len(known[0][0]), bool)
 
@@ -47,7 +45,7 @@ class Region:
     def narrow(self, value: int, units: Indices, multipliers: Mapping[int, Multipliers]) -> None:
         """Tighten the bounds on some `units` (n, m) of `value` by the dual bound.
 
-        `multipliers` are those of each earlier site, for the rows `unit_rows(units)`.
+        `multipliers` are those of each earlier nonlinear node, for the rows `unit_rows(units)`.
         """
         lower, upper = (ends.copy() for ends in self.box(value))
         least = self._dual_bound(value, unit_rows(units, lower.shape[1]), 0, 0, multipliers)
@@ -69,9 +67,9 @@ class Region:
         `weights` (n, width, outputs) may have been rounded once, and `gaps` is (n, width). The
         shares are `mix` (n, k, width), made non-negative and normalised. So where a bound is
         positive, every point of the subdomain meets one of the comparisons. `multipliers` are
-        those of each site. An empty subdomain has the bound +∞.
+        those of each nonlinear node. An empty subdomain has the bound +∞.
         """
-        output = self._circuit.output
+        output = self._steps.graph.last
         with np.errstate(all="ignore"):
             shares = np.fmax(mix.astype(np.float64), 0)
             shares /= shares.sum(axis=2, keepdims=True)
@@ -81,10 +79,8 @@ class Region:
         return np.where(self.empty[:, None], np.inf, least)
 
     def _from_sources(self, value: int) -> Box:
-        step, sources, _ = self._circuit.nodes[value - 1]
-        boxes = [self._boxes[source] for source in sources]
-        rules = [partial(_plus, boxes[1])] if step is None else step.rules
-        return propagate(rules, *boxes[0])
+        sources = self._steps.graph.node(value).sources
+        return guarded(self._steps[value].rule, *(self._boxes[source] for source in sources))
 
     def _dual_bound(
         self,
@@ -103,12 +99,11 @@ class Region:
         pending, reach = {value: rows}, 1 + magnitude(self.box(value)).sum(axis=1)
         with np.errstate(all="ignore"):
             while latest := max(pending):
-                step, sources, site = self._circuit.nodes[latest - 1]
+                step, sources = self._steps[latest], self._steps.graph.node(latest).sources
                 rows = pending.pop(latest)
-                if step is not None:
-                    is_affine = isinstance(step, Sums)
-                    own: Any = () if site is None or is_affine else (multipliers[site],)
-                    rows, constant, added = step.backward(rows, self.box(sources[0]), *own)
+                if not isinstance(step, Unchanged):
+                    proposed = multipliers.get(latest)
+                    rows, constant, added = step.backward(rows, self.box(*sources), proposed)
                     total, size = total + constant, size + added
                 for source in sources:
                     largest = magnitude(self.box(source))
@@ -121,7 +116,7 @@ class Region:
             rows, (lower, upper) = pending[0], self.box(0)
             total = total + dot(np.maximum(rows, 0), lower) + dot(np.minimum(rows, 0), upper)
             size = size + dot(np.abs(rows), magnitude((lower, upper)))
-            roundings = 2 * sum(self._circuit.sizes) + 4 * len(self._circuit.nodes) + width
+            roundings = 2 * sum(self._steps.sizes) + 4 * self._steps.graph.last + width
             least = total - (slack(roundings) * size + FLOOR * reach[:, None])
         return np.where(np.isfinite(least), least, -np.inf)
 
@@ -131,7 +126,3 @@ def unit_rows(units: Indices, size: int) -> Floats:
     rows = np.zeros((len(units), 2, units.shape[1], size))
     np.put_along_axis(rows, units[:, None, :, None], np.reshape([1.0, -1.0], (2, 1, 1)), axis=3)
     return rows.reshape(len(units), -1, size)
-
-
-def _plus(box: Box, lower: Floats, upper: Floats) -> Box:
-    return sum_of_boxes(box, (lower, upper))

@@ -10,17 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.graph import Node
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.linear_bounder import Ascent, Proposal
-from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
-from ibpbench.suite.certification.circuit import Circuit
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.cover import Cover, LeafBatch
-from ibpbench.suite.certification.dual_steps import Curve, Multipliers, Sums
+from ibpbench.suite.certification.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover import Mask
-from ibpbench.suite.certification.region import Region, unit_rows
-from ibpbench.suite.certification.rounding import Box, Floats
+from ibpbench.suite.certification.region import Region
+from ibpbench.suite.certification.rounding import Floats
 
 
 class OutOfTimeError(Exception):
@@ -28,72 +27,43 @@ class OutOfTimeError(Exception):
 
 
 class Relaxation:
-    """A network in two forms: the backend's `linear` bounder, and the prover's `circuit`."""
+    """A network in two forms: the backend's `linear` bounder, and the prover's `steps`."""
 
     @np.errstate(over="ignore")  # weights past the backend's range only spoil its proposals
     def __init__(self, net: Net, backend: Backend) -> None:
         self.linear = backend.loader.linear(net, "bounds past IBP")
         self._model = backend.loader.layered(net)
-        self.circuit = Circuit(net.as_network())
-        self.values = [node.sources[0] for node in self.circuit.sites]  # the input of each site
-
-    def loose(self, region: Region, site: int) -> Mask:
-        """A mask (n, units) of the site's inputs on whose intervals it may be nonlinear.
-
-        For a ReLU, these are the unstable units. A smooth activation or a max pool counts every
-        input whose interval has any width.
-        """
-        (lower, upper), kinks = region.box(self.values[site]), self.kinks(site)
-        if not kinks:
-            return lower < upper
-        return np.asarray(np.any([(lower < kink) & (kink < upper) for kink in kinks], axis=0))
-
-    def kinks(self, site: int) -> tuple[float, ...]:
-        """The kinks of a piecewise linear activation. A smooth one or a max pool has none."""
-        step = self.circuit.sites[site].step
-        return step.kinks if isinstance(step, Curve) else ()
+        self.steps = DualSteps(net.as_network().graph)
 
     def narrow(
-        self, region: Region, site: int, rates: Sequence[float], deadline: float
+        self, region: Region, node: Node, rates: Sequence[float], deadline: float
     ) -> list[tuple[Indices, NDArray[np.floating]]]:
-        """Tighten the bounds on a site's loose units by CROWN, or by α-CROWN if given `rates`.
+        """Tighten the bounds on a node's unstable inputs by CROWN, or by α-CROWN if given `rates`.
 
         The bounds are stored in `region`. For each block of units (n, m), it returns those units
         and the coefficients (n, 2 m, d) of their lower and upper bounds on the network's input.
         """
-        loose, value, found = self.loose(region, site), self.values[site], []
-        boxes, order = self._boxes(region, site), np.argsort(~loose, axis=1, kind="stable")
-        size = max(1, self.linear.rows_at_a_time // (2 * len(loose)))
-        for block in blocks(int(loose.sum(axis=1).max()), size):
+        found = []
+        require_time(deadline)
+        for units, proposal in self.linear.bound_unstable(region.box, node, rates):
+            region.narrow(node.sources[0], units, _multipliers(proposal))
+            found.append((units, proposal.on_input))
             require_time(deadline)
-            rows = unit_rows(order[:, block], loose.shape[1])[:, :, None]
-            proposal = self.linear.propose(boxes, rows, np.zeros(rows.shape[:3]), Ascent(rates))
-            region.narrow(value, order[:, block], _multipliers(proposal))
-            found.append((order[:, block], proposal.on_input))
         return found
 
-    def gains_from_narrowing(self, site: int) -> bool:
-        """Whether CROWN may improve on IBP's bounds for the input of `site`.
-
-        It cannot if no other site and at most one layer of weighted sums come first, since IBP is
-        then exact. It is also not tried if no sum lies between this site and the one before.
-        """
-        value, sums, others = self.values[site], 0, 0
-        while value:
-            step, (value, *_), earlier = self.circuit.nodes[value - 1]
-            if earlier is not None and not sums:
-                return False
-            sums += step is None or isinstance(step, Sums)
-            others += step is None or earlier is not None
-        return sums + others > 1
+    def narrow_all(self, region: Region, rates: Sequence[float], deadline: float) -> None:
+        """`narrow` each node in turn, wherever that may improve on IBP."""
+        for node in self.linear.nonlinear:
+            if node.index in self.linear.worth_tightening:
+                self.narrow(region, node, rates, deadline)
 
     def close(self, cover: Cover, batch: LeafBatch, ascent: Ascent) -> tuple[Mask, Proposal]:
         """Bound the clauses of the leaves in `batch`, and remove the proved ones from `cover`.
 
         It returns the mask (n,) of the proved leaves, and the backend's proposal.
         """
-        boxes = self._boxes(batch.region, len(self.values))
-        proposal = self.linear.propose(boxes, batch.weights[:, None], batch.gaps[:, None], ascent)
+        rows, gaps = batch.weights[:, None], batch.gaps[:, None]
+        proposal = self.linear.propose(batch.region.box, self.steps.graph.last, rows, gaps, ascent)
         return cover.close(batch, proposal.mix, _multipliers(proposal)), proposal
 
     def candidate(self, batch: LeafBatch, proposal: Proposal) -> Floats | None:
@@ -112,9 +82,6 @@ class Relaxation:
         worst = np.argsort(margins)[:1]
         return points[worst] if margins[worst] <= 0 else None
 
-    def _boxes(self, region: Region, sites: int) -> list[Box]:
-        return [region.box(value) for value in (0, *self.values[:sites])]
-
 
 def require_time(deadline: float) -> None:
     """Raise `OutOfTimeError` once `time.monotonic()` has passed `deadline`."""
@@ -123,5 +90,5 @@ def require_time(deadline: float) -> None:
 
 
 def _multipliers(proposal: Proposal) -> dict[int, Multipliers]:
-    sites = proposal.multipliers.items()
-    return {site: Multipliers(values, proposal.followed.get(site)) for site, values in sites}
+    by_node = proposal.multipliers.items()
+    return {index: Multipliers(values, proposal.followed.get(index)) for index, values in by_node}

@@ -67,6 +67,33 @@ def floats_inside(
     )
 
 
+def slack(terms: int) -> float:
+    """The relative error 2 (n + 8) u that covers all rounding in a layer with sums of n `terms`.
+
+    u = 2⁻⁵³ is the unit roundoff of float64.
+    """
+    return (terms + 8) * 2.0**-52
+
+
+def sum_bound(term: Floats, x: Floats, outwards: int) -> Floats:
+    """A bound on x + `term`: from below if `outwards` is -1, and from above if it is 1."""
+    return _moved_outwards(x + term, outwards, may_underflow=False)
+
+
+def product_bound(factor: Floats | float, x: Floats, outwards: int) -> Floats:
+    """Likewise, a bound on x `factor`."""
+    return _moved_outwards(x * factor, outwards, may_underflow=(x != 0) & (factor != 0))
+
+
+def quotient_bound(divisor: NDArray[Any], x: Floats, outwards: int) -> Floats:
+    """Likewise, a bound on x / `divisor`."""
+    return _moved_outwards(x / divisor, outwards, may_underflow=x != 0)
+
+
+def _moved_outwards(value: Floats, outwards: int, may_underflow: Any) -> Floats:
+    return value + outwards * (slack(0) * np.abs(value) + FLOOR * may_underflow)
+
+
 def require_ieee_arithmetic() -> None:
     """Refuse to go on if a library has changed how this thread rounds."""
     one, half_spacing, least_normal = np.array([1, 2.0**-53, 2.0**-1022])

@@ -18,7 +18,6 @@ from ibpbench.backends.networks import Net
 from ibpbench.suite.certification.branching import Branching, ConfirmAny
 from ibpbench.suite.certification.claims import Indices
 from ibpbench.suite.certification.cover import Cover, Proof
-from ibpbench.suite.certification.region import Region
 from ibpbench.suite.certification.relaxation import OutOfTimeError, Relaxation, require_time
 from ibpbench.suite.certification.rounding import Floats
 
@@ -48,7 +47,7 @@ class Verifier:
 
     def __init__(self, net: Net, backend: Backend) -> None:
         self._relaxation = Relaxation(net, backend)
-        self.circuit = self._relaxation.circuit
+        self.steps = self._relaxation.steps
 
     @np.errstate(all="ignore")  # the search may overflow, and the prover discards such bounds
     def decide(
@@ -68,7 +67,7 @@ class Verifier:
         stage = "crown"
         try:
             if not proof.has_crown_bounds:
-                self._narrow(proof.root, (), deadline)
+                self._relaxation.narrow_all(proof.root, (), deadline)
                 self._bound(proof, (), deadline)
                 proof.has_crown_bounds = True
             if proof.clauses.size and bound != "crown":
@@ -78,7 +77,9 @@ class Verifier:
                 return Outcome("refuted", "attack", point)
             if proof.clauses.size and bound != "crown":
                 with suppress(OutOfTimeError):
-                    self._narrow(proof.root, _NARROWING_RATES, share_of(deadline, _NARROWING_SHARE))
+                    self._relaxation.narrow_all(
+                        proof.root, _NARROWING_RATES, share_of(deadline, _NARROWING_SHARE)
+                    )
                 self._bound(proof, _RATES, deadline)
             if proof.clauses.size and bound == "complete":
                 stage = "branching"
@@ -91,16 +92,12 @@ class Verifier:
             return Outcome("timeout", stage)
         return Outcome("unknown" if proof.clauses.size else "proved", stage)
 
-    def _narrow(self, root: Region, rates: Sequence[float], deadline: float) -> None:
-        for site in range(len(self._relaxation.values)):
-            if self._relaxation.gains_from_narrowing(site):
-                self._relaxation.narrow(root, site, rates, deadline)
-
     def _bound(self, proof: Proof, rates: Sequence[float], deadline: float) -> None:
         """Try to prove each open clause by one bound on the whole box."""
         relaxation = self._relaxation
-        columns = {value: np.zeros(0, np.int64) for value in (0, *relaxation.values)}
-        cover = Cover(self.circuit, proof.root, columns, proof.claim, proof.case, proof.clauses)
+        values = 0, *(node.sources[0] for node in relaxation.linear.nonlinear)
+        columns = dict.fromkeys(values, np.zeros(0, np.int64))
+        cover = Cover(self.steps, proof.root, columns, proof.claim, proof.case, proof.clauses)
         for block in blocks(len(proof.clauses), relaxation.linear.boxes_at_a_time):
             require_time(deadline)
             relaxation.close(cover, cover.batch(range(block.start, block.stop)), Ascent(rates))

@@ -5,34 +5,33 @@ The losses here share no code with it. What a loss holds constant, such as an at
 computed once at the starting weights, so that central differences give the gradient that is meant.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.head import head_of
-from ibpbench.backends.inputs import box_around
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import (
-    Activation,
-    BatchNorm,
-    Conv,
-    Dense,
-    Layer,
-    Layers,
-    ReLU,
-    Residual,
-)
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.graph import Graph, Node
+from ibpbench.backends.head import split_head
+from ibpbench.backends.layers import BatchNorm, Conv, Dense, Layer
 from ibpbench.backends.numpy.linear import least_values
-from ibpbench.backends.numpy.rules import Box, Floats, apply, forward, propagate, pull_back
+from ibpbench.backends.numpy.rules import (
+    Box,
+    Floats,
+    apply,
+    forward,
+    intervals,
+    propagate,
+    pull_back,
+)
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.suite.check.problems import Problem
 
-_Function: TypeAlias = Callable[[Layers], float]
+_Function: TypeAlias = Callable[[Graph], float]
 _Attacking: TypeAlias = PGD | SABR | MtlIBP | TAPS
 
 
@@ -42,55 +41,55 @@ def defined_loss(p: Problem, loss: Loss, progress: float, key: int) -> Callable[
     The network must have several outputs, and end in a dense layer with a bias.
     """
     x = p.x.reshape(-1, *p.net.input_shape)
-    box, start = box_around(x, p.eps, p.clip), _at_statistics_of(x, p.net.as_network().layers)
+    box, start = Perturbation(p.eps, p.clip).box(x), _at_statistics_of(x, p.net.as_network().graph)
     objective = _Batch(start, box, p.y, key).objective(loss.objective, progress)
 
     def total(moved: Problem) -> float:
-        layers = _at_statistics_of(x, moved.net.as_network().layers)
-        weights = [k.weight for k in leaves(layers) if isinstance(k, Dense | Conv)]
+        graph = _at_statistics_of(x, moved.net.as_network().graph)
+        weights = graph.arrays(lambda k: ["weight"] * isinstance(k, Dense | Conv))
         sizes = sum(np.sum(loss.l1 * abs(w) + loss.weight_decay / 2 * w**2) for w in weights)
-        shi = loss.shi and loss.shi * (1 - progress) * _shi(layers, box)
-        return objective(layers) + float(sizes) + shi
+        shi = loss.shi and loss.shi * (1 - progress) * _shi(graph, box)
+        return objective(graph) + float(sizes) + shi
 
     return total
 
 
 class _Batch:
-    """The ε-boxes of examples with labels `y`, and the `layers` that attacks are made on."""
+    """The ε-boxes of examples with labels `y`, and the `graph` that attacks are made on."""
 
-    def __init__(self, layers: Layers, box: Box, y: NDArray[np.int64], key: int) -> None:
-        self._layers, self._box, self._key = layers, box, key
-        identity = np.eye(len(head_of(layers).weight))
+    def __init__(self, graph: Graph, box: Box, y: NDArray[np.int64], key: int) -> None:
+        self._graph, self._box, self._key = graph, box, key
+        identity = np.eye(graph.outputs)
         # (n, rivals, classes): the weights that take the logits to each margin
         self._rows = np.stack([np.delete(identity[k] - identity, k, axis=0) for k in y])
 
     def objective(self, method: object, progress: float) -> _Function:
         match method:
             case IBP():
-                return lambda layers: _mean_loss(self._bounds(layers, self._box))
+                return lambda graph: _mean_loss(self._bounds(graph, self._box))
             case CrownIBP():
                 return self._crown_ibp(1 - progress + progress * method.beta_end)
             case PGD():
                 point = self._attacked(method)
-                return lambda layers: _mean_loss(_margins(layers, self._rows, point))
+                return lambda graph: _mean_loss(_margins(graph, self._rows, point))
             case SABR():
                 lower, upper = self._box
                 width = method.shrink * (upper - lower)
                 corner = np.clip(self._attacked(method) - width / 2, lower, upper - width)
-                return lambda layers: _mean_loss(self._bounds(layers, (corner, corner + width)))
+                return lambda graph: _mean_loss(self._bounds(graph, (corner, corner + width)))
             case MtlIBP():
                 pgd = self.objective(PGD(steps=method.steps, step_size=method.step_size), progress)
                 ibp, alpha = self.objective(IBP(), progress), method.alpha
-                return lambda layers: (1 - alpha) * pgd(layers) + alpha * ibp(layers)
+                return lambda graph: (1 - alpha) * pgd(graph) + alpha * ibp(graph)
             case TAPS():
                 ibp = self.objective(IBP(), progress)
                 return ibp if progress < 1 else self._taps(method, ibp)
         raise AssertionError(f"{method} has no definition here")
 
-    def _bounds(self, layers: Layers, box: Box) -> Floats:
+    def _bounds(self, graph: Graph, box: Box) -> Floats:
         """IBP's margins: each is least at a corner of the box that enters the last layer."""
-        lower, upper = propagate(layers[:-1], box)
-        head = head_of(layers)
+        body, head = split_head(graph)
+        lower, upper = propagate(body, box)
         weights = self._rows @ head.weight
         corners = np.where(weights > 0, lower[:, None], upper[:, None])
         return (weights * corners).sum(axis=2) + self._rows @ head.bias
@@ -100,47 +99,47 @@ class _Batch:
         lower, upper = np.repeat(self._box, rivals, axis=1)
         rows = self._rows.reshape(-1, classes)
 
-        def loss(layers: Layers) -> float:
-            linear = least_values(layers, (lower, upper), rows).reshape(count, rivals)
-            return _mean_loss(beta * linear + (1 - beta) * self._bounds(layers, self._box))
+        def loss(graph: Graph) -> float:
+            linear = least_values(graph, (lower, upper), rows).reshape(count, rivals)
+            return _mean_loss(beta * linear + (1 - beta) * self._bounds(graph, self._box))
 
         return loss
 
     def _attacked(self, method: _Attacking) -> Floats:
-        return _pgd(self._layers, self._rows, self._box, method, self._key)
+        return _pgd(self._graph, self._rows, self._box, method, self._key)
 
     def _taps(self, method: TAPS, ibp: _Function) -> _Function:
-        dense = [index for index, layer in enumerate(self._layers) if isinstance(layer, Dense)]
+        dense = [node.index for node in self._graph.trunk() if isinstance(node.layer, Dense)]
         split, (count, rivals, classes) = dense[-method.dense_layers], self._rows.shape
         rows = self._rows.reshape(count * rivals, 1, classes)  # a search for each margin
 
-        def hidden(layers: Layers) -> Floats:
-            return np.repeat(propagate(layers[:split], self._box), rivals, axis=1)
+        def hidden(graph: Graph) -> Floats:
+            return np.repeat(propagate(graph.before(split), self._box), rivals, axis=1)
 
-        lower, upper = faces = hidden(self._layers)
-        z = _pgd(self._layers[split:], rows, (lower, upper), method, self._key)
+        lower, upper = faces = hidden(self._graph)
+        z = _pgd(self._graph.onwards(split), rows, (lower, upper), method, self._key)
         reach = method.connector * np.where(upper > lower, upper - lower, 1)
         shares = np.where(upper > lower, np.maximum(0, 1 - abs(z - faces) / reach), 0.5)
 
-        def attacked(layers: Layers) -> float:
-            moved = z + (shares * (hidden(layers) - faces)).sum(axis=0)
-            return _mean_loss(_margins(layers[split:], rows, moved).reshape(count, rivals))
+        def attacked(graph: Graph) -> float:
+            moved = z + (shares * (hidden(graph) - faces)).sum(axis=0)
+            return _mean_loss(_margins(graph.onwards(split), rows, moved).reshape(count, rivals))
 
         # The product rule, with the first factor's share scaled.
-        first, second = method.gradient_scale * ibp(self._layers), attacked(self._layers)
-        return lambda layers: first * attacked(layers) + second * ibp(layers)
+        first, second = method.gradient_scale * ibp(self._graph), attacked(self._graph)
+        return lambda graph: first * attacked(graph) + second * ibp(graph)
 
 
-def _pgd(layers: Sequence[Layer], rows: Floats, box: Box, method: _Attacking, key: int) -> Floats:
+def _pgd(graph: Graph, rows: Floats, box: Box, method: _Attacking, key: int) -> Floats:
     """For each box, the visited point at which its margins have the greatest cross-entropy."""
     lower, upper = box
     points = [lower + _noise(key, lower.size).reshape(lower.shape) * (upper - lower)]
     for _ in range(method.steps):
-        pulls = np.exp(-_margins(layers, rows, points[-1]))
-        gradient = pull_back(layers, points[-1], -np.einsum("nk,nkc->nc", pulls, rows))
+        pulls = np.exp(-_margins(graph, rows, points[-1]))
+        gradient = pull_back(graph, points[-1], -np.einsum("nk,nkc->nc", pulls, rows))
         step = method.step_size * (upper - lower) / 2 * np.sign(gradient)
         points.append(np.clip(points[-1] + step, lower, upper))
-    worst = np.argmax([np.exp(-_margins(layers, rows, x)).sum(axis=1) for x in points], axis=0)
+    worst = np.argmax([np.exp(-_margins(graph, rows, x)).sum(axis=1) for x in points], axis=0)
     return np.stack(points)[worst, np.arange(len(lower))]
 
 
@@ -156,42 +155,38 @@ def _noise(key: int, count: int) -> Floats:
     return (hashed(start + np.arange(count, dtype=np.uint32)) >> 8) / 2**24
 
 
-def _margins(layers: Sequence[Layer], rows: Floats, x: Floats) -> Floats:
-    return (rows * forward(layers, x)[:, None]).sum(axis=2)
+def _margins(graph: Graph, rows: Floats, x: Floats) -> Floats:
+    return (rows * forward(graph, x)[:, None]).sum(axis=2)
 
 
 def _mean_loss(margins: Floats) -> float:
     return float(np.log1p(np.exp(-margins).sum(axis=1)).mean())
 
 
-def _at_statistics_of(x: Floats, layers: Sequence[Layer]) -> Layers:
-    """`layers`, with each batch norm storing the mean and the variance that `x` gives it."""
-    result = []
-    for layer in layers:
-        if isinstance(layer, Residual):
-            layer = Residual(_at_statistics_of(x, layer.body), _at_statistics_of(x, layer.shortcut))
-        elif isinstance(layer, BatchNorm):
+def _at_statistics_of(x: Floats, graph: Graph) -> Graph:
+    """`graph`, with each batch norm storing the mean and the variance that `x` gives it."""
+    changes: dict[int, Layer] = {}
+
+    def run(node: Node, x: Floats, *others: Floats) -> Floats:
+        if isinstance(layer := node.layer, BatchNorm):
             axes = 0, *range(2, x.ndim)
-            layer = replace(layer, mean=x.mean(axis=axes), variance=x.var(axis=axes))
-        result.append(layer)
-        x = apply(layer, x)
-    return tuple(result)
+            layer = changes[node.index] = replace(layer, mean=x.mean(axes), variance=x.var(axes))
+        return apply(layer, x, *others)
+
+    graph.output(run, x)
+    return graph.with_layers(changes)
 
 
-def _shi(layers: Layers, box: Box) -> float:
+def _shi(graph: Graph, box: Box) -> float:
     """Tightness and balance at τ = 1/2, averaged over the ReLU layers."""
-    scaling = takewhile(lambda layer: not isinstance(layer, Dense | Conv | Residual), layers)
-    low, high = propagate(list(scaling), box)
-    entering: list[Box] = []
-    propagate(layers, box, entering)
-    activations, terms = (k for k in leaves(layers) if isinstance(k, Activation)), []
-    for layer, (lower, upper) in zip(activations, entering, strict=True):
-        if isinstance(layer, ReLU):
-            ratios = [np.mean(high - low) / np.mean(upper - lower)]
-            centre, active, inactive = (lower + upper) / 2, lower > 0, upper < 0
-            if active.any() and inactive.any():
-                for size in abs(centre), (centre - centre.mean()) ** 2:
-                    ratio = size[active].sum() / size[inactive].sum()
-                    ratios.append(min(ratio, 1 / ratio))
-            terms.append(sum(max(0, 1 - 2 * ratio) for ratio in ratios))
+    boxes, terms = list(intervals(graph, box)), []
+    low, high = boxes[graph.of_kind(Dense | Conv)[0].sources[0]]
+    for lower, upper in (boxes[node.sources[0]] for node in graph.of_kind(ReLU)):
+        ratios = [np.mean(high - low) / np.mean(upper - lower)]
+        centre, active, inactive = (lower + upper) / 2, lower > 0, upper < 0
+        if active.any() and inactive.any():
+            for size in abs(centre), (centre - centre.mean()) ** 2:
+                ratio = size[active].sum() / size[inactive].sum()
+                ratios.append(min(ratio, 1 / ratio))
+        terms.append(sum(max(0, 1 - 2 * ratio) for ratio in ratios))
     return float(np.mean(terms))

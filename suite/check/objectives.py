@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.augmentation import Augmentation
+from ibpbench.backends.graph import Selector
 from ibpbench.backends.interface import Backend
-from ibpbench.backends.layer_tree import ArraySelector, arrays_of, held, trained
+from ibpbench.backends.layers import held, trained
 from ibpbench.backends.networks import Net
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
@@ -80,13 +82,15 @@ def augmented_epoch(p: Problem, backend: Backend) -> NDArray[Any]:
 
 def _after(p: Problem, loss: Loss, steps: Steps, backend: Backend) -> Net | None:
     """The network after `steps`; None if it is not finite."""
-    trainer = Trainer(backend, p.net, p.x, p.y, Optimizer(), loss=loss, clip=p.clip)
+    trainer = Trainer(
+        backend, p.net, p.x, p.y, Optimizer(), loss=loss, perturbation=Perturbation(clip=p.clip)
+    )
     trainer.advance(steps)
     return trainer.network()
 
 
-def _flat(net: Net | None, select: ArraySelector) -> NDArray[Any]:
+def _flat(net: Net | None, select: Selector) -> NDArray[Any]:
     """NaN, which matches nothing, if there is no network."""
     if net is None:
         return np.array(np.nan)
-    return np.concatenate([array.ravel() for array in arrays_of(net.as_network().layers, select)])
+    return np.concatenate([array.ravel() for array in net.as_network().graph.arrays(select)])

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.bounds.propagation import Bound
-from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import REFERENCE, Backend
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
@@ -109,7 +109,7 @@ def _general_operations(problem: Problem) -> Iterator[Operation]:
     few = problem.first(10)
 
     def loss_and_margins(p: Problem, reference: Backend) -> NDArray[Any]:
-        (rivals,) = reference.rival_margins(p.net, p.x, p.y, radii=[p.eps], clip=clip)
+        (rivals,) = reference.rival_margins(p.net, p.x, p.y, Perturbation(p.eps, clip))
         return np.append(len(p.y) * mean_loss(rivals), rivals.min(axis=1))
 
     @cache  # it takes seconds, and serves both comparisons
@@ -147,7 +147,7 @@ def _repeated(p: Problem, count: int) -> Problem:
 
 
 def _bounds(p: Problem, backend: Backend, bound: Bound = "ibp") -> NDArray[Any]:
-    return np.stack(backend.bounds(p.net, *box_around(p.x, p.eps, p.clip), bound=bound))
+    return np.stack(backend.bounds(p.net, *Perturbation(p.eps, p.clip).box(p.x), bound=bound))
 
 
 def _margins(p: Problem, clip: Clip, backend: Backend, bound: Bound = "ibp") -> NDArray[Any]:
@@ -159,7 +159,7 @@ def _loss(p: Problem, backend: Backend) -> float:
 
 
 def _summed_loss(p: Problem, backend: Backend) -> float:
-    return len(p.y) * mean_loss(backend.rival_margins(p.net, p.x, p.y, radii=[p.eps])[0])
+    return len(p.y) * mean_loss(backend.rival_margins(p.net, p.x, p.y, Perturbation(p.eps))[0])
 
 
 def _gradient(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
@@ -183,7 +183,7 @@ def _change(
     clip: Clip = None,
 ) -> NDArray[Any]:
     """What one step adds to the weights. The rate is large, so their rounding does not hide it."""
-    trainer = Trainer(backend, p.net, p.x, p.y, optimizer, clip=clip)
+    trainer = Trainer(backend, p.net, p.x, p.y, optimizer, perturbation=Perturbation(clip=clip))
     trainer.advance(Steps.constant(1, eps=p.eps if eps is None else eps, lr=1000, kappa=kappa))
     return _weights(trainer) - _flat(p.net.parameters)
 
@@ -198,7 +198,7 @@ def _trajectory(
     batch_size: int,
     clip: Clip = None,
 ) -> Iterator[NDArray[Any]]:
-    trainer = Trainer(backend, p.net, p.x, p.y, optimizer, clip=clip)
+    trainer = Trainer(backend, p.net, p.x, p.y, optimizer, perturbation=Perturbation(clip=clip))
     rng = np.random.default_rng(0)
     for _ in range(count):
         order = rng.choice(len(p.y), batch_size, replace=False)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.layers import Shape
 from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_dataset
 from ibpbench.suite.architectures import Architecture
@@ -140,7 +140,7 @@ def _off_the_kinks(problem: Problem) -> Problem:
     """Drop each example whose bounds come so near 0 that rounding could switch a ReLU on or off."""
     model, distances = get_backend(REFERENCE).loader.layered(problem.net), []
     for eps, clip in (0.0, None), (problem.eps, None), (problem.eps, problem.clip):
-        blocks = list(model.activation_bounds(*box_around(problem.x, eps, clip)))
+        blocks = list(model.activation_bounds(*Perturbation(eps, clip).box(problem.x)))
         for index in range(len(blocks[0]) - 1):
             ends = np.abs(np.concatenate([np.hstack(block[index]) for block in blocks]))
             sizes = np.where(ends == 0, np.inf, ends).reshape(len(ends), -1)  # 0 is exact anywhere

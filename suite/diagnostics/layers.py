@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.activations import Activation, ReLU
 from ibpbench.backends.interface import Backend
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import Activation, ReLU
 from ibpbench.backends.networks import Net
 
 
@@ -36,8 +35,7 @@ def layer_figures(
 
 def relu_places(net: Net) -> list[bool]:
     """For each activation of `net`, whether it is a ReLU."""
-    layers = leaves(net.as_network().layers)
-    return [isinstance(layer, ReLU) for layer in layers if isinstance(layer, Activation)]
+    return [isinstance(node.layer, ReLU) for node in net.as_network().graph.of_kind(Activation)]
 
 
 def _relu_means(lower: NDArray[Any], upper: NDArray[Any]) -> dict[str, float]:

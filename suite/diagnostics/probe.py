@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import Footprint, gram_bytes, require_room
-from ibpbench.backends.inputs import Clip, box_around, check_labels
+from ibpbench.backends.inputs import check_labels
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.descent import descent_rates
@@ -47,8 +48,8 @@ def probe_for(
         return None
     if not isinstance(diagnostics, Diagnostics):
         raise InputError(f"diagnostics must be a Diagnostics or None, not {diagnostics!r}")
-    clip = getattr(recipe, "clip", None)
-    return Instruments(diagnostics, initial, data, backend, eps=recipe.eps, clip=clip)
+    perturbation = Perturbation(recipe.eps, getattr(recipe, "clip", None))
+    return Instruments(diagnostics, initial, data, backend, perturbation)
 
 
 class Instruments:
@@ -60,14 +61,12 @@ class Instruments:
         initial: Net,
         data: Dataset,
         backend: Backend,
-        *,
-        eps: float,
-        clip: Clip = None,
+        perturbation: Perturbation,
     ) -> None:
-        self._y = labels_for(initial, data)[: diagnostics.examples]
-        self._data = data.take(slice(diagnostics.examples))
-        self._groups = _applicable(diagnostics.record, initial, clip)
-        self._backend, self._eps, self._clip = backend, eps, clip
+        self._data = data.head(diagnostics.examples or len(data))
+        self._y = labels_for(initial, self._data)
+        self._groups = _applicable(diagnostics.record, initial, perturbation.clip)
+        self._backend, self._boxes, self._eps = backend, perturbation, perturbation.eps
         self._constants = {"diagnostic_examples": float(len(self._y))}
         self._initial = initial if "movement" in self._groups else None
         if self._groups & {"eigenvalues", "drift", "descent"}:
@@ -83,11 +82,11 @@ class Instruments:
     def __call__(self, net: Net, step: float | None = None) -> dict[str, float]:
         """The figures of `net`. A flow passes its `step`, at which the descent is then measured."""
         figures = self._constants | self._gram_figures(net, step)
-        box = box_around(self._data.x, self._eps, self._clip)
+        box = self._boxes.box(self._data.x)
         if isinstance(self._initial, TwoLayerNet):
             figures |= movement_figures(self._initial, *net.parameters, box=box, y=self._y)
         if "gates" in self._groups and isinstance(net, TwoLayerNet):
-            share = helpful_share(net, self._data.x, self._y, eps=self._eps, clip=self._clip)
+            share = helpful_share(net, self._data.x, self._y, self._boxes)
             figures["helpful_gates"] = share
         if "layers" in self._groups:
             figures |= layer_figures(net, box, self._backend)
@@ -112,7 +111,7 @@ class Instruments:
         return figures
 
     def _gram(self, net: Net) -> NDArray[Any]:
-        return self._backend.gram(net, self._data.x, self._y, eps=self._eps, clip=self._clip)
+        return self._backend.gram(net, self._data.x, self._y, eps=self._eps, clip=self._boxes.clip)
 
 
 def require_room_for_spectrum(

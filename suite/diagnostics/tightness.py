@@ -6,18 +6,18 @@ row c then varies over a box of radii r by exactly |c W_L D ⋯ D W₁| r, while
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.graph import Graph, Node
 from ibpbench.backends.head import as_logits, split_head
-from ibpbench.backends.layers import Conv, Dense, Layer, Residual
+from ibpbench.backends.layers import Conv, Dense
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import Net
-from ibpbench.backends.numpy.rules import apply, pull_back
+from ibpbench.backends.numpy.rules import pull_back, pulled_back, values
 
 _BLOCK_VALUES = 2**22  # in the widest layer, for one block of examples
 
@@ -29,10 +29,10 @@ def tightness(net: Net, x: NDArray[Any], classes: NDArray[np.int64], radii: NDAr
     are, as in a dead network, the result is NaN.
     """
     network = net.as_network()
-    body, head = split_head(network.layers, network.outputs)
+    body, head = split_head(network.graph)
     dtype = np.result_type(np.float32, *network.parameters)  # so that no weights are converted
     x, logits = x.astype(dtype), as_logits(head).weight.astype(dtype)
-    rivals, widest = len(logits) - 1, max(map(math.prod, network.shapes))
+    rivals, widest = len(logits) - 1, max(map(math.prod, network.graph.shapes))
     ratios = []
     for block in blocks(len(x), max(1, _BLOCK_VALUES // (rivals * widest))):
         own = classes[block, None]
@@ -48,17 +48,14 @@ def tightness(net: Net, x: NDArray[Any], classes: NDArray[np.int64], radii: NDAr
     return float(found.mean()) if len(found) else np.nan
 
 
-def _ibp_slopes(layers: Sequence[Layer], x: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-    """|rows| |J_k| ⋯ |J_1|, for the Jacobians J of `layers` at `x`: nothing in it can cancel."""
-    inputs, slopes = [x], np.abs(rows)
-    for layer in layers[:-1]:
-        inputs.append(apply(layer, inputs[-1]))
-    for layer in reversed(layers):
-        x = inputs.pop()
-        if isinstance(layer, Residual):
-            slopes = _ibp_slopes(layer.body, x, slopes) + _ibp_slopes(layer.shortcut, x, slopes)
-        elif isinstance(layer, Dense | Conv):
-            slopes = pull_back([replace(layer, weight=np.abs(layer.weight))], x, slopes)
-        else:  # each input reaches each output by one path at most
-            slopes = np.abs(pull_back([layer], x, slopes))
-    return slopes
+def _ibp_slopes(graph: Graph, x: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """|rows| |J_k| ⋯ |J_1|, for the Jacobians J of the layers at `x`: nothing in it can cancel."""
+    at = list(values(graph, x))
+
+    def through(node: Node, slopes: NDArray[Any]) -> list[NDArray[Any]]:
+        # In any other layer, each input reaches each output by one path at most.
+        if isinstance(layer := node.layer, Dense | Conv):
+            layer = replace(layer, weight=np.abs(layer.weight))
+        return [np.abs(part) for part in pulled_back(layer, at[node.sources[0]], slopes)]
+
+    return graph.back(through, np.abs(rows))

@@ -9,7 +9,6 @@ from ibpbench.errors import InputError
 from ibpbench.text import brief
 
 MAX_TENSOR = 100_000_000  # values in the input or in any layer, padding included
-MAX_NESTING = 50  # residual blocks within one another
 _SPARE_VALUES, _COPIES = 20_000_000, 8
 
 
@@ -47,9 +46,3 @@ def fitted_within_limits(layer: Layer, given: Shape) -> tuple[Layer, Shape]:
         whole_number("stride", max(window.stride), maximum=MAX_TENSOR)
         whole_number("dilation", max(window.dilation), maximum=MAX_TENSOR)
     return layer, produced
-
-
-def require_shallow(nesting: int) -> None:
-    """Refuse a layer that lies within `nesting` residual blocks, if that is past the limit."""
-    if nesting > MAX_NESTING:
-        raise InputError(f"residual blocks are nested past the limit of {MAX_NESTING} levels")

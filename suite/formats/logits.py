@@ -1,18 +1,16 @@
 """A network that was read without the Softmax, LogSoftmax or Sigmoid at the end of its file."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, log_softmax, softmax
 
+from ibpbench.backends.graph import Graph
 from ibpbench.backends.networks import Network
 from ibpbench.suite.evaluation import SIGMOID_CLASSES
 
 _SQUASHINGS = {"Softmax": softmax, "LogSoftmax": log_softmax, "Sigmoid": expit}
 
 
-@dataclass(frozen=True, eq=False)
 class Logits(Network):
     """The layers before a final `squashing`: "Softmax", "LogSoftmax" or "Sigmoid".
 
@@ -20,12 +18,11 @@ class Logits(Network):
     positive where its sigmoid is above one half, which by default is the label 1 and not 0.
     """
 
-    squashing: str = field(kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.classes is None and self.outputs == 1 and self.squashing == "Sigmoid":
-            object.__setattr__(self, "classes", SIGMOID_CLASSES)
+    def __init__(self, graph: Graph, squashing: str) -> None:
+        is_probability = graph.shapes[-1] == (1,) and squashing == "Sigmoid"
+        classes = SIGMOID_CLASSES if is_probability else None
+        super().__init__(graph.input_shape, [graph], classes=classes)
+        self.squashing = squashing
 
     @property
     def notice(self) -> str:

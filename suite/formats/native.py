@@ -18,17 +18,18 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ibpbench.backends.layer_tree import layer_arrays, leaves
-from ibpbench.backends.layers import KINDS, Layer, Residual
+from ibpbench.backends.graph import Graph, GraphBuilder, Node
+from ibpbench.backends.layers import Add, Layer, Shape, example_shape, held
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.stacks import KINDS, Residual, require_shallow
+from ibpbench.checks import require_type, whole_number
 from ibpbench.errors import InputError, require_known, too_new
 from ibpbench.suite.checksum import checksum
 from ibpbench.suite.files import replacing
-from ibpbench.suite.formats.limits import require_shallow
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
-VERSION = 3  # 2 had no classes, and 1 had fewer kinds of layer too; all are read the same way
+VERSION = 3  # 2 had no classes or graphs, and 1 fewer layers too; all are read the same way
 _KEY = "ibpbench.network"
 _PREFIX = "network."
 
@@ -72,7 +73,7 @@ def unpack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> 
             raise NewerFormatError(too_new(version, VERSION))
         if stored_checksum != checksum(description, arrays):
             raise InputError("it is damaged: the network does not match its checksum")
-        return replace(_build(description, arrays), classes=description.get("classes"))
+        return _build(description, arrays).with_classes(description.get("classes"))
     except InputError:
         raise
     except RecursionError:
@@ -125,10 +126,10 @@ def _described(net: Net) -> tuple[dict[str, Any], Tensors]:
     else:
         layers = [_settings(layer) for layer in net.layers]
         description = {"family": "layered", "input_shape": net.input_shape, "layers": layers}
+        numbers = {node.index: k for k, node in enumerate(_numbered(net.graph))}
         arrays = {
-            f"{index}.{name}": array
-            for index, layer in enumerate(leaves(net.layers))
-            for name, array in layer_arrays(layer).items()
+            f"{numbers[index]}.{name}": getattr(net.graph.node(index).layer, name)
+            for index, name in net.graph.owners(held).values()
         }
     return description, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
@@ -138,15 +139,22 @@ def _metadata(version: int, description: dict[str, Any], arrays: Tensors) -> dic
     return {_KEY: json.dumps(header)}
 
 
-def _settings(layer: Layer, nesting: int = 0) -> dict[str, Any]:
-    require_shallow(nesting)  # so that no file is written that cannot be read
-    names = [field.name for field in fields(layer) if field.name not in layer.array_names]
-    settings = {name: getattr(layer, name) for name in names}
-    if isinstance(layer, Residual):
-        settings = {
-            name: [_settings(inner, nesting + 1) for inner in branch]
-            for name, branch in settings.items()
-        }
+def _numbered(graph: Graph) -> list[Node]:
+    """The nodes in the order of their tensors' numbers. A sum has none."""
+    return [node for node in graph.nodes if not isinstance(node.layer, Add)]
+
+
+def _settings(layer: Layer | Residual | Graph) -> dict[str, Any]:
+    settings: dict[str, Any]
+    if isinstance(layer, Graph):
+        wired = ({"sources": n.sources, "ties": dict(n.ties)} for n in layer.nodes)
+        nodes = [_settings(n.layer) | each for n, each in zip(layer.nodes, wired, strict=True)]
+        settings = {"nodes": nodes}
+    elif isinstance(layer, Residual):
+        settings = {name: list(map(_settings, branch)) for name, branch in vars(layer).items()}
+    else:
+        names = [field.name for field in fields(layer) if field.name not in layer.array_names]
+        settings = {name: getattr(layer, name) for name in names}
     return {"type": type(layer).__name__.lower(), **settings}
 
 
@@ -154,14 +162,33 @@ def _build(description: dict[str, Any], arrays: Tensors) -> Net:
     require_known("family of network", description["family"], ("two-layer", "layered"))
     if description["family"] == "two-layer":
         return TwoLayerNet(arrays["w"], arrays["a"])
+    shape, entries = example_shape("input_shape", description["input_shape"]), description["layers"]
+    if [entry["type"] for entry in entries] == ["graph"]:
+        return Network(shape, [_graph(shape, entries[0]["nodes"], arrays)])
     numbers = itertools.count()
-    layers = [_layer(settings, arrays, numbers) for settings in description["layers"]]
-    return Network(description["input_shape"], layers)
+    return Network(shape, [_layer(settings, arrays, numbers) for settings in entries])
+
+
+def _graph(input_shape: Shape, nodes: list[dict[str, Any]], arrays: Tensors) -> Graph:
+    """The graph of `_settings`. A shared array is stored under the first node that has it."""
+    builder, numbers = GraphBuilder(input_shape), itertools.count()
+    shared: Tensors = {}
+    for index, settings in enumerate(nodes):
+        sources = [
+            whole_number("a source", source, minimum=0, maximum=index)
+            for source in settings.pop("sources")
+        ]
+        ties = settings.pop("ties")
+        layer = Add() if settings["type"] == "add" else _layer(settings, arrays, numbers)
+        same = {name: shared.setdefault(tie, getattr(layer, name)) for name, tie in ties.items()}
+        require_type("a node", layer, Layer, "a layer")
+        builder.add(replace(layer, **same), *sources, keys=ties)
+    return builder.finished(len(nodes))
 
 
 def _layer(
     settings: dict[str, Any], arrays: Tensors, numbers: Iterator[int], nesting: int = 0
-) -> Layer:
+) -> Any:
     """The inverse of `_settings`. Each layer but a residual block takes the next of `numbers`."""
     require_shallow(nesting)
     require_known("type of layer", settings["type"], KINDS)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.layer_tree import arrays_of, held, with_arrays
 from ibpbench.backends.layers import example_shape
 from ibpbench.backends.memory import require_memory
 from ibpbench.backends.networks import Arrays, Net, Network
@@ -24,7 +23,7 @@ def from_torch(module: Any, input_shape: Sequence[int]) -> Network:
 
     Batch norm stays trainable, and a layer with a parameter that needs no gradient is frozen. The
     result is checked against the module, and what no layer computes is refused by name. A warning
-    names any weights that are tied in the module, since each layer trains its own.
+    names any weights that will train otherwise than in the module.
     """
     get_backend("torch")  # which says what to do if torch is missing
     from ibpbench.backends.torch.module_reader import read_module
@@ -59,12 +58,11 @@ def to_torch(net: Net) -> Any:
 
 
 def _require_same_outputs(net: Network, batches: Arrays, outputs: Arrays) -> None:
-    widened = [array.astype(np.float64) for array in arrays_of(net.layers, held)]
-    layers = with_arrays(net.layers, held, widened)
+    graph = net.graph.map_arrays(lambda array: array.astype(np.float64))
     for x, expected in zip(batches, outputs, strict=True):
         if not np.isfinite(expected).all():
             raise InputError("the module gives NaN or infinity on finite inputs")
-        found = forward(layers, x)
+        found = forward(graph, x)
         gap = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
         if not gap <= TOLERANCE * np.abs(expected).max():
             raise InputError(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ibpbench.backends.inputs import box_around
-from ibpbench.backends.layer_tree import arrays_of, tracked
+from ibpbench.backends.layers import tracked
 from ibpbench.backends.objectives.methods import CrownIBP
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.seam import Runtime
 from ibpbench.backends.torch.module_writer import write_module
 from ibpbench.suite.speed.workload import Contender, Workload, remembering
@@ -46,13 +46,13 @@ def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
     differences = torch.stack(
         [row - identity[ks] for row, ks in zip(identity, rivals, strict=True)]
     )
-    has_batch_norm = bool(arrays_of(work.net.as_network().layers, tracked))
+    has_batch_norm = bool(work.net.as_network().graph.arrays(tracked))
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         x = x.view(-1, *shape)
         if has_batch_norm:
             model(x)
-        lower, upper = box_around(x, work.eps, work.clip)
+        lower, upper = Perturbation(work.eps, work.clip).box(x)
         box = BoundedTensor(
             x, PerturbationLpNorm(norm=math.inf, eps=work.eps, x_L=lower, x_U=upper)
         )

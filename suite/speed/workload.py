@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import StepShape
-from ibpbench.backends.inputs import Clip, check_examples_and_labels
+from ibpbench.backends.inputs import check_examples_and_labels
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net, TwoLayerNet
 from ibpbench.backends.objectives.batch import Objective
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import IBP
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.load import load_dataset
@@ -93,7 +94,8 @@ def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Cont
     """The steps as `train` takes them. The first run compiles them."""
     (count, batch), order = work.batches.shape, work.batches.ravel()
     problem, loss = (work.net, work.x, work.y, work.optimizer), Loss(work.objective)
-    trainer = Trainer(backend, *problem, loss=loss, clip=work.clip, step=StepShape(batch))
+    boxes = Perturbation(clip=work.clip)
+    trainer = Trainer(backend, *problem, loss=loss, perturbation=boxes, step=StepShape(batch))
     steps = Steps.constant(count, eps=work.eps, lr=work.lr, order=order, progress=work.progress)
 
     def weights() -> Sequence[NDArray[Any]]:
@@ -126,11 +128,10 @@ def our_resident_margins(work: Workload, backend: Backend) -> Callable[[], NDArr
 
 def _resident(work: Workload, backend: Backend, *, gram: bool) -> Callable[[], NDArray[Any]]:
     rows = work.batches[0]
-    inputs, labels, clip = check_examples_and_labels(
-        work.net, work.x[rows], work.y[rows], work.clip
-    )
+    boxes = Perturbation(work.eps, work.clip)
+    inputs, labels = check_examples_and_labels(work.net, work.x[rows], work.y[rows], boxes)
     with backend.runtime.scope():
-        model = backend.loader.for_gradients(work.net, clip, inputs, gram=gram)
+        model = backend.loader.for_gradients(work.net, boxes, inputs, gram=gram)
         examples = model.examples(inputs, labels)
 
     def compute() -> NDArray[Any]:

@@ -10,9 +10,9 @@ from ibpbench.backends.footprint import (
     require_room,
     training_footprint,
 )
-from ibpbench.backends.inputs import check_clip
 from ibpbench.backends.memory import own_host_bytes, require_memory, resident_bytes
 from ibpbench.backends.objectives.loss import PLAIN_IBP
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
@@ -58,7 +58,7 @@ def require_feasible(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> Non
         raise InputError("follow_held_out needs a test set, and this data has none: set validation")
     for clip in {spec.clip for spec in specs}:
         for split in worker.data.splits.values():
-            check_clip(clip, inputs_of(split).extremes())
+            Perturbation(clip=clip).require_inside(inputs_of(split).extremes())
     for spec in {_kind(spec, worker.data.train): spec for spec in specs}.values():
         _rehearse(spec, worker)
     for spec in {(spec.backend, spec.device): spec for spec in specs}.values():
@@ -91,7 +91,7 @@ def trainer_on_sample(
         labels_for(net, data),
         spec.optimizer,
         loss=spec.loss(data),
-        clip=spec.clip,
+        perturbation=Perturbation(clip=spec.clip),
         tf32=spec.tf32,
         plain=plain,
         step=step_shape(recipe, len(data)) if isinstance(recipe, Recipe) else None,

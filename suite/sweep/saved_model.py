@@ -8,6 +8,7 @@ import numpy as np
 
 from ibpbench.backends.layers import Shape
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
@@ -55,7 +56,7 @@ class SavedModel:
         net = as_classifier(self.net, train)
         sample = validation.take(slice(None, None, -(-len(validation) // _SAMPLE)))
         examples = inputs_of(sample), labels_for(net, sample)
-        (margins,) = get_backend("numpy").rival_margins(net, *examples, radii=[0.0])
+        (margins,) = get_backend("numpy").rival_margins(net, *examples, Perturbation())
         shares = np.unique(train.labels, return_counts=True)[1] / len(train)
         if mean_loss(margins) < _TRAINED_BELOW * -(shares * np.log(shares)).sum():
             raise InputError(

@@ -206,9 +206,8 @@ class _Scorer:
     def _margins(self, radii: list[float], bound: Bound = "ibp") -> dict[float, NDArray[Any]]:
         """For each radius, the backend's margins (n, rivals)."""
         x, y = inputs_of(self.data), labels_for(self.net, self.data)
-        found = self.backend.rival_margins(
-            self.net, x, y, radii=radii, clip=self.spec.clip, bound=bound
-        )
+        boxes = (Perturbation(eps, self.spec.clip) for eps in radii)
+        found = self.backend.rival_margins(self.net, x, y, *boxes, bound=bound)
         return dict(zip(radii, found, strict=True))
 
     def _verdicts(self, effort: Effort | None) -> NDArray[np.str_]:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ibpbench.backends.inputs import Clip
 from ibpbench.backends.networks import Net
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Clip
 from ibpbench.backends.registry import BACKENDS, check_device_name
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import require_known

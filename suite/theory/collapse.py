@@ -5,8 +5,8 @@ The rule is empirical: docs/results.md gives the runs that set its threshold, an
 
 import math
 
-from ibpbench.backends.inputs import Clip
 from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.perturbation import Clip, Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.theory.gates import helpful_share
 
@@ -35,4 +35,4 @@ class CollapseRisk:
         )
 
     def _share(self, eps: float) -> float:
-        return helpful_share(self._net, self._x, self._y, eps=eps, clip=self._clip)
+        return helpful_share(self._net, self._x, self._y, Perturbation(eps, self._clip))

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Clip, box_around
 from ibpbench.backends.memory import blocks
 from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.perturbation import Perturbation
 
 _BLOCK_VALUES = 2**21  # in each temporary, whatever the width
 
@@ -31,13 +31,13 @@ def gates(
 
 
 def helpful_share(
-    net: TwoLayerNet, x: NDArray[Any], y: NDArray[Any], *, eps: float, clip: Clip = None
+    net: TwoLayerNet, x: NDArray[Any], y: NDArray[Any], perturbation: Perturbation
 ) -> float:
-    """Of the helpful gates that are open at the examples `x` (n, d), the share still open at `eps`.
+    """Of the helpful gates that are open at the examples `x` (n, d), the share open on their boxes.
 
     It is 1 at ε = 0, and 0 if none is open. It depends on neither scale nor width.
     """
-    box, at_eps, at_zero = box_around(x, eps, clip), 0, 0
+    box, at_eps, at_zero = perturbation.box(x), 0, 0
     for rows in neuron_blocks(net, x):
         w, signs = net.w[rows].astype(np.float64), np.outer(y, net.a[rows])
         firing = (signs > 0) & (x @ w.T > 0)

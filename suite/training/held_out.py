@@ -3,6 +3,7 @@
 from ibpbench.backends.inputs import check_examples_and_labels
 from ibpbench.backends.interface import Backend
 from ibpbench.backends.networks import Net
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe
 from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
@@ -16,11 +17,11 @@ def held_out_probe(held_out: Dataset, start: Net, recipe: Recipe, backend: Backe
     """
     check_data(start, held_out)
     x, y = inputs_of(held_out), labels_for(start, held_out)
-    check_examples_and_labels(start, x, y, recipe.clip)
+    boxes = [Perturbation(eps, recipe.clip) for eps in sorted({0.0, recipe.eps})]
+    check_examples_and_labels(start, x, y, boxes[0])
 
     def measure(net: Net) -> dict[str, float]:
-        radii = sorted({0.0, recipe.eps})
-        margins = backend.rival_margins(net, x, y, radii=radii, clip=recipe.clip)
+        margins = backend.rival_margins(net, x, y, *boxes)
         return {
             "held_out_loss": mean_loss(margins[-1]),
             "held_out_certified_error": error_rate(margins[-1]),

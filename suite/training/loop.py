@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.interface import Backend, check_backend
 from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
 from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
@@ -89,7 +90,7 @@ class RunInProgress:
             y,
             optimizer,
             loss=loss,
-            clip=recipe.clip,
+            perturbation=Perturbation(clip=recipe.clip),
             tf32=recipe.tf32,
             plain=recipe.plain,
             step=step,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.footprint import StepShape
-from ibpbench.backends.layer_tree import arrays_of, tracked
+from ibpbench.backends.layers import tracked
 from ibpbench.backends.networks import Net, Network
 from ibpbench.backends.noise import KEYS
 from ibpbench.backends.steps import Steps
@@ -45,7 +45,7 @@ def drops_last_batch(recipe: Recipe, examples: int, net: Net) -> bool:
     anew, so no example is left out for long.
     """
     size = step_shape(recipe, examples).batch_size
-    has_batch_norm = isinstance(net, Network) and bool(arrays_of(net.layers, tracked))
+    has_batch_norm = isinstance(net, Network) and bool(net.graph.arrays(tracked))
     return has_batch_norm and 0 < examples % size < min(_FEWEST_FOR_STATISTICS, size / 2)
 
 

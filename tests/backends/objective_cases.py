@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import arrays_of, held
+from ibpbench.backends.layers import held
 
 SHAPE, CLASSES, EPS = (2, 5, 4), 3, 0.03
 X = np.random.default_rng(0).uniform(-0.1, 1.1, (12, *SHAPE)).clip(0, 1)
@@ -41,4 +41,4 @@ def flat(parts):
 
 def state_of(net):
     """Every array of the network, with batch norm's statistics."""
-    return flat(arrays_of(net.as_network().layers, held))
+    return flat(net.as_network().graph.arrays(held))

@@ -3,6 +3,7 @@
 import numpy as np
 
 import ibpbench as ib
+from ibpbench.backends.layers import Add
 
 
 def random_network(seed):
@@ -24,8 +25,24 @@ def random_network(seed):
     return ib.Network(input_shape, layers), rng.random((6, *input_shape)), y
 
 
+def leaves(net):
+    """The layers of `net` in order, with those inside its residual blocks."""
+    return [node.layer for node in net.graph.nodes if not isinstance(node.layer, Add)]
+
+
+def kinds_in(*nets):
+    """The kinds of layer that `nets` have between them, with `Residual` for a sum."""
+    kinds = {type(node.layer) for net in nets for node in net.graph.nodes}
+    return {ib.Residual if kind is Add else kind for kind in kinds}
+
+
+def map_layers(change, net):
+    graph = net.graph.with_layers({node.index: change(node.layer) for node in net.graph.nodes})
+    return net.with_layers([graph])
+
+
 def _output_shape(shape, layers):
-    return ib.Network(shape, [*layers, ib.Flatten()]).shapes[-2]
+    return ib.Network(shape, [*layers, ib.Flatten()]).graph.shapes[-2]
 
 
 class _Draw:

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import arrays_of, held, tracked
+from ibpbench.backends.layers import held, tracked
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
@@ -55,11 +56,18 @@ MODULES = {
 
 
 def statistics_of(net):
-    return flat(arrays_of(net.layers, tracked))
+    return flat(net.graph.arrays(tracked))
 
 
 def residual_trainer(backend, optimizer):
-    return Trainer(backend, RESIDUAL.net, RESIDUAL.x, RESIDUAL.y, optimizer, clip=RESIDUAL.clip)
+    return Trainer(
+        backend,
+        RESIDUAL.net,
+        RESIDUAL.x,
+        RESIDUAL.y,
+        optimizer,
+        perturbation=Perturbation(clip=RESIDUAL.clip),
+    )
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -143,6 +151,4 @@ def test_adam_resumes_bit_for_bit_in_float32_and_no_network_shares_memory_with_a
         np.testing.assert_equal(state_of(checkpoint.net), state)
     np.testing.assert_equal(state_of(net), state_of(small_cnn()))
     for other in net, saved[0][0].net, ends[0]:
-        assert not any(
-            map(np.shares_memory, *(arrays_of(n.layers, held) for n in (other, ends[1])))
-        )
+        assert not any(map(np.shares_memory, *(n.graph.arrays(held) for n in (other, ends[1]))))

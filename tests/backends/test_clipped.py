@@ -5,6 +5,7 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.backends.two_layer import TwoLayerModel
@@ -22,7 +23,7 @@ def test_training_and_margins_whether_or_not_the_range_holds_zero(
     x = x + (clip[0] if abs(clip[0]) >= 0.5 else 0)
     torch = retiled(ib.get_backend("torch", dtype="float64"), monkeypatch, neurons=128)
     ours, reference = (
-        Trainer(backend, net, x, y, optimizer, clip=clip)
+        Trainer(backend, net, x, y, optimizer, perturbation=Perturbation(clip=clip))
         for backend in (torch, ib.get_backend("numpy"))
     )
     assert isinstance(ours._model, TwoLayerModel)

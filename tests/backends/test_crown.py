@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import stack_before
 from tests.backends.cases import assert_close, retiled
 from tests.backends.random_networks import random_network
 
@@ -59,12 +58,16 @@ def test_neither_the_blocks_nor_the_device_change_it(rehearsed, monkeypatch):
     assert_close(backend.margins(net, **problem), TORCH.margins(net, **problem), 1e-12)
 
 
-def test_the_stack_before_a_leaf_leaves_out_the_other_branch():
-    a, b, c, d, e = (ib.LeakyReLU(slope / 10) for slope in range(5))
-    layers = [a, ib.Residual([b], [c, d]), e]
-    assert stack_before(layers, 1) == ((a,), [0])
-    assert stack_before(layers, 3) == ((a, c), [0, 2])
-    assert stack_before(layers, 5) == (tuple(layers), [0, 1, 2, 3, 4])
+@pytest.mark.parametrize("seed", range(6))
+def test_it_is_the_bound_that_the_verifier_proves(seed):
+    (net, x, _), eps = random_network(seed), np.geomspace(1e-4, 0.3, 12)
+    x, outputs = x[:1].reshape(1, -1), TORCH.bounds(net, x[:1], x[:1])[0]
+    y = np.sign(outputs) if net.outputs == 1 else outputs.argmax(1)
+    label = (y < 0).astype(int) if net.outputs == 1 else y
+    data = ib.Dataset.from_labels(x, label, classes=range(max(2, net.outputs)))
+    for radius in eps:
+        (verdict,) = ib.certify(net, data, eps=radius, bound="crown", backend=TORCH).verdicts
+        assert (verdict == "certified") == (TORCH.margins(net, x, y, eps=radius, bound="crown") > 0)
 
 
 def test_the_reference_does_not_offer_it():

@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import ibpbench as ib
+from ibpbench.backends.perturbation import Perturbation
 
 RNG, NUMPY = np.random.default_rng(0), ib.get_backend("numpy")
 X = RNG.random((4, 3, 2, 2), np.float32)
@@ -29,7 +30,9 @@ def native(name, *arrays):
 def test_margins_match_the_reference_for_labels_of_any_dtype(name, net, y, dtype):
     model = ib.get_backend(name).differentiable(net)
     found = model.margins(model.params, *native(name, X - 0.1, X + 0.1, y.astype(dtype)))
-    assert_allclose(np.asarray(found), NUMPY.rival_margins(net, X, y, radii=[0.1])[0], atol=1e-5)
+    assert_allclose(
+        np.asarray(found), NUMPY.rival_margins(net, X, y, Perturbation(0.1))[0], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(("net", "y"), CASES)
@@ -38,7 +41,7 @@ def test_labels_may_be_traced(name, net, y):
     vmap = torch.vmap if name == "torch" else jax.vmap
     margins = vmap(lambda x, y: model.margins(model.params, x - 0.1, x + 0.1, y))
     found = np.asarray(margins(*native(name, X[:, None], y[:, None])))[:, 0]
-    assert_allclose(found, NUMPY.rival_margins(net, X, y, radii=[0.1])[0], atol=1e-5)
+    assert_allclose(found, NUMPY.rival_margins(net, X, y, Perturbation(0.1))[0], atol=1e-5)
     with pytest.raises(ib.InputError, match=r"must have shape \(4,\)"):
         margins(*native(name, X[None], y[None, :1]))
 
@@ -58,3 +61,31 @@ def test_what_would_be_misread_is_refused(name, net, lower, y, cause):
     model = ib.get_backend(name).differentiable(net)
     with pytest.raises(ib.InputError, match=cause):
         model.margins(model.params, *native(name, lower, X, np.array(y)))
+
+
+@pytest.mark.parametrize(
+    ("net", "wrong"), [(ONE, 0), (ONE, 3), (THREE, -1), (THREE, 3), (THREE, 0.5)]
+)
+def test_a_traced_label_that_the_network_cannot_have_spoils_the_loss_and_its_gradient(net, wrong):
+    model, y = ib.get_backend("jax").differentiable(net), np.array([1, wrong, 1, 1])
+    margins = jax.jit(lambda params, y: model.margins(params, X, X, y))
+    assert np.isnan(margins(model.params, y)).all(axis=1).tolist() == [False, True, False, False]
+    (gradient, *_) = jax.grad(lambda params: margins(params, y).sum())(model.params)
+    assert np.isnan(gradient).any()
+
+
+def test_batch_norm_trains_as_in_torch_and_its_statistics_are_kept(name):
+    hidden, head = ib.Dense(RNG.normal(size=(5, 12))), ib.Dense(RNG.normal(size=(3, 5)))
+    net = ib.Network((3, 2, 2), [ib.Flatten(), hidden, ib.BatchNorm(), ib.ReLU(), head])
+    module, model = ib.to_torch(net).float().train(), ib.get_backend(name).differentiable(net)
+    module[2].momentum = 1.0
+    expected = module(torch.tensor(X)).detach()
+    x, other = native(name, X, X[:2] * 2)
+    assert_allclose(model.outputs(model.params, x, training=True), expected, atol=1e-4)
+    lower, _ = model.bounds(model.params, x[:1], x[:1], training=x)
+    assert_allclose(lower, expected[:1], atol=1e-4)
+    assert not np.allclose(model.outputs(model.params, x, training=other), expected, atol=0.1)
+    norm = model.network(model.params, x).layers[2]
+    assert_allclose(
+        [norm.mean, norm.variance], [module[2].running_mean, module[2].running_var], 1e-4
+    )

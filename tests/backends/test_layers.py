@@ -8,20 +8,19 @@ import torch
 from torch.nn import functional
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import KINDS
 from ibpbench.backends.numpy.rules import forward, pull_back
+from ibpbench.backends.stacks import KINDS, lowered
 from tests.backends.cases import assert_close
-from tests.backends.random_networks import random_network
+from tests.backends.random_networks import kinds_in, random_network
 
 RNG = np.random.default_rng(0)
 
 
 def assert_same(layer, function, x):
-    fitted, shape = layer.fitted(x.shape[1:])
+    graph = lowered([layer], x.shape[1:])
     expected = function(torch.tensor(x)).numpy()
-    assert shape == expected.shape[1:]
-    assert_close(forward([fitted], x), expected, 1e-14)
+    assert graph.shapes[-1] == expected.shape[1:]
+    assert_close(forward(graph, x), expected, 1e-14)
 
 
 @pytest.mark.parametrize("sides", [(7,), (6, 7)])
@@ -64,8 +63,7 @@ def test_the_other_layers_are_those_of_torch():
 
 
 def test_the_first_random_networks_use_every_layer():
-    layers = [layer for seed in range(10) for layer in random_network(seed)[0].layers]
-    assert {type(layer) for layer in [*layers, *leaves(layers)]} == set(KINDS.values())
+    assert kinds_in(*(random_network(seed)[0] for seed in range(10))) == set(KINDS.values())
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -73,8 +71,8 @@ def test_the_derivatives_of_the_reference_match_its_differences(seed):
     net, x, _ = random_network(seed)
     rng = np.random.default_rng(seed)
     weights, step = rng.normal(size=(len(x), net.outputs)), 1e-6 * rng.normal(size=x.shape)
-    change = forward(net.layers, x + step) - forward(net.layers, x - step)
-    slope = np.vdot(pull_back(net.layers, x, weights), 2 * step)
+    change = forward(net.graph, x + step) - forward(net.graph, x - step)
+    slope = np.vdot(pull_back(net.graph, x, weights), 2 * step)
     assert slope == pytest.approx(np.vdot(weights, change), rel=1e-5, abs=1e-14)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.seam import gpu_tiling
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
@@ -64,7 +65,7 @@ def test_gradients_of_a_random_architecture_match_differences_of_the_reference(f
     def loss(distance):
         pairs = zip(net.parameters, direction, strict=True)
         moved = net.with_parameters([array + distance * step for array, step in pairs])
-        margins = REFERENCE.rival_margins(moved, x, y, radii=[0.01])[0]
+        margins = REFERENCE.rival_margins(moved, x, y, Perturbation(0.01))[0]
         return np.log1p(np.exp(-margins).sum(axis=1)).sum()
 
     found, grads = framework.loss_and_grad(net, x, y, eps=0.01)

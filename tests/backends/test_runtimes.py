@@ -17,6 +17,7 @@ from ibpbench.backends.inputs import Inputs
 from ibpbench.backends.jax.loops import scan_steps
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores
 from ibpbench.backends.optimizers import Optimizer, State
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.seam import Settings, StepKind
 from ibpbench.backends.torch.precision import products_in
@@ -162,7 +163,7 @@ print(torch.get_num_threads(), os.environ.get("PJRT_NPROC", len(os.sched_getaffi
 
 def step_and_arguments(backend, net, x, y, optimizer):
     x = Inputs(x.reshape(len(x), -1))
-    model = backend.loader.for_gradients(net, None, x)
+    model = backend.loader.for_gradients(net, Perturbation(), x)
     moments = [[0 * array for array in model.params] for _ in range(optimizer.moment_count)]
     state = State(model.params, moments, backend.runtime.put(np.zeros(())), model.statistics, [])
     examples = model.examples(x, (y < 0).astype(int) if net.outputs == 1 else y)

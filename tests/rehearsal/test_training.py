@@ -9,6 +9,7 @@ import torch
 
 import ibpbench as ib
 from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.synthetic import synthetic
@@ -33,7 +34,9 @@ def test_a_deep_network_takes_the_cpus_steps(rule):
     with rehearsal():
         for device in "cuda", "cpu":
             backend = ib.get_backend("torch", device, "float64")
-            trainer = Trainer(backend, *random_network(0), rule, clip=(0, 1))
+            trainer = Trainer(
+                backend, *random_network(0), rule, perturbation=Perturbation(clip=(0, 1))
+            )
             trainer.advance(Steps.constant(3, eps=0.01, lr=0.01, kappa=0.5, order=np.arange(6)))
             found.append(np.concatenate([array.ravel() for array in trainer.network().parameters]))
     assert_close(*found, 1e-10)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import KINDS
+from ibpbench.backends.stacks import KINDS
 from ibpbench.suite.sweep.experiment import load_experiment
 from ibpbench.suite.sweep.grid import expand
+from tests.backends.random_networks import leaves
 
 DIGITS = ib.Dataset.from_labels(np.zeros((10, 28, 28)), range(10))
 COLOUR = ib.Dataset.from_labels(np.zeros((10, 3, 32, 32)), range(10))
@@ -38,7 +38,7 @@ model = [
 
 
 def kinds(net):
-    return " ".join(type(layer).__name__ for layer in leaves(net.layers))
+    return " ".join(type(layer).__name__ for layer in leaves(net))
 
 
 def nested(depth):
@@ -66,14 +66,14 @@ def test_cnn7_is_the_usual_one():
     hidden = "Conv BatchNorm ReLU " * 5 + "Flatten Dense BatchNorm ReLU"
     assert kinds(net) == f"Normalize {hidden} Dense"
     assert net.layers[0].std.tolist() == statistics["std"]
-    assert net.shapes[2:17:3] == ((64, 32, 32),) * 2 + ((128, 16, 16),) * 3
+    assert net.graph.shapes[2:17:3] == ((64, 32, 32),) * 2 + ((128, 16, 16),) * 3
     assert sum(array.size for array in net.parameters) == 17_192_650
     assert {array.dtype.name for array in net.parameters} == {"float32"}
 
 
 def test_the_resnet_has_ibp_initialisation_inside_its_blocks():
     net = ib.build_network("resnet", COLOUR)
-    convs = [layer for layer in leaves(net.layers) if isinstance(layer, ib.Conv)]
+    convs = [layer for layer in leaves(net) if isinstance(layer, ib.Conv)]
     assert [len(conv.weight) for conv in convs] == [16] * 3 + [32] * 3 + [64] * 3
     assert kinds(net).count("Conv BatchNorm") == 9
     for conv in convs:

@@ -1,7 +1,5 @@
 """Labels go to a network's outputs by name, wherever the network came from and is used."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -112,4 +110,4 @@ def test_one_sigmoid_is_the_probability_of_the_label_1(copies, other, tmp_path):
     words = ib.Dataset.from_labels(x, np.where(y == 1, "yes", "no"))
     with pytest.raises(ib.InputError, match="--output-labels"):
         ib.certify(net, words, eps=0)
-    assert ib.certify(replace(net, classes=("yes", "no")), words, eps=0).clean_error == 0
+    assert ib.certify(net.with_classes(("yes", "no")), words, eps=0).clean_error == 0

@@ -3,14 +3,17 @@
 import copy
 import math
 import warnings
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.layer_tree import layer_arrays
+from ibpbench.backends.activations import Sigmoid
+from ibpbench.backends.graph import GraphBuilder
 from ibpbench.backends.layers import (
+    Add,
     Affine,
     Conv,
     Dense,
@@ -19,29 +22,23 @@ from ibpbench.backends.layers import (
     Normalize,
     Permute,
     Reshape,
-    Residual,
     Shape,
-    Sigmoid,
+    layer_arrays,
 )
 from ibpbench.backends.networks import Network
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.limits import (
     Budget,
     fitted_within_limits,
-    require_shallow,
     require_small,
 )
 from ibpbench.suite.formats.logits import Logits
 
 _COMPARISONS_PER_VALUE = 100  # of the budget, since they leave nothing in memory
-_NOT_SERIES_PARALLEL = (
-    "the graph is not series-parallel: branches must be added up in the reverse order of their "
-    "parting, as in residual blocks"
-)
 
 
 class Chain:
-    """The layers that lead to a tensor, from the input or from where its branch parted.
+    """One use of a tensor, and the value of the graph that holds it, which layers can extend.
 
     `shape` and `dtype` are the ONNX tensor's, batch axis included. The layers hold the same values
     in the same order, but are only reshaped once a layer needs it. No two constants are ever
@@ -51,26 +48,24 @@ class Chain:
     def __init__(self, shape: Shape, dtype: np.dtype[Any], budget: Budget) -> None:
         require_small(shape)
         self.shape, self.dtype, self.batch = shape, dtype, shape[0] if len(shape) > 1 else 1
-        self._budget = budget
-        self._layers: list[Layer] = []
-        self._input_shape = self._held = self._image_or_vector()  # what the next layer is given
+        self._budget, self._precision = budget, dtype.name
+        self._builder, self._value = GraphBuilder(self._image_or_vector()), 0
         self._squashing: str | None = None
-        self._trunk: Self | None = None
-        self._open_branches = self._nesting = 0
+        self._is_shared = False  # whether another chain has the same value
+        self._keys: Mapping[str, Hashable] = {}  # those of the last layer's arrays
 
     def network(self) -> Network:
         """The finished network, whose output is a vector. A final squashing is left out."""
-        if self._trunk is not None:
-            raise InputError(_NOT_SERIES_PARALLEL)
-        layers, squashing = self._layers, self._squashing
-        last = len(layers) - 1 - isinstance(self._last, Flatten)
-        if squashing is None and last >= 0 and isinstance(layers[last], Sigmoid):
-            layers, squashing = [*layers[:last], *layers[last + 1 :]], "Sigmoid"
-        if len(self._held) > 1 or not layers:
-            layers = [*layers, Flatten()]
-        if squashing is None:
-            return Network(self._input_shape, layers)
-        return Logits(self._input_shape, layers, squashing=squashing)
+        nodes, squashing, value = self._builder.nodes, self._squashing, self._value
+        value = nodes[value - 1].sources[0] if isinstance(self._last, Flatten) else value
+        if squashing is None and value and isinstance(nodes[value - 1].layer, Sigmoid):
+            self._value, squashing = nodes[value - 1].sources[0], "Sigmoid"
+        if len(self._held) > 1 or not self._value:
+            self._value = self._builder.add(Flatten(), self._value)
+        graph = self._builder.finished(self._value)
+        net = Logits(graph, squashing) if squashing else Network(graph.input_shape, [graph])
+        net.precision = self._precision
+        return net
 
     def stand_in(self) -> NDArray[Any]:
         """Zeros of the tensor's shape and type, which take no memory."""
@@ -83,35 +78,21 @@ class Chain:
         return self.shape[1:]
 
     def branches(self, count: int) -> list[Self]:
-        """A chain for each of `count` uses of the tensor. `join` brings them together again."""
-        if count <= 1:
-            return [self]
-        branches = [copy.copy(self) for _ in range(count)]
-        for branch in branches:
-            branch._layers, branch._trunk, branch._nesting = [], self, 0
-        self._open_branches = count
-        return branches
+        """A chain for each of `count` uses of the tensor."""
+        self._is_shared |= count > 1
+        return [copy.copy(self) for _ in range(max(1, count))]
 
     def join(self, other: Self) -> Self:
-        """Add two branches as a residual block. After the last two, their trunk continues."""
-        trunk = self._trunk
-        if trunk is None or trunk is not other._trunk:
-            raise InputError(_NOT_SERIES_PARALLEL)
+        """Add another branch to this one."""
         if self.shape != other.shape:
             raise InputError(f"it adds the unlike shapes {list(self.shape)}, {list(other.shape)}")
-        nesting = 1 + max(self._nesting, other._nesting)
-        require_shallow(nesting)
-        body, shortcut = (self, other) if self._layers else (other, self)
+        body, shortcut = (other, self) if self._is_shared else (self, other)
         body.hold(shortcut._held)
         other._require_unsquashed()
         self._require_unsquashed()
-        block = Residual(body._layers, shortcut._layers)
-        trunk._open_branches -= 1
-        joined = trunk if trunk._open_branches == 1 else self
-        joined._layers = [*trunk._layers, block] if joined is trunk else [block]
-        joined.shape, joined.dtype, joined._held = self.shape, self.dtype, body._held
-        joined._nesting = max(joined._nesting, nesting)
-        return joined
+        self._value = self._builder.add(Add(), body._value, shortcut._value)
+        self._is_shared = False
+        return self
 
     def hold(self, shape: Shape) -> None:
         """Reshape each example to `shape`. Before the first layer, this sets the input's shape."""
@@ -119,14 +100,14 @@ class Chain:
             return
         if len(shape) == 1:
             self.append(Flatten())
-        elif self._layers or self._trunk is not None:
+        elif self._value or self._is_shared:
             self.append(Reshape(shape))
         else:
             sides, new_sides = ([n for n in each if n > 1] for each in (self._held, shape))
             if len(sides) > 1 and sides != new_sides:  # data of the new shape would pass unnoticed
                 message = f"the model's input {self._held} is reshaped to {shape} and taken as that"
                 warnings.warn(f"{message}: give the values in the file's order", stacklevel=1)
-            self._input_shape = self._held = Reshape(shape).fitted(self._held)[1]
+            self._builder.input_shape = Reshape(shape).fitted(self._held)[1]
 
     def reshape(self, shape: Shape) -> None:
         """Give the same values, in the same order, another shape."""
@@ -135,7 +116,7 @@ class Chain:
         if shape == self.shape:
             return
         self.shape = shape
-        if not self._layers and self._trunk is None and self._squashing is None:
+        if not (self._value or self._is_shared or self._squashing):
             self.hold(self._image_or_vector())
         elif shape[1:] != self._held:
             self._flatten()
@@ -155,26 +136,27 @@ class Chain:
         self.append(Permute([sorted(moved).index(axis) for axis in moved]))
         self.shape = shape
 
-    def append(self, layer: Layer) -> None:
-        """Add a layer that leaves the tensor's shape as it is, such as an activation."""
+    def append(self, layer: Layer, keys: Mapping[str, Hashable] | None = None) -> None:
+        """Add a layer that leaves the tensor's shape as it is. `keys` go to `GraphBuilder`."""
         self._require_unsquashed()
         channels = self._held[0]  # a single value is repeated for each
         self._budget.spend(sum(max(array.size, channels) for array in layer_arrays(layer).values()))
-        fitted, self._held = fitted_within_limits(layer, self._held)
-        self._layers.append(fitted)
+        fitted, _ = fitted_within_limits(layer, self._held)
+        self._value = self._builder.add(fitted, self._value, keys=keys)
+        self._is_shared, self._keys = False, keys or {}
 
-    def add_dense(self, layer: Dense) -> None:
+    def add_dense(self, layer: Dense, keys: Mapping[str, Hashable] | None = None) -> None:
         """Add a layer that takes the last axis, which must be the whole example."""
         if not self.shape or math.prod(self.shape[:-1]) != self.batch:
             raise InputError(f"it takes vectors but is given {list(self.shape)}: flatten first")
         self._flatten()
-        self.append(layer)
+        self.append(layer, keys)
         self.shape = (*self.shape[:-1], *self._held)
 
-    def add_shaped(self, layer: Layer) -> None:
+    def add_shaped(self, layer: Layer, keys: Mapping[str, Hashable] | None = None) -> None:
         """Add a layer that takes examples in the tensor's own shape, such as a convolution."""
         self.hold(self.example_shape())
-        self.append(layer)
+        self.append(layer, keys)
         self.shape = (self.batch, *self._held)
 
     def hold_channels_first(self) -> None:
@@ -200,8 +182,10 @@ class Chain:
         values, last = self.spread(constant), self._last
         if not isinstance(last, Dense | Conv | Affine) or last.bias is not None or values.ndim > 1:
             return False
-        self._require_unsquashed()
-        self._layers[-1] = replace(last, bias=values)
+        keys = (
+            {**self._keys, "bias": (self._keys["weight"], values.tobytes())} if self._keys else {}
+        )
+        self._replace_last(replace(last, bias=values), keys)
         return True
 
     def multiply(self, constant: NDArray[Any]) -> None:
@@ -216,8 +200,7 @@ class Chain:
             raise InputError("it divides by zero")
         std, last = self.spread(np.abs(constant)), self._last
         if isinstance(last, Normalize) and (last.std == 1).all():
-            self._layers.pop()
-            self.append(replace(last, std=std))
+            self._replace_last(replace(last, std=std))
         elif (std != 1).any():
             self.append(Normalize(np.zeros(1, std.dtype), std))
         self.multiply(np.sign(constant))
@@ -246,7 +229,19 @@ class Chain:
 
     @property
     def _last(self) -> Layer | None:
-        return self._layers[-1] if self._layers else None
+        """The layer that gave this value, unless another chain reads it too."""
+        is_own = self._value and not self._is_shared
+        return self._builder.nodes[self._value - 1].layer if is_own else None
+
+    @property
+    def _held(self) -> Shape:
+        """The shape that the next layer is given."""
+        return self._builder.shape(self._value)
+
+    def _replace_last(self, layer: Layer, keys: Mapping[str, Hashable] | None = None) -> None:
+        self._require_unsquashed()
+        sources = self._builder.nodes[self._value - 1].sources
+        self._value = self._builder.add(layer, *sources, keys=keys)
 
     def _image_or_vector(self) -> Shape:
         is_image = len(self.shape) == 4 and self.shape[0] == self.batch

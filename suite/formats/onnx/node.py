@@ -52,6 +52,10 @@ class Node:
         """A constant input that goes into a layer."""
         return finite_array("its constant", self.constant(index))
 
+    def origin(self, *indices: int) -> tuple[int, ...]:
+        """A key that is the same wherever nodes take these very constants."""
+        return tuple(id(self.constant(index)) for index in indices)
+
     def shaped_like(self, index: int) -> NDArray[Any]:
         """An input of which only the shape and the type matter."""
         given = self.inputs[index]

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from ibpbench.backends.layers import BatchNorm, Clamp, Dense, Layer, LeakyReLU, ReLU, Sigmoid, Tanh
+from ibpbench.backends.activations import ACTIVATIONS, Activation, Clamp, LeakyReLU, ReLU
+from ibpbench.backends.layers import BatchNorm, Dense, Layer
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.onnx import spatial
@@ -24,7 +26,7 @@ _MINUS_ONE = np.array(-1, np.float32)
 def _gemm(node: Node) -> Chain:
     node.require(transA=0)
     chain, weight = node.chain, _scaled(node, "alpha", _matrix(node, 1))
-    chain.add_dense(_dense(weight if node.attributes.get("transB") else weight.T))
+    _add_dense(chain, weight, by_rows=bool(node.attributes.get("transB")), origin=node.origin(1))
     if node.optional(2) is not None:
         chain.shift(_scaled(node, "beta", node.weights(2)))
     return chain
@@ -44,14 +46,14 @@ def _scaled(node: Node, name: str, array: NDArray[Any]) -> NDArray[Any]:
 def _matmul(node: Node) -> Chain:
     chain = node.inputs[1]
     if not isinstance(chain, Chain):
-        node.chain.add_dense(_dense(_matrix(node, 1).T))
+        _add_dense(node.chain, _matrix(node, 1), by_rows=False, origin=node.origin(1))
         return node.chain
     weight, shape = _matrix(node, 0), chain.shape
     if len(shape) > 1 and shape[-1] != 1:
         raise InputError(f"a weight on the left takes a column, but is given {list(shape)}")
     column = shape[1:][-1:]  # its last axis, which a plain vector lacks
     chain.reshape(shape[: len(shape) - len(column)])
-    chain.add_dense(_dense(weight))
+    _add_dense(chain, weight, by_rows=True, origin=node.origin(0))
     chain.reshape(chain.shape + column)
     return chain
 
@@ -63,8 +65,10 @@ def _matrix(node: Node, index: int) -> NDArray[Any]:
     return matrix
 
 
-def _dense(weight: NDArray[Any]) -> Dense:
-    return Dense(np.array(weight, order="C"))
+def _add_dense(chain: Chain, weight: NDArray[Any], *, by_rows: bool, origin: object) -> None:
+    """`by_rows` says whether `weight` has a row for each output, and not a column."""
+    layer = Dense(np.array(weight if by_rows else weight.T, order="C"))
+    chain.add_dense(layer, {"weight": (origin, by_rows)})
 
 
 def _chains_and_constants(node: Node) -> tuple[list[Chain], list[NDArray[Any]]]:
@@ -146,6 +150,10 @@ def _normalize_channels(node: Node) -> Chain:
 def _activate(chain: Chain, layer: Layer) -> Chain:
     chain.append(layer)
     return chain
+
+
+def _plain_activation(kind: type[Activation], node: Node) -> Chain:
+    return _activate(node.chain, kind())
 
 
 def _leaky_relu(node: Node) -> Chain:
@@ -232,9 +240,7 @@ ON_VALUES: dict[str, Rule[Chain]] = {
     "BatchNormalization": Rule(
         _batch_normalization, 5, ("epsilon", "momentum", "spatial", "training_mode")
     ),
-    "Relu": Rule(lambda node: _activate(node.chain, ReLU())),
-    "Sigmoid": Rule(lambda node: _activate(node.chain, Sigmoid())),
-    "Tanh": Rule(lambda node: _activate(node.chain, Tanh())),
+    **{k.onnx_name: Rule(partial(_plain_activation, k)) for k in ACTIVATIONS if k.onnx_name},
     "LeakyRelu": Rule(_leaky_relu, 1, ("alpha",)),
     "Clip": Rule(_clip, 3, ("min", "max")),
     "Max": Rule(_max_or_min, 2),

@@ -1,7 +1,6 @@
 """Walking an ONNX graph from its input to its scores. Constants are evaluated on the way."""
 
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,7 @@ def read_onnx(path: Path) -> Network:
     try:
         opset, scores = _opset(model), find_scores(model.graph, constants)
         net = _Walk(model.graph, opset, constants, scores).network()
-        return replace(net, classes=stated_classes(model, scores) or net.classes)
+        return net.with_classes(stated_classes(model, scores) or net.classes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -21,7 +21,9 @@ def conv(node: Node) -> Chain:
     node.require(kernel_shape=list(weight.shape[2:]))
     _, stride, dilation, padding = _window(node, weight.shape[2:])
     groups = node.attributes.get("group", 1)
-    node.chain.add_shaped(Conv(weight, bias, stride, padding, dilation=dilation, groups=groups))
+    keys = {"weight": node.origin(1)} | ({} if bias is None else {"bias": node.origin(1, 2)})
+    layer = Conv(weight, bias, stride, padding, dilation=dilation, groups=groups)
+    node.chain.add_shaped(layer, keys)
     return node.chain
 
 

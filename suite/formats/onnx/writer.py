@@ -2,37 +2,31 @@
 
 import json
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ibpbench import __version__
-from ibpbench.backends.layer_tree import arrays_of, held, leaves
+from ibpbench.backends.activations import Activation, Clamp, LeakyReLU
+from ibpbench.backends.graph import Node
 from ibpbench.backends.layers import (
+    Add,
     Affine,
     AvgPool,
     BatchNorm,
-    Clamp,
     Conv,
     Dense,
     Flatten,
-    Layer,
-    LeakyReLU,
     MaxPool,
     Normalize,
     Pad,
     Permute,
-    ReLU,
     Reshape,
-    Residual,
     Shape,
-    Sigmoid,
-    Tanh,
-    fitted_stack,
+    held,
 )
 from ibpbench.backends.networks import Net, Network, TwoLayerNet
 from ibpbench.backends.windows import Borders, Window, borders
@@ -48,17 +42,17 @@ _REAL_SETTINGS = ("epsilon", "slope", "low", "high")
 def write_onnx(net: Net, path: Path) -> None:
     """Write `net` with a symbolic batch axis. Its classes go in the metadata."""
     network = net.as_network()
-    arrays = arrays_of(network.layers, held)
+    arrays = network.graph.arrays(held)
     if 4 * sum(array.size for array in arrays) > _MAX_BYTES:
         raise InputError("the weights are past ONNX's limit of 2 GB: save them as .safetensors")
     # Rounding a / √m only scales f by a positive factor.
     _check_float32([net.w] if isinstance(net, TwoLayerNet) else arrays, _settings(network), path)
     graph = _Graph()
-    graph.add_stack(network.layers, network.input_shape)
+    network.graph.output(graph.add_node, "input")
     graph.nodes[-1].output[0] = "output"
     given, produced = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])]
-        for name, shape in (("input", network.input_shape), ("output", network.shapes[-1]))
+        for name, shape in (("input", network.input_shape), ("output", network.graph.shapes[-1]))
     )
     model = helper.make_model(
         helper.make_graph(graph.nodes, "network", given, produced, graph.constants),
@@ -80,20 +74,23 @@ class _Graph:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self._newest = "input"
+        self._shared: dict[int, str] = {}  # the constant of each tie, once it is written
 
-    def add_stack(self, layers: Sequence[Layer], shape: Shape) -> None:
-        for layer, given in zip(*fitted_stack(layers, shape), strict=False):
-            self._add_layer(layer, given)
+    def add_node(self, node: Node, *sources: str) -> str:
+        """Add the operators of `node` on the tensors `sources`, and name their result."""
+        self._newest, *others = sources
+        self._add_layer(node, *others)
+        return self._newest
 
-    def _add_layer(self, layer: Layer, shape: Shape) -> None:
+    def _add_layer(self, node: Node, *others: str) -> None:
+        layer, shape = node.layer, node.given
         match layer:
-            case Dense(weight, bias):
-                # Some verifiers take a Gemm's third input for granted.
-                self._add("Gemm", weight, _or_filled(bias, len(weight), 0), transB=1)
-            case Conv(weight, bias):
+            case Dense():
+                self._add("Gemm", *self._weight_and_bias(node, layer), transB=1)
+            case Conv():
                 window = layer.window(shape[1:])
                 settings = {**_window(window), "dilations": window.dilation, "group": layer.groups}
-                self._add("Conv", weight, _or_filled(bias, len(weight), 0), **settings)
+                self._add("Conv", *self._weight_and_bias(node, layer), **settings)
             case Affine(weight, bias):
                 self._add("Mul", _broadcastable(weight, shape))
                 if bias is not None:
@@ -104,12 +101,10 @@ class _Graph:
             case BatchNorm(weight, bias, mean, variance, epsilon):
                 scaling = _or_filled(weight, len(mean), 1), _or_filled(bias, len(mean), 0)
                 self._add("BatchNormalization", *scaling, mean, variance, epsilon=float(epsilon))
-            case ReLU():
-                self._add("Relu")
             case LeakyReLU(slope):
                 self._add("LeakyRelu", alpha=float(slope))
-            case Sigmoid() | Tanh():
-                self._add(type(layer).__name__)
+            case Activation(onnx_name=str(operator)):
+                self._add(operator)
             case Clamp(low, high):
                 self._add("Clip", *("" if end is None else float(end) for end in (low, high)))
             case Flatten():
@@ -124,14 +119,20 @@ class _Graph:
                 self._add_average(layer, shape)
             case MaxPool():
                 self._add("MaxPool", **_window(layer.window(shape[1:])))
-            case Residual(body, shortcut):
-                start = self._newest
-                self.add_stack(shortcut, shape)
-                skipped, self._newest = self._newest, start
-                self.add_stack(body, shape)
-                self._add("Add", skipped)
+            case Add():
+                self._add("Add", *others)
             case _:
-                assert_never(layer)
+                raise layer.has_no_rule("ONNX")
+
+    def _weight_and_bias(self, node: Node, layer: Dense | Conv) -> list[Any]:
+        """A shared array is written once. Some verifiers take a bias for granted."""
+        arrays: dict[str, Any] = {"weight": layer.weight}
+        arrays["bias"] = _or_filled(layer.bias, len(layer.weight), 0)
+        for name, tie in node.ties:
+            if tie not in self._shared:
+                self._shared[tie] = self._constant(f"shared{tie}", arrays[name])
+            arrays[name] = self._shared[tie]
+        return list(arrays.values())
 
     def _add_pad(self, amounts: Borders, shape: Shape) -> None:
         """Cropping is written as a Slice, since few verifiers expect a negative pad."""
@@ -157,13 +158,16 @@ class _Graph:
     def _add(self, operator: str, *inputs: Any, **attributes: Any) -> None:
         """Each of `inputs` is a constant, or the name of a tensor."""
         name, names = f"{operator.lower()}{len(self.nodes)}", [self._newest]
-        for index, given in enumerate(inputs):
-            names.append(given if isinstance(given, str) else f"{name}_constant{index}")
-            if not isinstance(given, str):
-                dtype = np.float32 if np.asarray(given).dtype.kind == "f" else np.int64
-                self.constants.append(numpy_helper.from_array(np.asarray(given, dtype), names[-1]))
+        for k, given in enumerate(inputs):
+            is_tensor = isinstance(given, str)
+            names.append(given if is_tensor else self._constant(f"{name}_constant{k}", given))
         self._newest = f"{name}_out"
         self.nodes.append(helper.make_node(operator, names, [self._newest], name, **attributes))
+
+    def _constant(self, name: str, values: Any) -> str:
+        dtype = np.float32 if np.asarray(values).dtype.kind == "f" else np.int64
+        self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
 
 
 def _window(window: Window) -> dict[str, Shape]:
@@ -180,7 +184,7 @@ def _broadcastable(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
 
 
 def _settings(net: Network) -> list[float]:
-    values = (getattr(layer, name, None) for layer in leaves(net.layers) for name in _REAL_SETTINGS)
+    values = (getattr(n.layer, name, None) for n in net.graph.nodes for name in _REAL_SETTINGS)
     return [value for value in values if value is not None]
 
 

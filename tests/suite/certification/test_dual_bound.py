@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import leaves, stack_before
 from ibpbench.backends.linear_bounder import Ascent
-from ibpbench.backends.numpy.rules import forward
-from ibpbench.suite.certification.circuit import _CURVATURES, Circuit
+from ibpbench.backends.numpy.rules import values
+from ibpbench.suite.certification import dual_steps
 from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.cover import Cover, Cut
-from ibpbench.suite.certification.dual_steps import Multipliers
+from ibpbench.suite.certification.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.region import Region
 from ibpbench.suite.certification.relaxation import Relaxation
 from tests.backends.random_networks import random_network
@@ -27,9 +26,9 @@ def exact_values(layers, x, shape):
 
 
 def proposed(relaxation, region, weights):
-    boxes = [region.box(value) for value in (0, *relaxation.values)]
+    rows, last = weights[None, None, None], relaxation.steps.graph.last
     with np.errstate(all="ignore"):
-        found = relaxation.linear.propose(boxes, weights[None, None, None], 0 * ONE, Ascent())
+        found = relaxation.linear.propose(region.box, last, rows, 0 * ONE, Ascent())
     multipliers = {s: Multipliers(m, found.followed.get(s)) for s, m in found.multipliers.items()}
     return found.bounds.item(), multipliers
 
@@ -39,8 +38,8 @@ def spoilt(multipliers, rng):
 
     def changed(change):
         return {
-            site: Multipliers(change(values), None if followed is None else 0 * followed)
-            for site, (values, followed) in multipliers.items()
+            index: Multipliers(change(proposal), None if followed is None else 0 * followed)
+            for index, (proposal, followed) in multipliers.items()
         }
 
     yield multipliers
@@ -60,7 +59,7 @@ def test_no_multipliers_overstate_a_bound_through_any_layer(seed):
     (net, (x, *_), _), rng = random_network(seed), np.random.default_rng(seed)
     relaxation, x, weights = Relaxation(net, TORCH), x.ravel(), rng.normal(size=net.outputs)
     for eps in 0, 0.03:
-        region = Region(relaxation.circuit, {0: (x[None] - eps, x[None] + eps)})
+        region = Region(relaxation.steps, {0: (x[None] - eps, x[None] + eps)})
         crown, multipliers = proposed(relaxation, region, weights)
         assert least(region, weights, multipliers) >= crown - 1e-9 * (1 + abs(crown))
         _, slope = TORCH.loader.layered(net).input_gradient(x[None], weights[None])
@@ -79,7 +78,7 @@ def test_rounding_never_lifts_a_bound_past_the_value_at_a_point(scale):
         )
         net = ib.Network(4, [first, ib.ReLU(), ib.Residual([second, ib.LeakyReLU(0.3)]), third])
         relaxation, (x, weights) = Relaxation(net, TORCH), awkward(rng, (2, 4), scale)
-        region = Region(relaxation.circuit, {0: (x[None], x[None])})
+        region = Region(relaxation.steps, {0: (x[None], x[None])})
         exact = fractions(weights) @ exact_values(net.layers, x, 4)
         with np.errstate(over="ignore"):
             multipliers = spoilt(proposed(relaxation, region, weights)[1], rng)
@@ -92,49 +91,48 @@ def test_rounding_never_lifts_a_bound_past_the_value_at_a_point(scale):
 def test_rounding_is_allowed_for_where_the_boxes_are_exact():
     rng, close = np.random.default_rng(0), 0
     for x, weights in awkward(rng, (200, 2, 9), 2):
-        region = Region(Circuit(ib.Network(9, [ib.ReLU()])), {0: (x[None], x[None])})
+        region = Region(DualSteps(ib.Network(9, [ib.ReLU()]).graph), {0: (x[None], x[None])})
         exact = fractions(weights) @ fractions(np.maximum(x, 0))
-        bound = least(region, weights, {0: Multipliers(rng.normal(size=(1, 1, 9)), None)})
+        bound = least(region, weights, {1: Multipliers(rng.normal(size=(1, 1, 9)), None)})
         assert bound <= exact
         close += exact - Fraction(bound) < 1e-9
     assert close > 150
 
 
-@pytest.mark.parametrize("curvatures", [_CURVATURES, {}])
+@pytest.mark.parametrize("is_known", [True, False])
 @pytest.mark.parametrize("activation", [ib.Sigmoid(), ib.Tanh(), ib.Clamp(-1, 0.5)])
-def test_a_curve_is_bounded_between_the_points_of_its_grid(activation, curvatures, monkeypatch):
-    monkeypatch.setattr("ibpbench.suite.certification.circuit._CURVATURES", curvatures)
-    circuit, z = Circuit(ib.Network(1, [activation])), np.linspace(-9, 7, 4001)
+def test_a_curve_is_bounded_between_the_points_of_its_grid(activation, is_known, monkeypatch):
+    if not is_known and activation.curvature:
+        curve = dual_steps.curve_of(activation)._replace(curvature=np.inf)
+        monkeypatch.setattr(dual_steps, "curve_of", lambda _: curve)
+    steps, z = DualSteps(ib.Network(1, [activation]).graph), np.linspace(-9, 7, 4001)
     y = TORCH.loader.layered(ib.Network(1, [activation])).outputs(z[:, None])[:, 0]
-    region = Region(circuit, {0: (z[None, :1], z[None, -1:])})
+    region = Region(steps, {0: (z[None, :1], z[None, -1:])})
     for sign in 1.0, -1.0:
         for slope in np.linspace(0, 1, 41):
             # The bound of a constant multiplier: the curve's least, less the input's.
             exact = (sign * (y - slope * z)).min() + (sign * slope * z).min()
-            bound = least(region, np.array([sign]), {0: Multipliers(sign * slope * ONE, None)})
-            assert exact - (0.05 if curvatures else 1) < bound <= exact
+            bound = least(region, np.array([sign]), {1: Multipliers(sign * slope * ONE, None)})
+            assert exact - (0.05 if is_known else 1) < bound <= exact
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_narrowed_boxes_hold_every_value(seed):
     (net, (x, *_), _), rng = random_network(seed), np.random.default_rng(seed)
     relaxation, x = Relaxation(net, TORCH), x.ravel()
-    region = Region(relaxation.circuit, {0: (x[None] - 0.1, x[None] + 0.1)})
-    for site in range(len(relaxation.values)):
-        relaxation.narrow(region, site, [0.3] * 3, np.inf)
+    region = Region(relaxation.steps, {0: (x[None] - 0.1, x[None] + 0.1)})
+    for node in relaxation.linear.nonlinear:
+        relaxation.narrow(region, node, [0.3] * 3, np.inf)
     assert not region.empty.any()
     points = x + rng.choice([-0.1, 0.1], (300, len(x)))
-    nonlinear = ib.ReLU | ib.LeakyReLU | ib.Sigmoid | ib.Tanh | ib.Clamp | ib.MaxPool
-    sites = [n for n, layer in enumerate(leaves(net.layers)) if isinstance(layer, nonlinear)]
-    for leaf, value in zip(sites, relaxation.values, strict=True):
-        layers, (lower, upper) = stack_before(net.layers, leaf)[0], region.box(value)
-        values = forward(layers, points.reshape(-1, *net.input_shape)).reshape(len(points), -1)
-        assert ((lower - 1e-12 <= values) & (values <= upper + 1e-12)).all()
+    for index, found in enumerate(values(net.graph, points.reshape(-1, *net.input_shape))):
+        (lower, upper), flat = region.box(index), found.reshape(len(points), -1)
+        assert ((lower - 1e-12 <= flat) & (flat <= upper + 1e-12)).all()
 
 
 def test_a_mix_of_comparisons_takes_no_negative_or_missing_share():
-    circuit = Circuit(ib.Network(1, [ib.Dense([[1.0], [2.0]])]))
-    region = Region(circuit, {0: (-np.ones((1, 1)), -np.ones((1, 1)))})  # both outputs are negative
+    steps = DualSteps(ib.Network(1, [ib.Dense([[1.0], [2.0]])]).graph)
+    region = Region(steps, {0: (-np.ones((1, 1)), -np.ones((1, 1)))})  # both outputs are negative
     mixes = np.array([[[1, -1], [-1, -1], [0, 0], [np.nan, 1], [np.inf, 1], [1, 3]]])
     margins = region.margins(np.eye(2)[None], np.zeros((1, 2)), mixes, {})
     np.testing.assert_allclose(margins, [[-1, -np.inf, -np.inf, -2, -np.inf, -1.75]])
@@ -142,9 +140,9 @@ def test_a_mix_of_comparisons_takes_no_negative_or_missing_share():
 
 @pytest.mark.parametrize("point", [0.4, -3, 7, np.nan, np.inf])
 def test_the_halves_of_a_leaf_cover_it_wherever_it_is_cut(point):
-    circuit = Circuit(random_mlp(np.random.default_rng(0), (2, 3, 2)))
-    root = Region(circuit, {0: (np.zeros((1, 2)), np.ones((1, 2)))})
-    cover = Cover(circuit, root, {0: np.arange(2)}, Claim.of_classifier(2), 0, np.arange(1))
+    steps = DualSteps(random_mlp(np.random.default_rng(0), (2, 3, 2)).graph)
+    root = Region(steps, {0: (np.zeros((1, 2)), np.ones((1, 2)))})
+    cover = Cover(steps, root, {0: np.arange(2)}, Claim.of_classifier(2), 0, np.arange(1))
     (halves,) = cover.split(cover.batch([0]), [Cut(0, 0, 1, point)])
     lower, upper = cover.batch(halves).region.box(0)
     for x in np.random.default_rng(0).random((100, 2)):

@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import layer_arrays, leaves, map_leaves, shaped_leaves
-from ibpbench.backends.layers import KINDS, Activation
+from ibpbench.backends.activations import Activation
+from ibpbench.backends.layers import layer_arrays
 from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.stacks import KINDS, lowered
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.certification.claims import Claim
 from ibpbench.suite.certification.enclosure import Enclosure
 from ibpbench.suite.certification.exact import exact_least, exact_outputs
-from ibpbench.suite.certification.outward import propagate, rules_of
+from ibpbench.suite.certification.outward import guarded, rule_of
 from ibpbench.suite.certification.prover import Prover
 from ibpbench.suite.certification.rounding import outer_box
-from tests.backends.random_networks import random_network
+from tests.backends.random_networks import kinds_in, map_layers, random_network
 from tests.suite.certification.oracles import (
     awkward,
     exact_bounds,
@@ -36,15 +37,15 @@ def with_awkward_arrays(net, rng, scale):
             arrays[name] = np.abs(arrays[name]) + (arrays[name] == 0)
         return replace(layer, **arrays)
 
-    return ib.Network(net.input_shape, map_leaves(redrawn, net.layers))
+    return map_layers(redrawn, net)
 
 
 def checked_bounds(layer, lower, upper):
     """The prover's flat bounds after one layer, which must contain the exact ones."""
+    graph, box = lowered([layer], lower.shape), (lower.reshape(1, -1), upper.reshape(1, -1))
     with np.errstate(all="ignore"):
-        rules = rules_of([layer], lower.shape)
-        (least,), (most,) = propagate(rules, lower.reshape(1, -1), upper.reshape(1, -1))
-    fitted, _ = layer.fitted(lower.shape)
+        (least,), (most,) = graph.output(lambda node, *boxes: guarded(rule_of(node), *boxes), box)
+    fitted = layer if isinstance(layer, ib.Residual) else graph.nodes[0].layer
     low, high = exact_bounds([fitted], lower, upper)
     assert (low.ravel() >= least.astype(object)).all()
     assert (high.ravel() <= most.astype(object)).all()
@@ -58,9 +59,7 @@ def verdict(layers, x, eps=0):
 
 
 def test_the_random_networks_hold_every_layer():
-    nets = [random_network(seed)[0] for seed in SEEDS]
-    seen = {type(layer) for net in nets for layer in [*net.layers, *leaves(net.layers)]}
-    assert seen == set(KINDS.values())
+    assert kinds_in(*(random_network(seed)[0] for seed in SEEDS)) == set(KINDS.values())
 
 
 @pytest.mark.parametrize("scale", [None, 3, 40])
@@ -89,7 +88,7 @@ def test_each_layer_alone_contains_its_exact_bounds(scale):
     rng, finite = np.random.default_rng(0), []
     for seed in SEEDS[:10]:
         net = with_awkward_arrays(random_network(seed)[0], rng, scale)
-        for layer, shape, _ in shaped_leaves(net.layers, net.shapes):
+        for layer, shape in ((n.layer, n.given) for n in net.graph.nodes if len(n.sources) == 1):
             lower = awkward(rng, shape, scale)
             upper = lower + np.abs(awkward(rng, shape, scale)) * rng.integers(2)
             finite.append(np.isfinite(checked_bounds(layer, lower, upper)).all())
@@ -173,7 +172,7 @@ def test_the_exact_pass_is_exact_for_every_rational_layer():
     settled = 0
     for seed in SEEDS:
         net, x, _ = random_network(seed)
-        net = ib.Network(net.input_shape, map_leaves(rational, net.layers))
+        net = map_layers(rational, net)
         for outputs in exact_outputs(net, x[:1].reshape(1, -1)).values():
             assert outputs[0].tolist() == exact_bounds(net.layers, x[0], x[0])[0].tolist()
             lower, upper = exact_box(x[0], 0.01)

@@ -9,7 +9,8 @@ from itertools import product, starmap
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import Dense
 from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.errors import InputError

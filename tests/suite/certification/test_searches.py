@@ -7,7 +7,8 @@ import time
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import Dense
 from ibpbench.backends.networks import Network
 from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend

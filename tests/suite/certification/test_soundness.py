@@ -7,7 +7,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize
 from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import BACKENDS, get_backend

@@ -4,6 +4,7 @@ import re
 from fractions import Fraction
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -41,6 +42,21 @@ def test_counterexamples_are_stored_points_of_the_box_that_fail(replay, search):
     assert (points.astype(np.float32) == points).all()
     assert ((lower <= fractions(points)) & (fractions(points) <= upper)).all()
     assert (replay(net, points).argmax(axis=1) != data.labels[rows]).all()
+
+
+def test_a_half_precision_file_has_half_precision_counterexamples(tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 13]>
+        g (float16[n, 2] x) => (float16[n, 2] y) { y = MatMul(x, w) }"""
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(2, dtype="float16"), "w"))
+    onnx.save(model, path := tmp_path / "half.onnx")
+    data = ib.Dataset.from_labels([[0.6, 0.5]], [0], range(2))
+    point = ib.certify(ib.load_model(path), data, eps=0.1).counterexamples[0]
+    assert (point.astype("float16") == point).all()
+    assert np.abs(point - data.x).max() <= 0.1
+    session = onnxruntime.InferenceSession(path)
+    assert session.run(None, {"x": np.float16([point])})[0].argmax() == 1
 
 
 def test_a_counterexample_between_two_floats_gives_way_to_a_stored_one():

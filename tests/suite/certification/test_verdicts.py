@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import Dense
 from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.backends.perturbation import Perturbation
 from ibpbench.backends.registry import BACKENDS, get_backend

@@ -34,7 +34,7 @@ def decide(net, box, claim=None, backend=TORCH, bound="complete", deadline=math.
         return next(iter(points[prover.refutes(points, np.zeros(len(points), int))]), None)
 
     verifier = Verifier(net, backend)
-    proof = Proof(verifier.circuit, box, claim, 0, np.arange(claim.clauses))
+    proof = Proof(verifier.steps, box, claim, 0, np.arange(claim.clauses))
     return verifier.decide(proof, confirm, lambda _: None, bound=bound, deadline=deadline)
 
 

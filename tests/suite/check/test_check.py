@@ -9,15 +9,15 @@ import pytest
 import ibpbench as ib
 from ibpbench.backends import attack, noise
 from ibpbench.backends.bounds import margins
-from ibpbench.backends.layer_tree import leaves
-from ibpbench.backends.layers import KINDS
 from ibpbench.backends.objectives import latent, loss, methods
+from ibpbench.backends.stacks import KINDS
 from ibpbench.backends.torch import two_layer
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.compare import Finding, backends_to_check, compare, worst_table
 from ibpbench.suite.check.operations import operations
 from ibpbench.suite.check.tolerances import relative_error
 from ibpbench.suite.cli.main import main
+from tests.backends.random_networks import kinds_in
 
 OPERATIONS = {str(operation): operation for operation in operations()}
 
@@ -159,8 +159,7 @@ def test_no_two_comparisons_share_a_name():
 
 
 def test_one_problem_holds_every_layer():
-    layers = problems.every_layer().net.layers
-    assert {type(layer) for layer in [*layers, *leaves(layers)]} == set(KINDS.values())
+    assert kinds_in(problems.every_layer().net) == set(KINDS.values())
 
 
 @pytest.mark.parametrize(("flag", "value"), [("--device", "cuda:99"), ("--only", "dense: margin")])

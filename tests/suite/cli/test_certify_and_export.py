@@ -7,7 +7,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import Dense, Flatten, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import Dense, Flatten
 from ibpbench.backends.networks import Network
 from ibpbench.suite.certification.problem import RobustnessProblem
 from ibpbench.suite.certification.report import FILES

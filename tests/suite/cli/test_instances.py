@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import Dense
 from ibpbench.backends.networks import Network
 from ibpbench.errors import InputError
 from ibpbench.suite.certification import competition

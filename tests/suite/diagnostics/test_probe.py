@@ -4,7 +4,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from ibpbench.backends.layers import Dense, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import Dense
 from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.suite.diagnostics import tightness as module
 from ibpbench.suite.diagnostics.probe import probe_for
 
@@ -49,7 +50,7 @@ def test_it_is_the_ratio_of_the_true_range_to_ibps_on_a_box_that_flips_no_gate(m
     net = net.with_parameters([rng.normal(size=array.shape) / 3 for array in net.parameters])
 
     def margins(x, radius=0):
-        return REFERENCE.rival_margins(net, x, data.labels, radii=[radius])[0]
+        return REFERENCE.rival_margins(net, x, data.labels, Perturbation(radius))[0]
 
     clean = margins(data.x)
     true_range = sum(np.abs(margins(data.x + step) - clean) for step in eps * np.eye(32))

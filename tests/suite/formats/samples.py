@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize, ReLU
+from ibpbench.backends.activations import ReLU
+from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize
 from ibpbench.backends.networks import Network
 
 

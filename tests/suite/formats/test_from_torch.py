@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import ibpbench as ib
-from ibpbench.backends.layer_tree import arrays_of, held, leaves, with_arrays
 from ibpbench.backends.numpy.rules import forward
-from tests.backends.random_networks import random_network
+from tests.backends.random_networks import leaves, random_network
 
 IMAGE = (2, 7, 6)
 
@@ -73,8 +72,8 @@ def kinds(layers):
 def assert_same_function(net, module):
     x = np.random.default_rng(1).normal(size=(4, *net.input_shape))
     expected = copy.deepcopy(module).double().eval()(torch.tensor(x)).detach().reshape(4, -1)
-    layers = with_arrays(net.layers, held, [a.astype(float) for a in arrays_of(net.layers, held)])
-    np.testing.assert_allclose(forward(layers, x), expected, rtol=1e-11, atol=1e-13)
+    graph = net.graph.map_arrays(lambda array: array.astype(float))
+    np.testing.assert_allclose(forward(graph, x), expected, rtol=1e-11, atol=1e-13)
 
 
 def changed_before_the_sum(m, x):
@@ -164,7 +163,6 @@ def test_what_is_taken(name):
         (lambda m, x: x.flatten(1).softmax(0), "softmax.*each example"),
         (lambda m, x: torch.zeros(x.shape).add_(x), "first argument"),
         (changed_through_a_slice, "changed in place through a slice"),
-        (lambda m, x: crossing_skips(m, x, 40), "past the limit of 2000 layers"),
         (lambda m, x: x + 1e-6 * torch.randn(IMAGE), "may be random"),
         (lambda m, x: x / len(x), "size of the batch"),
         (lambda m, x: m.mean, "not computed from its input"),
@@ -247,10 +245,10 @@ def test_random_networks_go_there_and_back(seed):
     net, x, _ = random_network(seed)
     module = ib.to_torch(net)
     back = ib.from_torch(module, net.input_shape)
-    np.testing.assert_allclose(forward(back.layers, x), forward(net.layers, x), 1e-11, 1e-13)
+    np.testing.assert_allclose(forward(back.graph, x), forward(net.graph, x), 1e-11, 1e-13)
     for ours, theirs in zip(net.parameters, back.parameters, strict=True):
         np.testing.assert_array_equal(ours.ravel(), theirs.ravel())
-    assert kinds(leaves(back.layers)).count("Norm ") == kinds(leaves(net.layers)).count("Norm ")
+    assert kinds(leaves(back)).count("Norm ") == kinds(leaves(net)).count("Norm ")
 
 
 def scaled(m, x):
@@ -285,10 +283,7 @@ def skip_from_inside_a_block(m, x):
 @pytest.mark.parametrize(
     ("build", "difference"),
     [
-        (lambda: flat(lambda m, x: m.conv(m.conv(x))), r"copies \(conv.bias, conv.weight\)$"),
-        (lambda: flat(skip_from_inside_a_block), r"copies \(conv.bias, conv.weight\)$"),
         (lambda: flat(scaled), r"copies \(gain\)$"),
-        (tied_across_layers, r"copies \(0.weight\)$"),
         (one_norm_twice, r"copies \(0.running_mean, 0.running_var\)$"),
         (lambda: flat(lambda m, x: x * m.gain.abs()), r"came from \(gain\)$"),
         (lambda: flat(lambda m, x: x / m.gain), r"fixed \(gain\)$"),
@@ -301,6 +296,16 @@ def test_what_will_train_differently_is_named(build, difference):
     module = build()
     with pytest.warns(UserWarning, match=difference):
         assert_same_function(ib.from_torch(module, IMAGE), module)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("build", "arrays"), [(tied_across_layers, 3), (lambda: flat(skip_from_inside_a_block), 2)]
+)
+def test_a_parameter_that_is_used_twice_stays_one(build, arrays):
+    net = ib.from_torch(module := build(), IMAGE)
+    assert_same_function(net, module)
+    assert len(net.parameters) == arrays
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

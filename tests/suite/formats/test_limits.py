@@ -60,14 +60,15 @@ def test_absurd_metadata(description, cause, tmp_path):
         ib.load_model(tmp_path / "net.safetensors")
 
 
-def test_blocks_are_written_and_read_to_one_depth(tmp_path, monkeypatch):
+def test_blocks_past_the_limit_are_written_as_a_graph_and_never_read_as_lists(
+    tmp_path, monkeypatch
+):
     path = tmp_path / "net.safetensors"
-    ib.save_model(nested_blocks(50), path)
-    assert ib.load_model(path).outputs == 2
-    with pytest.raises(ib.InputError, match="nested past the limit of 50"):
-        ib.save_model(nested_blocks(51), path)
+    for depth in 50, 51:
+        ib.save_model(nested_blocks(depth), path)
+        assert len(ib.load_model(path).graph.nodes) == len(nested_blocks(depth).graph.nodes)
     with monkeypatch.context() as patch:
-        patch.setattr(native, "require_shallow", lambda _: None)
+        patch.setattr("ibpbench.backends.stacks.MAX_NESTING", 51)
         ib.save_model(nested_blocks(51), path)
     with pytest.raises(ib.InputError, match="nested past the limit of 50"):
         ib.load_model(path)

@@ -1,13 +1,12 @@
 import json
 import sys
 import tracemalloc
-from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.errors import InputError, UnavailableError
 from ibpbench.suite.formats.models import load_model, save_model
 from ibpbench.suite.formats.native import NewerFormatError, network_digest, pack, write_tensors
@@ -22,9 +21,10 @@ def path(tmp_path):
 
 def assert_same(left, right):
     assert type(left) is type(right)
-    for field in fields(left):
-        ours, theirs = getattr(left, field.name), getattr(right, field.name)
-        if field.name in ("layers", "body", "shortcut"):
+    is_network = isinstance(left, Network)
+    for name in ("input_shape", "layers", "classes") if is_network else vars(left):
+        ours, theirs = getattr(left, name), getattr(right, name)
+        if name in ("layers", "body", "shortcut"):
             for pair in zip(ours, theirs, strict=True):
                 assert_same(*pair)
         elif isinstance(ours, np.ndarray):
@@ -51,7 +51,7 @@ def test_every_kind_of_layer_is_kept(seed, path):
 @pytest.mark.parametrize("suffix", [".safetensors", ".onnx"])
 def test_classes_are_kept_and_are_not_in_the_digest(suffix, path):
     plain = TwoLayerNet.random(5, 3)
-    net = replace(plain, classes=("thé, noir", '"1.5"'))
+    net = plain.with_classes(("thé, noir", '"1.5"'))
     save_model(net, path.with_suffix(suffix))
     assert load_model(path.with_suffix(suffix)).classes == net.classes
     assert network_digest(net) == network_digest(plain)

@@ -7,7 +7,7 @@ import torch
 from onnx import TensorProto
 from torch import nn
 
-from ibpbench.backends.layer_tree import arrays_of, held
+from ibpbench.backends.layers import held
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.models import load_model, read_model, save_model
 from tests.backends.cases import REFERENCE as FILES
@@ -100,6 +100,8 @@ ACCEPTED = {
             step("Add", "t0"),
         ],
     ),
+    "skips that cross": (VECTOR, [step("Relu"), step("Add", "x"), step("Tanh"), step("Add", "t0")]),
+    "sums nested 60 deep": (VECTOR, [step("Add", "x")] * 60),
     "branches of two shapes": (
         IMAGE,
         [step("Flatten"), step("Relu"), step("Reshape", [0, 2, 6, 6]), step("Add", "x")],
@@ -138,7 +140,7 @@ def test_import_rounds_nothing_and_trains_only_the_weights(path):
     write(path, VECTOR, steps)
     net, (gain, offset, mean, variance), zeros = load_model(path), norm[1][1:], [0] * 3
     expected = [weight, -mean, gain, offset, zeros, variance, factor, zeros, divisor]
-    np.testing.assert_equal(arrays_of(net.layers, held), expected)
+    np.testing.assert_equal(net.graph.arrays(held), expected)
     np.testing.assert_equal(net.parameters, expected[:2])
     assert net.layers[1].epsilon == float(np.float32(1e-5))
 
@@ -180,7 +182,6 @@ def test_a_pickle_is_never_opened(tmp_path):
             load_model(tmp_path / name)
 
 
-BRIDGE = [step("Relu"), step("Add", "x"), step("Tanh"), step("Add", "t0")]
 DOUBLING = [node("Identity", draw(2)), *[step("Concat", ..., ..., axis=0)] * 40, step("Add", "x")]
 
 
@@ -205,7 +206,6 @@ DOUBLING = [node("Identity", draw(2)), *[step("Concat", ..., ..., axis=0)] * 40,
         (VECTOR, [step("Slice", [3], [0], [1], [-1])], "steps"),
         ((2, 2), [step("Transpose")], "mixes the examples"),
         (VECTOR, [step("Relu"), step("Concat", "x", axis=1)], "only supported on weights"),
-        (VECTOR, BRIDGE, "not series-parallel"),
         (VECTOR, [step("Relu", slope=0.5)], "attribute slope = 0.5"),
         (VECTOR, [step("Flatten", order=1)], "attribute order"),
         (VECTOR, [step("Mul", ..., ...)], "only be added or subtracted"),
@@ -233,7 +233,6 @@ DOUBLING = [node("Identity", draw(2)), *[step("Concat", ..., ..., axis=0)] * 40,
         (VECTOR, [node("ConstantOfShape", [10**6] * 2), step("Add", "x")], "this file's limit"),
         (VECTOR, [node("Expand", 1, [10**6]), step("ReduceProd"), step("Add", "x")], "limit"),
         (VECTOR, [node("Expand", 1, [10**6]), node("Reshape", "x", ...)], "at most 128"),
-        (VECTOR, [step("Add", "x")] * 60, "nested past the limit"),
         (IMAGE, [batch_norm([1, 1], training_mode=1)], "training_mode = 1"),
         (VECTOR, [step("Dropout", np.float32(0.5), True)], "training_mode"),
         (("n", 1, "h", "w"), [step("Relu")], "fixed shape"),

@@ -2,17 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ibpbench.backends.layers import (
-    AvgPool,
-    BatchNorm,
-    Clamp,
-    Dense,
-    Flatten,
-    LeakyReLU,
-    MaxPool,
-    ReLU,
-    Reshape,
-)
+from ibpbench.backends.activations import Clamp, LeakyReLU, ReLU
+from ibpbench.backends.layers import AvgPool, BatchNorm, Dense, Flatten, MaxPool, Reshape
 from ibpbench.backends.networks import Network, TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.models import read_model, save_model

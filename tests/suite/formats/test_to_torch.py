@@ -19,7 +19,7 @@ def test_a_module_has_the_function_and_the_parameters_in_order(seed):
     net, x, _ = random_network(seed)
     module = ib.to_torch(net)
     outputs = module(torch.tensor(x)).detach()
-    np.testing.assert_allclose(outputs, forward(net.layers, x), rtol=1e-11, atol=1e-13)
+    np.testing.assert_allclose(outputs, forward(net.graph, x), rtol=1e-11, atol=1e-13)
     for ours, theirs in zip(net.parameters, module.parameters(), strict=True):
         np.testing.assert_array_equal(ours.ravel(), theirs.detach().ravel())
 

@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +87,7 @@ def test_examples_that_a_model_may_have_seen_are_not_held_out(held_out, out):
 def test_a_model_whose_classes_are_in_another_order_is_another_run(out):
     data = ib.Dataset.from_labels(TRAIN.x, np.array(["a", "b"])[TRAIN.labels])
     net = ib.build_network("two-layer", data, width=8)
-    nets = [net, *(replace(net, classes=names) for names in [("a", "b"), ("b", "a")])]
+    nets = [net, *(net.with_classes(names) for names in [("a", "b"), ("b", "a")])]
     assert len(ib.sweep(model=nets, data=data, backend="numpy", epochs=1, out=out)) == 2
 
 

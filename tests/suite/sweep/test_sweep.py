@@ -361,7 +361,7 @@ def test_the_host_never_holds_two_copies_of_the_weights(out, monkeypatch):
     """tracemalloc sees NumPy's arrays and not torch's, so it counts the host's copies alone."""
     flags = "--limit 8 --backend torch --batch-size none --eps 0.01 --checkpoint-seconds 0"
     sweep(f"{flags} --width 8 --epochs 1", out)  # imports are not to be counted
-    data = split_for_sweep(load_splits("mnist-2v5", limit=8)[0], None)  # nothing for the prover
+    data = split_for_sweep(*load_splits("mnist-2v5", limit=8))
     monkeypatch.setattr("ibpbench.suite.sweep.launch.load_data", lambda _: data)
     tracemalloc.start()
     try:

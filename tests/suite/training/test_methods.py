@@ -8,6 +8,7 @@ import pytest
 import ibpbench as ib
 from ibpbench.backends.layered import LayeredModel
 from ibpbench.backends.objectives import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.perturbation import Perturbation
 from ibpbench.suite.evaluation import error_rate, mean_loss
 from ibpbench.suite.training.loop import RunInProgress
 from tests.backends.cases import assert_close
@@ -90,7 +91,7 @@ def test_held_out_examples_are_measured_and_steer_nothing():
     )
     for row, net in enumerate([CNN, run.net]):
         margins = ib.get_backend("numpy").rival_margins(
-            net, X[6:], Y[6:], radii=[0, EPS], clip=(0, 1)
+            net, X[6:], Y[6:], Perturbation(0, (0, 1)), Perturbation(EPS, (0, 1))
         )
         assert run.history["held_out_loss"][row] == pytest.approx(mean_loss(margins[1]), rel=1e-12)
         assert run.history["held_out_certified_error"][row] == error_rate(margins[1])
