@@ -79,10 +79,11 @@ def _leave_capture_mode(pool: Any) -> None:
 
     See pytorch#180395. No public function ends the recording.
     """
+    memory: Any = torch.cuda.memory
     device = torch.cuda.current_device()
     with suppress(RuntimeError):  # it had already ended, or never began
-        torch.cuda.memory._cuda_endAllocateToPool(device, pool)
-        torch.cuda.memory._cuda_releasePool(device, pool)
+        memory._cuda_endAllocateToPool(device, pool)
+        memory._cuda_releasePool(device, pool)
 
 
 def _overwrite(target: State, source: State) -> None:

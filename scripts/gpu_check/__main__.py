@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from scripts.gpu_check.runner import STAGE_SECONDS, Report, run_stage
+from scripts.gpu_check.runner import STAGE_SECONDS, Outcome, Report, run_stage
 from scripts.gpu_check.stages import STAGES
 
 _BACKENDS = ["torch", "jax"]
@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
     if args.folder in STAGES:
         parser.error(f"{args.folder} is a stage: give --stage {args.folder}")
 
-    report, outcomes = Report(Path(args.folder)), {}
+    report = Report(Path(args.folder))
+    outcomes: dict[str, Outcome] = {}
     for stage in args.stage:
         outcomes |= run_stage(stage, args.backend, report, rehearsal=args.rehearse)
     for job, outcome in outcomes.items():
