@@ -24,7 +24,7 @@ class Activation(Layer):
     curvature: ClassVar[float] = math.inf
     torch_name: ClassVar[str | None] = None
     onnx_name: ClassVar[str | None] = None
-    torch_defaults: ClassVar[dict[str, float]] = {}
+    torch_defaults: ClassVar[tuple[tuple[str, float], ...]] = ()
 
     @property
     def kinks(self) -> tuple[float, ...]:

@@ -1,11 +1,7 @@
 """Where each public name is defined."""
 
 from ibpbench.backends import objectives as objectives
-from ibpbench.backends.activations import Clamp as Clamp
-from ibpbench.backends.activations import LeakyReLU as LeakyReLU
-from ibpbench.backends.activations import ReLU as ReLU
-from ibpbench.backends.activations import Sigmoid as Sigmoid
-from ibpbench.backends.activations import Tanh as Tanh
+from ibpbench.backends.activations import *  # noqa: F403
 from ibpbench.backends.interface import Backend as Backend
 from ibpbench.backends.layers import Affine as Affine
 from ibpbench.backends.layers import AvgPool as AvgPool

@@ -143,9 +143,10 @@ def _dropout(call: Call, p: float = 0.5, training: bool = True) -> list[Layer]:
 
 
 def _activation(kind: type[Activation], call: Call, *args: Any, **kwargs: Any) -> list[Layer]:
-    given = dict(zip(kind.torch_defaults, args, strict=False)) | kwargs
-    usual = ", ".join(f"{name}={value:g}" for name, value in kind.torch_defaults.items())
-    _require(given.items() <= kind.torch_defaults.items(), f"it takes only {usual or 'its input'}")
+    defaults = dict(kind.torch_defaults)
+    given = dict(zip(defaults, args, strict=False)) | kwargs
+    usual = ", ".join(f"{name}={value:g}" for name, value in defaults.items())
+    _require(given.items() <= defaults.items(), f"it takes only {usual or 'its input'}")
     return [kind()]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.activations import ACTIVATIONS
 from ibpbench.backends.interface import REFERENCE
 from ibpbench.backends.layers import Shape
 from ibpbench.backends.networks import Net, TwoLayerNet
@@ -66,13 +67,14 @@ def every_layer() -> Problem:
     """A small network with a layer of every kind, and a frozen one."""
     norm = {"type": "batchnorm", "weight": [1, -1, 2], "mean": [0.1, 0, -0.2], "variance": 0.7}
     block = [{"type": "conv", "channels": 3, "kernel": 1, "groups": 3}, {"type": "tanh"}]
+    curves = [{"type": kind.__name__.lower()} for kind in ACTIVATIONS if kind.curvature]
     layers: list[Entry] = [
         {"type": "normalize", "mean": [0.4, 0.5], "std": [0.3, 0.2]},
         {"type": "conv", "channels": 3, "kernel": [3, 2], "stride": [1, 2], "padding": [1, 0]},
         norm,
         {"type": "relu"},
         {"type": "maxpool", "kernel": 2},
-        {"type": "residual", "body": block, "shortcut": [{"type": "sigmoid"}]},
+        {"type": "residual", "body": block, "shortcut": curves},
         {"type": "pad", "amounts": [[0, 0], [0, -1], [1, 0]]},
         {"type": "conv", "channels": 2, "kernel": 2, "padding": 1, "bias": False},
         {"type": "leakyrelu", "slope": 0.2},

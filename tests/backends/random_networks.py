@@ -3,6 +3,7 @@
 import numpy as np
 
 import ibpbench as ib
+from ibpbench.backends.activations import ACTIVATIONS
 from ibpbench.backends.layers import Add
 
 
@@ -117,7 +118,8 @@ class _Draw:
 
     def activation(self, shape):
         clamp = self.either(ib.Clamp(-0.7, 1.1), ib.Clamp(high=0.9), ib.Clamp(low=-0.3))
-        return self.either(ib.ReLU(), ib.ReLU(), ib.LeakyReLU(0.1), ib.Sigmoid(), ib.Tanh(), clamp)
+        curves = (kind() for kind in ACTIVATIONS if kind.curvature)
+        return self.either(ib.ReLU(), ib.ReLU(), ib.LeakyReLU(0.1), *curves, clamp)
 
     def rearrangement(self, shape):
         amounts = [(self.number(-(side > 2), 1), self.number(-(side > 2), 1)) for side in shape]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends.activations import ACTIVATIONS
 from tests.backends.cases import assert_close, retiled
 from tests.backends.random_networks import random_network
 
@@ -32,7 +33,7 @@ def test_it_holds_the_outputs_and_closes_on_them_at_a_point(seed):
 
 
 @pytest.mark.parametrize(
-    "activation", [ib.Sigmoid(), ib.Tanh(), ib.Clamp(-1, 1), ib.LeakyReLU(0.2)]
+    "activation", [*(kind() for kind in ACTIVATIONS), ib.Clamp(-1, 1)], ids=str
 )
 def test_no_curve_crosses_its_lines(activation, monkeypatch):
     monkeypatch.delattr(ib.Sigmoid, "curvature")  # as for a new activation that gives none

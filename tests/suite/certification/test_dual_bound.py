@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends.activations import ACTIVATIONS
 from ibpbench.backends.linear_bounder import Ascent
 from ibpbench.backends.numpy.rules import values
 from ibpbench.suite.certification import dual_steps
@@ -100,7 +101,7 @@ def test_rounding_is_allowed_for_where_the_boxes_are_exact():
 
 
 @pytest.mark.parametrize("is_known", [True, False])
-@pytest.mark.parametrize("activation", [ib.Sigmoid(), ib.Tanh(), ib.Clamp(-1, 0.5)])
+@pytest.mark.parametrize("activation", [*(kind() for kind in ACTIVATIONS), ib.Clamp(-1, 0.5)])
 def test_a_curve_is_bounded_between_the_points_of_its_grid(activation, is_known, monkeypatch):
     if not is_known and activation.curvature:
         curve = dual_steps.curve_of(activation)._replace(curvature=np.inf)
