@@ -96,6 +96,18 @@ class Tanh(Activation):
 
 
 @dataclass(frozen=True)
+class Softplus(Activation):
+    """x → log(1 + exp(x))."""
+
+    increasing, curvature = True, 0.251
+    torch_name, onnx_name = "softplus", "Softplus"
+    torch_defaults = (("beta", 1.0), ("threshold", 20.0))
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.softplus(x)
+
+
+@dataclass(frozen=True)
 class Clamp(Activation):
     """x → min(max(x, low), high), which clips each value. An end of None is left out."""
 
@@ -120,4 +132,4 @@ class Clamp(Activation):
         return replace(self, low=low, high=high), shape
 
 
-ACTIVATIONS: tuple[type[Activation], ...] = (ReLU, LeakyReLU, Sigmoid, Tanh, Clamp)
+ACTIVATIONS: tuple[type[Activation], ...] = (ReLU, LeakyReLU, Sigmoid, Tanh, Softplus, Clamp)

@@ -37,6 +37,7 @@ __all__ = [
     "Residual",
     "Run",
     "Sigmoid",
+    "Softplus",
     "Tanh",
     "TwoLayerNet",
     "build_network",

@@ -26,6 +26,7 @@ for _kind, _traced in [*_TRACED.items(), (Node, ("layer",)), (Graph, ("nodes",))
 relu: Elementwise = jax.nn.relu
 sigmoid: Elementwise = jax.nn.sigmoid
 tanh: Elementwise = jnp.tanh
+softplus: Elementwise = jax.nn.softplus
 sign: Elementwise = jnp.sign
 exp: Elementwise = jnp.exp
 log: Elementwise = jnp.log

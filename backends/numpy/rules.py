@@ -12,7 +12,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import Activation, Clamp, LeakyReLU, ReLU, Sigmoid, Tanh
+from ibpbench.backends.activations import (
+    Activation,
+    Clamp,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    Softplus,
+    Tanh,
+)
 from ibpbench.backends.graph import Graph, Node
 from ibpbench.backends.layers import (
     Add,
@@ -47,6 +55,7 @@ _ACTIVATIONS: dict[type, tuple[_Function, _Function]] = {
     LeakyReLU: (lambda f, x: np.maximum(x, f.slope * x), lambda f, x: np.where(x > 0, 1, f.slope)),
     Sigmoid: (lambda _, x: _sigmoid(x), lambda _, x: _sigmoid(x) * _sigmoid(-x)),
     Tanh: (lambda _, x: np.tanh(x), lambda _, x: 1 - np.tanh(x) ** 2),
+    Softplus: (lambda _, x: np.logaddexp(0, x), lambda _, x: _sigmoid(x)),
     Clamp: (
         lambda f, x: np.clip(x, -np.inf if f.low is None else f.low, f.high),
         lambda f, x: (f.low is None or x > f.low) * (f.high is None or x < f.high),

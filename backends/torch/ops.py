@@ -1,6 +1,7 @@
 """The `Ops` of PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ibpbench.backends.windows import Borders, Shape, Window
 relu: Elementwise = torch.relu
 sigmoid: Elementwise = torch.sigmoid
 tanh: Elementwise = torch.tanh
+softplus: Elementwise = partial(functional.softplus, threshold=40)  # exact in float64 too
 abs: Elementwise = torch.abs
 sign: Elementwise = torch.sign
 exp: Elementwise = torch.exp

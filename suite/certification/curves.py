@@ -12,7 +12,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ibpbench.backends.activations import Activation, Clamp, LeakyReLU, ReLU, Sigmoid, Tanh
+from ibpbench.backends.activations import (
+    Activation,
+    Clamp,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    Softplus,
+    Tanh,
+)
 from ibpbench.suite.certification.rounding import FLOOR, Floats, product_bound
 
 # (x, outwards) → a bound on a function of x: from below if outwards is -1, and from above if 1
@@ -47,6 +55,8 @@ def curve_of(layer: Activation) -> Curve:
             return Curve(sigmoid_bound, curvature=0.0963)  # 1 / (6 √3)
         case Tanh():
             return Curve(tanh_bound, curvature=0.77)  # 4 / (3 √3)
+        case Softplus():
+            return Curve(softplus_bound, curvature=0.251)  # 1 / 4
     raise layer.has_no_rule("the prover")
 
 
@@ -61,6 +71,15 @@ def tanh_bound(x: Floats, outwards: int) -> Floats:
     """A bound on tanh(x), which is exact at 0."""
     growth = _expm1(2 * np.abs(x))
     return _widened(np.copysign(growth / (growth + 2), x), x, outwards).clip(-1, 1)
+
+
+def softplus_bound(x: Floats, outwards: int) -> Floats:
+    """A bound on log(1 + exp(x)), which is max(x, 0) + 2 atanh(q) for q = 1 / (2 exp|x| + 1)."""
+    q, series = 1 / (2 * _expm1(np.abs(x)) + 3), np.zeros_like(x)
+    for power in range(35, 0, -2):
+        series = series * (q * q) + 1 / power
+    bound = (np.maximum(x, 0) + 2 * q * series) * (1 + outwards * _SLACK)
+    return bound if outwards > 0 else bound * (x >= -_TABLE_END)
 
 
 def _widened(value: Floats, x: Floats, outwards: int) -> Floats:

@@ -113,6 +113,8 @@ def _end(layer, same, other):
             return each(_sigmoid)
         case ib.Tanh():
             return each(lambda z: z - z**3 / 3 if abs(z) < 1e-30 else 2 * _sigmoid(2 * z) - 1)
+        case ib.Softplus():
+            return each(_softplus)
         case ib.Flatten():
             return same.ravel()
         case ib.Reshape(shape):
@@ -129,6 +131,11 @@ def _end(layer, same, other):
 def _sigmoid(z):
     z = max(-1000, min(Fraction(z), 1000))  # beyond that, no float lies between it and its limit
     return Fraction(DIGITS.divide(1, DIGITS.add(1, DIGITS.exp(_decimal(-z)))))
+
+
+def _softplus(z):
+    rest = DIGITS.exp(_decimal(-min(abs(Fraction(z)), 1000)))
+    return max(Fraction(z), 0) + Fraction(rest if rest < 1e-50 else DIGITS.ln(DIGITS.add(1, rest)))
 
 
 def _root(square):
