@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.bounds.propagation import AnyBound, Bound
-from ibpbench.backends.crown_bounder import CrownBounder
-from ibpbench.backends.inputs import Inputs
-from ibpbench.backends.kernels import Kernels
-from ibpbench.backends.layered import LayeredBounder, LayeredModel, LayerKernels
-from ibpbench.backends.linear_bounder import LinearBounder
-from ibpbench.backends.networks import Net, TwoLayerNet
-from ibpbench.backends.ops import Ops
-from ibpbench.backends.perturbation import UNCLIPPED, Clip, Perturbation
-from ibpbench.backends.seam import Bounder, Model, Runtime
+from ibpbench.backends.compute.ops import Ops
+from ibpbench.backends.execution.interface import Bounder, Model, Runtime
+from ibpbench.backends.layered.crown_bounder import CrownBounder
+from ibpbench.backends.layered.kernels import Kernels
+from ibpbench.backends.layered.linear_bounder import LinearBounder
+from ibpbench.backends.layered.model import LayeredBounder, LayeredModel, LayerKernels
+from ibpbench.backends.network.inputs import Inputs
+from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.network.perturbation import UNCLIPPED, Clip, Perturbation
 from ibpbench.errors import InputError
 
 

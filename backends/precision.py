@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.backend import Backend
 
 _SIDE = 256  # large enough that a GPU would use its tensor cores if it were allowed to
 

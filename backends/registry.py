@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from ibpbench.backends.interface import REFERENCE, Backend
+from ibpbench.backends.backend import REFERENCE, Backend
 from ibpbench.backends.loader import Framework, Loader
 from ibpbench.errors import InputError, UnavailableError, require_known
 

@@ -8,19 +8,24 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.footprint import StepShape, TrainingSize, require_room, training_footprint
-from ibpbench.backends.guard import FallbackWarning, Trial, copy_to_host
-from ibpbench.backends.inputs import Inputs, check_examples_and_labels
-from ibpbench.backends.interface import Backend, check_backend
-from ibpbench.backends.layered import LayeredModel
-from ibpbench.backends.memory import blocks
-from ibpbench.backends.networks import Net, TwoLayerNet, rebuilder
+from ibpbench.backends.backend import Backend, check_backend
+from ibpbench.backends.compute.optimizers import Optimizer, State, map_arrays
+from ibpbench.backends.execution.footprint import (
+    StepShape,
+    TrainingSize,
+    require_room,
+    training_footprint,
+)
+from ibpbench.backends.execution.guard import FallbackWarning, Trial, copy_to_host
+from ibpbench.backends.execution.interface import Examples, Loop, Settings, StepKind
+from ibpbench.backends.execution.steps import Group, Steps
+from ibpbench.backends.layered.model import LayeredModel
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.inputs import Inputs, check_examples_and_labels
+from ibpbench.backends.network.networks import Net, TwoLayerNet, rebuilder
+from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
-from ibpbench.backends.optimizers import Optimizer, State, map_arrays
-from ibpbench.backends.perturbation import UNCLIPPED, Perturbation
-from ibpbench.backends.seam import Examples, Loop, Settings, StepKind
-from ibpbench.backends.steps import Group, Steps
 from ibpbench.errors import InputError
 
 _LoopKey: TypeAlias = tuple[StepKind, tuple[int, ...]]  # the kind of step, and the rows' shape

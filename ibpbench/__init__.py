@@ -7,7 +7,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout without symbolic links, as on Windows, the links to the folders above are files.
 if Path(__file__).with_name("suite").is_file():

@@ -6,12 +6,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ibpbench.suite.reports.diagnostics import sample
-from ibpbench.suite.reports.groups import Group, runs_of, split_by
-from ibpbench.suite.reports.panels import PanelGrid
-from ibpbench.suite.reports.settings import shown
-from ibpbench.suite.reports.style import series_style
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.render.style import series_style
+from ibpbench.suite.render.table import Table
+from ibpbench.suite.reports.charts.panels import PanelGrid
+from ibpbench.suite.reports.query.diagnostics import sample
+from ibpbench.suite.reports.query.groups import Group, runs_of, split_by
+from ibpbench.suite.reports.query.settings import shown
 from ibpbench.suite.theory.collapse import THRESHOLD
 from results.study import study
 

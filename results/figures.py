@@ -7,16 +7,16 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ibpbench.suite.reports.axes import draw_points, error_axis
-from ibpbench.suite.reports.diagnostics import titled
-from ibpbench.suite.reports.error_charts import size_chart
-from ibpbench.suite.reports.groups import pooled, runs_of, split_by
-from ibpbench.suite.reports.history_charts import draw_column
-from ibpbench.suite.reports.measures import own_error
-from ibpbench.suite.reports.panels import Series, chart, styled
-from ibpbench.suite.reports.sizes import SizeAxis
-from ibpbench.suite.reports.style import width_axis
-from ibpbench.suite.reports.tuning import best
+from ibpbench.suite.render.style import width_axis
+from ibpbench.suite.reports.charts.axes import draw_points, error_axis
+from ibpbench.suite.reports.charts.errors import size_chart
+from ibpbench.suite.reports.charts.histories import draw_column
+from ibpbench.suite.reports.charts.panels import Series, chart, styled
+from ibpbench.suite.reports.charts.sizes import SizeAxis
+from ibpbench.suite.reports.query.diagnostics import titled
+from ibpbench.suite.reports.query.groups import pooled, runs_of, split_by
+from ibpbench.suite.reports.query.measures import own_error
+from ibpbench.suite.reports.tables.tuning import best
 from results.collapse_map import collapse_map
 from results.lazy_regime import lazy_regime
 from results.study import study

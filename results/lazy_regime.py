@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import ibpbench as ib
-from ibpbench.suite.reports.axes import draw_points
-from ibpbench.suite.reports.columns import span_of
-from ibpbench.suite.reports.groups import Group, partition, runs_of, split_by
-from ibpbench.suite.reports.panels import PanelGrid, provenance
-from ibpbench.suite.reports.settings import shown
-from ibpbench.suite.reports.style import series_style
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.render.style import series_style
+from ibpbench.suite.render.table import Table
+from ibpbench.suite.reports.charts.axes import draw_points
+from ibpbench.suite.reports.charts.panels import PanelGrid, provenance
+from ibpbench.suite.reports.query.groups import Group, partition, runs_of, split_by
+from ibpbench.suite.reports.query.settings import shown
+from ibpbench.suite.reports.tables.columns import span_of
 from ibpbench.suite.runs.record import RunRecord
 from results.study import study
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ibpbench.suite.cli.main import parse
 from ibpbench.suite.cli.report import request_of, selected_runs
-from ibpbench.suite.reports.compact import compact_table
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.render.table import Table
+from ibpbench.suite.reports.tables.compact import compact_table
 from results.collapse_map import collapse_radii, predictions
 from results.lazy_regime import largest_radii
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ibpbench.suite.reports.groups import Group, group_runs
+from ibpbench.suite.reports.query.groups import Group, group_runs
 from ibpbench.suite.runs.store import read_records
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import Sigmoid
-from ibpbench.backends.inputs import Inputs, check_network
-from ibpbench.backends.layers import Flatten
-from ibpbench.backends.networks import Net, Network
+from ibpbench.backends.network.activations import Sigmoid
+from ibpbench.backends.network.inputs import Inputs, check_network
+from ibpbench.backends.network.layers import Flatten
+from ibpbench.backends.network.networks import Net, Network
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.labels import SIGNS, listed
 from ibpbench.errors import InputError

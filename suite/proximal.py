@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Inputs
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.memory import blocks
-from ibpbench.backends.networks import Net
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.inputs import Inputs
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError

@@ -21,7 +21,9 @@ def test_each_stage_is_rehearsed(stage, tmp_path, monkeypatch):
     """In this process and on one backend, to be quick. `--rehearse` does the whole."""
     if stage == "asv":
         pytest.importorskip("asv")
-    monkeypatch.setattr("ibpbench.suite.reports.figures.write_overview", lambda *_: None)  # slow
+    monkeypatch.setattr(
+        "ibpbench.suite.reports.charts.figures.write_overview", lambda *_: None
+    )  # slow
     monkeypatch.setattr("ibpbench.suite.speed.timing._PAUSE_SECONDS", 0)
     monkeypatch.delitem(correctness.RESUMED_MODELS, "cnn")
     backends = ["torch", "jax"] if stage == "variants" else ["torch"]

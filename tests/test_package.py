@@ -72,7 +72,7 @@ import site, sys
 site.addsitedir({str(site)!r})
 sys.path.append({sysconfig.get_path("purelib")!r})
 import ibpbench as ib
-from ibpbench.suite.sweep.experiment import load_experiment
+from ibpbench.suite.sweep.spec.experiment import load_experiment
 load_experiment("default"), ib.load_dataset("mnist-2v5", limit=2), ib.get_backend("numpy")
 for name in ib.Backend.__module__, ib.Dataset.__module__, ib.train.__module__:
     print(sys.modules[name].__file__)
@@ -85,11 +85,11 @@ for name in ib.Backend.__module__, ib.Dataset.__module__, ib.train.__module__:
 def test_the_import_linter_sees_through_the_links(tmp_path):
     pytest.importorskip("importlinter")
     planted = {
-        "datasets/split.py": "ibpbench.backends.layers",
-        "backends/memory.py": "ibpbench.suite.files",
+        "datasets/split.py": "ibpbench.backends.network.layers",
+        "backends/machine/memory.py": "ibpbench.suite.files",
         "suite/diagnostics/request.py": "ibpbench.suite.training.run",
         "backends/numpy/runtime.py": "ibpbench.backends.jax.runtime",
-        "backends/gram.py": "torch",
+        "backends/two_layer/gram.py": "torch",
         "suite/training/run.py": "jax",
     }
     sources = checkout(tmp_path, links=True)

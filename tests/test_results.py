@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from ibpbench.suite.reports.groups import differing, flattened, runs_of, split_by
-from ibpbench.suite.reports.tuning import best
+from ibpbench.suite.reports.query.groups import differing, flattened, runs_of, split_by
+from ibpbench.suite.reports.tables.tuning import best
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep.experiment import load_experiment, shipped_names
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.experiment import load_experiment, shipped_names
+from ibpbench.suite.sweep.spec.grid import expand
 from results.page import PLACE, with_current_tables
 from results.study import study
 

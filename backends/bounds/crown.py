@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from ibpbench.backends.bounds.linear import backward, box_spread, dot, on_inputs
 from ibpbench.backends.bounds.lines import FreeSlopes, Lines
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.layers import Array
-from ibpbench.backends.ops import Box, Ops
-from ibpbench.backends.optimizers import Optimizer, State
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.compute.optimizers import Optimizer, State
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.layers import Array
 
 _ADAM = Optimizer("adam")
 

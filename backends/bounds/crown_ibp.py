@@ -6,13 +6,13 @@ A (z - c) + constant. At the input, A (x - c) is at least -|A| r for the radius 
 
 from collections.abc import Sequence
 
-from ibpbench.backends.activations import Rectifier
 from ibpbench.backends.bounds.linear import backward, box_spread, dot, on_inputs
 from ibpbench.backends.bounds.lines import lines_around
-from ibpbench.backends.forward import apply
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.layers import Array
-from ibpbench.backends.ops import Box, Ops
+from ibpbench.backends.compute.forward import apply
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.activations import Rectifier
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.layers import Array
 
 
 def linear_spread(ops: Ops, graph: Graph, boxes: Sequence[Box], rows: Array) -> Array:

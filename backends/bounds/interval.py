@@ -7,10 +7,11 @@ A layer with weights maps a box with centre c and radius r to the one with centr
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ibpbench.backends.activations import Activation
-from ibpbench.backends.forward import apply
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.layers import (
+from ibpbench.backends.compute.forward import apply
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.activations import Activation
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.layers import (
     Add,
     Affine,
     AvgPool,
@@ -21,7 +22,6 @@ from ibpbench.backends.layers import (
     Move,
     Normalize,
 )
-from ibpbench.backends.ops import Box, Ops
 
 
 def intervals(ops: Ops, graph: Graph, box: Box) -> Iterator[Box]:

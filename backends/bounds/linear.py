@@ -13,11 +13,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from ibpbench.backends.activations import Activation
 from ibpbench.backends.bounds.lines import Lines
-from ibpbench.backends.forward import apply, on_images, spread
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.layers import (
+from ibpbench.backends.compute.forward import apply, on_images, spread
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.activations import Activation
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.layers import (
     Add,
     Affine,
     Array,
@@ -32,7 +33,6 @@ from ibpbench.backends.layers import (
     Normalize,
     Reshape,
 )
-from ibpbench.backends.ops import Box, Ops
 
 Nonlinear: TypeAlias = Activation | MaxPool
 # (a nonlinear node, the rows on its output) → the rows on its input, and a constant (n, k)

@@ -12,9 +12,9 @@ import math
 from itertools import product
 from typing import NamedTuple
 
-from ibpbench.backends.activations import Activation, Rectifier
-from ibpbench.backends.layers import Array, Layer, MaxPool
-from ibpbench.backends.ops import Box, Ops
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.activations import Activation, Rectifier
+from ibpbench.backends.network.layers import Array, Layer, MaxPool
 
 PIECES = 16  # a curved activation is sampled at the ends of this many equal parts of its box
 

@@ -6,11 +6,11 @@ taken on the differences of its rows (last-layer elision), which is tighter than
 on the logits.
 """
 
-from ibpbench.backends.forward import apply, channels_last, forward
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.head import with_logits
-from ibpbench.backends.layers import Array, Dense
-from ibpbench.backends.ops import Box, Ops
+from ibpbench.backends.compute.forward import apply, channels_last, forward
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.head import with_logits
+from ibpbench.backends.network.layers import Array, Dense
 
 
 def differences(ops: Ops, by_class: Array, labels: Array) -> Array:

@@ -5,11 +5,11 @@ from typing import Literal, TypeAlias, get_args
 from ibpbench.backends.bounds.crown_ibp import linear_spread
 from ibpbench.backends.bounds.interval import interval, intervals
 from ibpbench.backends.bounds.margins import centre_margins, difference_rows, interval_margins
-from ibpbench.backends.forward import apply, channels_last
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.head import as_logits, split_head
-from ibpbench.backends.layers import Array
-from ibpbench.backends.ops import Box, Ops
+from ibpbench.backends.compute.forward import apply, channels_last
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.head import as_logits, split_head
+from ibpbench.backends.network.layers import Array
 
 Bound: TypeAlias = Literal["ibp", "crown-ibp"]
 BOUNDS: tuple[Bound, ...] = get_args(Bound)

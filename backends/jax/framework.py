@@ -3,7 +3,7 @@
 from functools import partial
 
 from ibpbench.backends.jax import ops, runtime, two_layer
-from ibpbench.backends.kernels import Kernels
+from ibpbench.backends.layered.kernels import Kernels
 from ibpbench.backends.loader import Framework
 
 FRAMEWORK = Framework(

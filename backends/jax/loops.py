@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.optimizers import State
-from ibpbench.backends.seam import Examples, Settings, Step
+from ibpbench.backends.compute.optimizers import State
+from ibpbench.backends.execution.interface import Examples, Settings, Step
 
 # Otherwise XLA picks kernels by timing them, and adds in any order, so a resumed run would differ.
 COMPILER_OPTIONS = {"xla_gpu_deterministic_ops": True}
@@ -24,7 +24,7 @@ def take(examples: Examples, rows: jax.Array | NDArray[np.int64]) -> Examples:
 
 @dataclass
 class ScanLoop:
-    """See `seam.Loop`. It is compiled again for each new number of steps."""
+    """See `interface.Loop`. It is compiled again for each new number of steps."""
 
     step: Step
     fixed: Any

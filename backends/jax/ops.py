@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ibpbench.backends.activations import ACTIVATIONS
-from ibpbench.backends.graph import Graph, Node
+from ibpbench.backends.compute.ops import Elementwise
 from ibpbench.backends.jax.products import product as product
-from ibpbench.backends.layers import LAYERS, Add, Conv, Identity
-from ibpbench.backends.ops import Elementwise
-from ibpbench.backends.windows import Borders, Shape, Window
+from ibpbench.backends.network.activations import ACTIVATIONS
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.layers import LAYERS, Add, Conv, Identity
+from ibpbench.backends.network.windows import Borders, Shape, Window
 
 _KINDS: tuple[Any, ...] = (*LAYERS, *ACTIVATIONS, Add, Identity)
 _TRACED = {kind: kind.array_names for kind in _KINDS}

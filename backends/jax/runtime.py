@@ -11,17 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends import cards
-from ibpbench.backends.hardware import (
-    allowed_cores,
-    describe_processor,
-    threads_asked,
-    usable_cores,
-)
-from ibpbench.backends.jax.loops import ScanLoop, take
-from ibpbench.backends.loops import PythonLoop
-from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import (
+from ibpbench.backends.execution.interface import (
     CPU_WORKSPACE,
     Examples,
     Loop,
@@ -30,6 +20,16 @@ from ibpbench.backends.seam import (
     device_dtype,
     gpu_tiling,
 )
+from ibpbench.backends.execution.loops import PythonLoop
+from ibpbench.backends.jax.loops import ScanLoop, take
+from ibpbench.backends.machine import cards
+from ibpbench.backends.machine.hardware import (
+    allowed_cores,
+    describe_processor,
+    threads_asked,
+    usable_cores,
+)
+from ibpbench.backends.machine.memory import free_host_bytes
 from ibpbench.errors import UnavailableError, error_line
 from ibpbench.extras import install_command
 
@@ -109,7 +109,7 @@ def _start() -> str | None:
 
 
 class Runtime:
-    """See `seam.Runtime`."""
+    """See `interface.Runtime`."""
 
     def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
         self.device, self.dtype = "cpu" if gpu is None else f"cuda:{gpu}", dtype

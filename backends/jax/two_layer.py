@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from ibpbench.backends.gram import Neurons
+from ibpbench.backends.execution.interface import Examples, Runtime
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores, product
-from ibpbench.backends.moved import Moved, by_tile
-from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.perturbation import Clip
-from ibpbench.backends.seam import Examples, Runtime
-from ibpbench.backends.two_layer import Drift, Tile, TileWithGates, TwoLayerModel, tile_size
+from ibpbench.backends.network.networks import TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip
+from ibpbench.backends.two_layer.gram import Neurons
+from ibpbench.backends.two_layer.model import Drift, Tile, TileWithGates, TwoLayerModel, tile_size
+from ibpbench.backends.two_layer.moved import Moved, by_tile
 
 _FEATURE_MULTIPLE = 16  # whole vector registers, and fewer shapes to compile for
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import Activation
 from ibpbench.backends.bounds.propagation import Bound
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.head import as_logits, split_head
-from ibpbench.backends.layers import Dense
+from ibpbench.backends.network.activations import Activation
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.head import as_logits, split_head
+from ibpbench.backends.network.layers import Dense
 from ibpbench.backends.numpy.linear import least_values
 from ibpbench.backends.numpy.rules import Box, Floats, forward, intervals, propagate, pull_back
 

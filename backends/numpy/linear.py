@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.activations import Activation, Rectifier
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.layers import Add, MaxPool
+from ibpbench.backends.network.activations import Activation, Rectifier
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.layers import Add, MaxPool
 from ibpbench.backends.numpy.rules import Box, Floats, apply, intervals, pulled_back, windows
 
 _SAMPLES = np.linspace(0, 1, 17)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import (
+from ibpbench.backends.network.activations import (
     Activation,
     Clamp,
     LeakyReLU,
@@ -21,8 +21,8 @@ from ibpbench.backends.activations import (
     Softplus,
     Tanh,
 )
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.layers import (
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.layers import (
     Add,
     Affine,
     AvgPool,
@@ -38,7 +38,7 @@ from ibpbench.backends.layers import (
     Permute,
     Reshape,
 )
-from ibpbench.backends.windows import Borders, Window, borders
+from ibpbench.backends.network.windows import Borders, Window, borders
 
 Floats: TypeAlias = NDArray[np.float64]
 Box: TypeAlias = tuple[Floats, Floats]

@@ -7,10 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.hardware import describe_processor, threads_asked, usable_cores
-from ibpbench.backends.loops import PythonLoop
-from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import CPU_WORKSPACE, Examples, Loop, Step, Tiling, device_dtype
+from ibpbench.backends.execution.interface import (
+    CPU_WORKSPACE,
+    Examples,
+    Loop,
+    Step,
+    Tiling,
+    device_dtype,
+)
+from ibpbench.backends.execution.loops import PythonLoop
+from ibpbench.backends.machine.hardware import describe_processor, threads_asked, usable_cores
+from ibpbench.backends.machine.memory import free_host_bytes
 
 # What limits each library that NumPy's products may come from, in the order that it looks.
 _THREAD_VARIABLES = {
@@ -21,7 +28,7 @@ _THREAD_VARIABLES = {
 
 
 class Runtime:
-    """See `seam.Runtime`."""
+    """See `interface.Runtime`."""
 
     def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
         self.device, self.dtype = "cpu", dtype

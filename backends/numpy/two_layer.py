@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.inputs import Inputs
-from ibpbench.backends.memory import blocks
-from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.optimizers import State
-from ibpbench.backends.perturbation import Clip, Perturbation
-from ibpbench.backends.seam import Examples, Runtime, Settings, Step, StepKind
+from ibpbench.backends.compute.optimizers import State
+from ibpbench.backends.execution.interface import Examples, Runtime, Settings, Step, StepKind
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.inputs import Inputs
+from ibpbench.backends.network.networks import TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip, Perturbation
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -26,7 +26,7 @@ def load(runtime: Runtime, net: TwoLayerNet, clip: Clip, x: object, neurons: int
 
 
 class Reference:
-    """See `seam.Model`. `params` is [w], and `fixed` the output weights a / √m."""
+    """See `interface.Model`. `params` is [w], and `fixed` the output weights a / √m."""
 
     def __init__(self, runtime: Runtime, net: TwoLayerNet, clip: Clip) -> None:
         self._runtime, self._perturbation = runtime, Perturbation(clip=clip)

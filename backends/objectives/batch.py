@@ -5,17 +5,17 @@ from functools import cached_property, partial
 from itertools import count
 from typing import TypeAlias
 
-from ibpbench.backends.attack import attack
-from ibpbench.backends.batch_norm import clean_pass, folded
 from ibpbench.backends.bounds.margins import cross_entropy, differences, point_margins
 from ibpbench.backends.bounds.propagation import BOUNDS, Bound, Propagation
-from ibpbench.backends.forward import channels_last
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.head import with_logits
-from ibpbench.backends.layers import Array, Shape, tracked
-from ibpbench.backends.noise import uniform
-from ibpbench.backends.ops import Box, Ops
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.compute.batch_norm import clean_pass, folded
+from ibpbench.backends.compute.forward import channels_last
+from ibpbench.backends.compute.noise import uniform
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.head import with_logits
+from ibpbench.backends.network.layers import Array, Shape, tracked
+from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.objectives.attack import attack
 from ibpbench.checks import positive, whole_number
 from ibpbench.errors import InputError, require_known
 

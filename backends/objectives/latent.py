@@ -1,12 +1,12 @@
 """TAPS's margins: PGD inside the box that IBP gives for a hidden layer."""
 
-from ibpbench.backends.attack import worst_point
 from ibpbench.backends.bounds.margins import differences
-from ibpbench.backends.forward import forward
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.layers import Array, Dense
+from ibpbench.backends.compute.forward import forward
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.layers import Array, Dense
+from ibpbench.backends.objectives.attack import worst_point
 from ibpbench.backends.objectives.batch import Batch
-from ibpbench.backends.ops import Box, Ops
 from ibpbench.errors import InputError
 
 

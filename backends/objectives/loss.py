@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ibpbench.backends.augmentation import Augmentation
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.layers import Array
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.layers import Array
+from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import IBP, CrownIBP, Method
 from ibpbench.backends.objectives.penalties import penalised_weights, shi_penalty

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
-from ibpbench.backends.layers import Array
+from ibpbench.backends.network.layers import Array
 from ibpbench.backends.objectives.batch import Batch
 from ibpbench.backends.objectives.latent import classifier_start, latent_margins
 from ibpbench.checks import fraction, non_negative, positive, whole_number

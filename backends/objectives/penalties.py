@@ -1,10 +1,10 @@
 """Penalties, which are added to any objective."""
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.layers import Array, Conv, Dense, Layer
+from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.layers import Array, Conv, Dense, Layer
 from ibpbench.backends.objectives.batch import Batch
-from ibpbench.backends.ops import Box, Ops
 
 _TOLERANCE = 0.5  # Shi's τ: a ratio is penalised once it falls below this
 

@@ -19,13 +19,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.perturbation import Clip
-from ibpbench.backends.seam import Runtime
+from ibpbench.backends.execution.interface import Runtime
+from ibpbench.backends.network.networks import TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip
 from ibpbench.backends.torch import two_layer
 from ibpbench.backends.torch.products import ShiftedMatrix
 from ibpbench.backends.torch.two_layer import Kernels, PreparedBatch, Pull
-from ibpbench.backends.two_layer import Tile, TwoLayerModel
+from ibpbench.backends.two_layer.model import Tile, TwoLayerModel
 
 
 def load(

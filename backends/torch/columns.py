@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ibpbench.backends.moved import Moved, by_tile
+from ibpbench.backends.two_layer.moved import Moved, by_tile
 
 
 class Columns:

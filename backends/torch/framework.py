@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ibpbench.backends.kernels import Kernels
+from ibpbench.backends.layered.kernels import Kernels
 from ibpbench.backends.loader import Framework
 from ibpbench.backends.torch import clipped, ops, runtime
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibpbench.backends.optimizers import State, arrays_in, map_arrays
-from ibpbench.backends.seam import Examples, Settings, Step
+from ibpbench.backends.compute.optimizers import State, arrays_in, map_arrays
+from ibpbench.backends.execution.interface import Examples, Settings, Step
 
 
 def take(examples: Examples, rows: Tensor | NDArray[np.int64]) -> Examples:
@@ -19,7 +19,7 @@ def take(examples: Examples, rows: Tensor | NDArray[np.int64]) -> Examples:
 
 
 class GraphLoop:
-    """See `seam.Loop`. A graph works on fixed addresses, so inputs are copied to its own."""
+    """See `interface.Loop`. A graph works on fixed addresses, so inputs are copied to its own."""
 
     warm_up_steps: int | None = 2
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ibpbench.backends.layers import Conv
-from ibpbench.backends.ops import Elementwise
+from ibpbench.backends.compute.ops import Elementwise
+from ibpbench.backends.network.layers import Conv
+from ibpbench.backends.network.windows import Borders, Shape, Window
 from ibpbench.backends.torch.products import product as product
-from ibpbench.backends.windows import Borders, Shape, Window
 
 relu: Elementwise = torch.relu
 sigmoid: Elementwise = torch.sigmoid

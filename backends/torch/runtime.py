@@ -10,11 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibpbench.backends import cards
-from ibpbench.backends.hardware import allowed_cores, describe_processor, usable_cores
-from ibpbench.backends.loops import PythonLoop
-from ibpbench.backends.memory import free_host_bytes
-from ibpbench.backends.seam import (
+from ibpbench.backends.execution.interface import (
     CPU_WORKSPACE,
     Examples,
     Loop,
@@ -23,6 +19,10 @@ from ibpbench.backends.seam import (
     device_dtype,
     gpu_tiling,
 )
+from ibpbench.backends.execution.loops import PythonLoop
+from ibpbench.backends.machine import cards
+from ibpbench.backends.machine.hardware import allowed_cores, describe_processor, usable_cores
+from ibpbench.backends.machine.memory import free_host_bytes
 from ibpbench.backends.torch.loops import GraphLoop, take
 from ibpbench.backends.torch.precision import products_in
 from ibpbench.errors import UnavailableError, error_line
@@ -45,7 +45,7 @@ def gpu_count() -> int:
 
 
 class Runtime:
-    """See `seam.Runtime`."""
+    """See `interface.Runtime`."""
 
     def __init__(self, gpu: int | None, dtype: np.dtype[Any]) -> None:
         self.device, self.dtype = "cpu" if gpu is None else f"cuda:{gpu}", dtype

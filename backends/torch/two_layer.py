@@ -15,14 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ibpbench.backends.gram import Neurons
-from ibpbench.backends.moved import Moved
-from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.perturbation import Clip
-from ibpbench.backends.seam import Examples, Runtime
+from ibpbench.backends.execution.interface import Examples, Runtime
+from ibpbench.backends.network.networks import TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip
 from ibpbench.backends.torch.columns import Columns
 from ibpbench.backends.torch.products import DenseMatrix, Matrix, SparseMatrix, product
-from ibpbench.backends.two_layer import (
+from ibpbench.backends.two_layer.gram import Neurons
+from ibpbench.backends.two_layer.model import (
     TILE_MULTIPLE,
     Drift,
     Tile,
@@ -30,6 +29,7 @@ from ibpbench.backends.two_layer import (
     TwoLayerModel,
     tile_size,
 )
+from ibpbench.backends.two_layer.moved import Moved
 
 # Sparse products are faster for data with less than this fraction of nonzero values, if the network
 # is wide enough to make up for the time that finding those values takes.

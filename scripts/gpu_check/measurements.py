@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 import ibpbench as ib
-from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.speed.timing import interleaved, median_and_spread
 from ibpbench.suite.speed.workload import Contender, deep_workload, our_steps, two_layer_workload
 from scripts.gpu_check.correctness import swept

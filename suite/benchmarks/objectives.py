@@ -15,7 +15,7 @@ STEPS = 2
 def _steps(place: str, objective: str) -> Callable[[], object]:
     backend = backend_at(place)
     from ibpbench.backends.objectives.methods import METHODS
-    from ibpbench.suite.architectures import Architecture
+    from ibpbench.suite.models.architectures import Architecture
     from ibpbench.suite.speed.workload import deep_workload, our_steps
 
     work = deep_workload(Architecture("cnn", batch_norm=True), STEPS)

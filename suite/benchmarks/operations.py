@@ -27,7 +27,7 @@ class _Operations:
 @functools.cache  # asv sets up again before every sample
 def _operations(place: str, network: int | str, eps: float) -> _Operations:
     backend_at(place)
-    from ibpbench.suite.architectures import Architecture
+    from ibpbench.suite.models.architectures import Architecture
     from ibpbench.suite.speed.workload import deep_workload, two_layer_workload
 
     if isinstance(network, int):

@@ -41,8 +41,8 @@ def write_invented_runs(folder: Path, grid: dict[str, list[Any]]) -> None:
 
     import numpy as np
 
-    from ibpbench.suite.architectures import Architecture
-    from ibpbench.suite.reports.diagnostics import GRAM, LAYER_QUANTITIES
+    from ibpbench.suite.models.architectures import Architecture
+    from ibpbench.suite.reports.query.diagnostics import GRAM, LAYER_QUANTITIES
     from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
     from ibpbench.suite.runs.store import write_record
     from ibpbench.suite.training.recipe import Recipe

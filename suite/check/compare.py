@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ibpbench.backends.guard import FallbackWarning
-from ibpbench.backends.interface import REFERENCE, Backend
+from ibpbench.backends.backend import REFERENCE, Backend
+from ibpbench.backends.execution.guard import FallbackWarning
 from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.errors import error_line
 from ibpbench.suite.check.operations import Operation
 from ibpbench.suite.check.tolerances import TOLERANCES, relative_error
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.render.table import Table
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.head import split_head
-from ibpbench.backends.layers import BatchNorm, Conv, Dense, Layer
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.head import split_head
+from ibpbench.backends.network.layers import BatchNorm, Conv, Dense, Layer
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.numpy.linear import least_values
 from ibpbench.backends.numpy.rules import (
     Box,
@@ -28,7 +29,6 @@ from ibpbench.backends.numpy.rules import (
 )
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
-from ibpbench.backends.perturbation import Perturbation
 from ibpbench.suite.check.problems import Problem
 
 _Function: TypeAlias = Callable[[Graph], float]

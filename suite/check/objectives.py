@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.augmentation import Augmentation
-from ibpbench.backends.graph import Selector
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.layers import held, trained
-from ibpbench.backends.networks import Net
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.graph import Selector
+from ibpbench.backends.network.layers import held, trained
+from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS, Method
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.definitions import defined_loss

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.backends.backend import REFERENCE, Backend
 from ibpbench.backends.bounds.propagation import Bound
-from ibpbench.backends.interface import REFERENCE, Backend
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import Clip, Perturbation
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.perturbation import Clip, Perturbation
 from ibpbench.backends.registry import get_backend
-from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import objectives, problems
 from ibpbench.suite.check.differences import differences

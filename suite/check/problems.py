@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import ACTIVATIONS
-from ibpbench.backends.interface import REFERENCE
-from ibpbench.backends.layers import Shape
-from ibpbench.backends.networks import Net, TwoLayerNet
-from ibpbench.backends.perturbation import Clip, Perturbation
+from ibpbench.backends.backend import REFERENCE
+from ibpbench.backends.network.activations import ACTIVATIONS
+from ibpbench.backends.network.layers import Shape
+from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip, Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_dataset
-from ibpbench.suite.architectures import Architecture
-from ibpbench.suite.layer_lists import Entry
+from ibpbench.suite.models.architectures import Architecture
+from ibpbench.suite.models.layer_lists import Entry
 
 _KINK_DISTANCE = 2e-6  # of a layer's largest value: several times float32's error in it
 

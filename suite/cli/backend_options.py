@@ -2,7 +2,7 @@
 
 import argparse
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.backend import Backend
 from ibpbench.backends.registry import BACKENDS, get_backend
 
 

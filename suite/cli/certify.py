@@ -5,16 +5,21 @@ import json
 import math
 from pathlib import Path
 
-from ibpbench.backends.interface import REFERENCE
+from ibpbench.backends.backend import REFERENCE
 from ibpbench.errors import InputError
-from ibpbench.suite.certification import competition_report, report
-from ibpbench.suite.certification.competition import Result, Solver, run_instances
-from ibpbench.suite.certification.journal import require_journal
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import PROPERTY_EFFORT, is_about_order
-from ibpbench.suite.certification.search_limits import DEFAULT_TIMEOUT
-from ibpbench.suite.certification.verdicts import certify_at, journal_of, limits_for_examples
-from ibpbench.suite.certification.verifier import VERIFIER_BOUNDS, VerifierBound
+from ibpbench.suite.certification.output import competition as competition_report
+from ibpbench.suite.certification.output import examples as report
+from ibpbench.suite.certification.problems.competition import Result, Solver, run_instances
+from ibpbench.suite.certification.problems.journal import require_journal
+from ibpbench.suite.certification.problems.properties import PROPERTY_EFFORT, is_about_order
+from ibpbench.suite.certification.problems.verdicts import (
+    certify_at,
+    journal_of,
+    limits_for_examples,
+)
+from ibpbench.suite.certification.search.limits import DEFAULT_TIMEOUT
+from ibpbench.suite.certification.search.pgd import Effort
+from ibpbench.suite.certification.search.verifier import VERIFIER_BOUNDS, VerifierBound
 from ibpbench.suite.cli.backend_options import backend_from_options
 from ibpbench.suite.cli.example_options import (
     EXAMPLE_FLAGS,
@@ -22,14 +27,14 @@ from ibpbench.suite.cli.example_options import (
     effort_from_options,
     problem_from_options,
 )
-from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.cli.flags import refuse_flags
 from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.formats.instance_list import read_instances
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.models import load_model, read_model
 from ibpbench.suite.formats.packed import read_unpacked
 from ibpbench.suite.progress import say
-from ibpbench.suite.reports.table import FORMATS
+from ibpbench.suite.render.table import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from fnmatch import fnmatchcase
 
-from ibpbench.backends.interface import REFERENCE
+from ibpbench.backends.backend import REFERENCE
 from ibpbench.backends.registry import BACKENDS
 from ibpbench.errors import require_known
 from ibpbench.suite.check.compare import backends_to_check, compare, precision_fault, worst_table

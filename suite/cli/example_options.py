@@ -4,14 +4,14 @@ import argparse
 from dataclasses import fields, replace
 from pathlib import Path
 
-from ibpbench.backends.networks import Net
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.checks import non_negative
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.expectations import ORDERS, Expectations
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.problem import RobustnessProblem
-from ibpbench.suite.certification.properties import PROPERTY_EFFORT
+from ibpbench.suite.certification.problems.classifier import RobustnessProblem
+from ibpbench.suite.certification.problems.expectations import ORDERS, Expectations
+from ibpbench.suite.certification.problems.properties import PROPERTY_EFFORT
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import DATA_FLAGS, add_data_options, load_from_options
 from ibpbench.suite.radius import radius

@@ -7,18 +7,18 @@ from difflib import get_close_matches
 from itertools import product, starmap
 from pathlib import Path
 
-from ibpbench.backends.networks import Net
+from ibpbench.backends.network.networks import Net
 from ibpbench.checks import positive
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.instances import (
+from ibpbench.suite.certification.problems.classifier import RobustnessProblem
+from ibpbench.suite.certification.problems.instances import (
     INSTANCES_FILE,
     MODEL_FILE,
     property_file,
     write_instances,
 )
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.problem import RobustnessProblem
-from ibpbench.suite.certification.verdicts import certify_at
+from ibpbench.suite.certification.problems.verdicts import certify_at
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.cli.example_options import (
     EFFORT_FLAGS,
     EXAMPLE_FLAGS,
@@ -26,7 +26,7 @@ from ibpbench.suite.cli.example_options import (
     effort_from_options,
     problem_from_options,
 )
-from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.cli.flags import refuse_flags
 from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.formats.models import NATIVE_SUFFIX, ONNX_SUFFIX, read_model, save_model
 from ibpbench.text import plain

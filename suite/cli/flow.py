@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.network.networks import TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
+from ibpbench.suite.flow.loop import FlowRecipe, FlowRun, Progress, integrate
 from ibpbench.suite.progress import progress_bar
 from ibpbench.suite.radius import radius
+from ibpbench.suite.render.table import FORMATS
 from ibpbench.suite.reports.flow import flow_report
-from ibpbench.suite.reports.table import FORMATS
-from ibpbench.suite.training.flow import FlowRecipe, FlowRun, Progress, integrate
 
 _EXAMPLES = 128
 _DEFAULTS = FlowRecipe(eps=0.005, time=8.0, evaluations=32)

@@ -13,7 +13,7 @@ from ibpbench.suite.progress import say
 from ibpbench.suite.runs.record import RunRecord
 
 if TYPE_CHECKING:
-    from ibpbench.suite.reports.compact import Request
+    from ibpbench.suite.reports.tables.compact import Request
 
 FORMATS = ("table", "markdown", "latex", "csv", "json", "html")
 
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
 def request_of(args: argparse.Namespace) -> "Request":
     """The compact table that the flags ask for."""
-    from ibpbench.suite.reports.compact import Request
+    from ibpbench.suite.reports.tables.compact import Request
 
     request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
     rows, columns = ([n.replace("-", "_") for n in names] for names in (args.rows, args.columns))
@@ -98,7 +98,7 @@ def request_of(args: argparse.Namespace) -> "Request":
 
 def selected_runs(args: argparse.Namespace) -> list[RunRecord]:
     """The runs in the folders that meet --where. A folder with none is skipped, unless all are."""
-    from ibpbench.suite.reports.selection import select
+    from ibpbench.suite.reports.query.selection import select
     from ibpbench.suite.runs.store import SUFFIX, read_records
 
     records, empty = [], []
@@ -131,7 +131,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _report(records: list[RunRecord], args: argparse.Namespace) -> str:
-    from ibpbench.suite.reports import compact, export, summary
+    from ibpbench.suite.reports.tables import compact, export, summary
 
     if args.show:
         table = compact.compact_table(records, request_of(args))

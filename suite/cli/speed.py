@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from ibpbench.backends.precision import probe_precision
 from ibpbench.checks import whole_number
 from ibpbench.errors import UnavailableError, require_known
-from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.cli.backend_options import add_device_option
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.progress import say
-from ibpbench.suite.reports.table import Table, paragraphs
+from ibpbench.suite.render.table import Table, paragraphs
 from ibpbench.suite.speed.workload import DisagreementError
 
 if TYPE_CHECKING:

@@ -11,17 +11,17 @@ from ibpbench.settings import Setting
 from ibpbench.suite.cli.data_options import add_data_options
 from ibpbench.suite.cli.objective_flag import number, objective_tables
 from ibpbench.suite.progress import say
-from ibpbench.suite.reports.settings import shown
+from ibpbench.suite.reports.query.settings import shown
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep.driver import Outcome
 from ibpbench.suite.sweep.dry_run import describe
-from ibpbench.suite.sweep.experiment import OWN_GRID, chosen_experiment, shipped_names
 from ibpbench.suite.sweep.launch import Launch, prepare
 from ibpbench.suite.sweep.plan import Survey
-from ibpbench.suite.sweep.preflight import require_feasible
-from ibpbench.suite.sweep.settings import DATA_OPTIONS, OPTIONS
+from ibpbench.suite.sweep.spec.experiment import OWN_GRID, chosen_experiment, shipped_names
+from ibpbench.suite.sweep.spec.settings import DATA_OPTIONS, OPTIONS
 from ibpbench.suite.sweep.tuning import trials_of, tune_and_run
+from ibpbench.suite.sweep.worker.preflight import require_feasible
 
 _AXES_NOTE = (
     "Several values after a flag make an axis of the grid. A flag overrides the experiment, and "
@@ -128,8 +128,8 @@ def _dry_run(launch: Launch) -> int:
 
 
 def _report(outcome: Outcome, folder: RunFolder) -> int:
-    from ibpbench.suite.reports.figures import write_overview
-    from ibpbench.suite.reports.summary import convergence_text
+    from ibpbench.suite.reports.charts.figures import write_overview
+    from ibpbench.suite.reports.tables.summary import convergence_text
 
     records = list(outcome.records.values())
     print(convergence_text(records), flush=True)

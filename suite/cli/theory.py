@@ -8,16 +8,16 @@ from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import add_data_options, load_from_options
-from ibpbench.suite.cli.messages import refuse_flags
+from ibpbench.suite.cli.flags import refuse_flags
 from ibpbench.suite.files import OutputFolder
+from ibpbench.suite.flow.loop import FlowRecipe
+from ibpbench.suite.flow.proof import ProofGrid, measure_proof
 from ibpbench.suite.progress import say
-from ibpbench.suite.proof import ProofGrid, measure_proof
 from ibpbench.suite.radius import radius
-from ibpbench.suite.reports.table import FORMATS
+from ibpbench.suite.render.table import FORMATS
 from ibpbench.suite.reports.theory import assessment_table
 from ibpbench.suite.theory.assessment import assess, rescale, stretch
 from ibpbench.suite.theory.collapse import CollapseRisk
-from ibpbench.suite.training.flow import FlowRecipe
 
 _EPS, _WIDTH, _DELTA = 0.001, 2048, 0.1
 _PROOF_RADII, _PROOF_WIDTHS, _PROOF_EXAMPLES = (0, 0.001, 0.005, 0.02), (32, 128, 512, 2048), 32

@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.networks import Net
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.evaluation import inputs_of, mean_loss

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import Activation, ReLU
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.networks import Net
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.network.activations import Activation, ReLU
+from ibpbench.backends.network.networks import Net
 
 
 def layer_figures(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.network.networks import TwoLayerNet
 from ibpbench.suite.theory.gates import gates, neuron_blocks
 
 

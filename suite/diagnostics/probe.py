@@ -6,11 +6,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.footprint import Footprint, gram_bytes, require_room
-from ibpbench.backends.inputs import check_labels
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.networks import Net, TwoLayerNet
-from ibpbench.backends.perturbation import Clip, Perturbation
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.execution.footprint import Footprint, gram_bytes, require_room
+from ibpbench.backends.network.inputs import check_labels
+from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip, Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.diagnostics.descent import descent_rates

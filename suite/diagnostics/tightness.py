@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.graph import Graph, Node
-from ibpbench.backends.head import as_logits, split_head
-from ibpbench.backends.layers import Conv, Dense
-from ibpbench.backends.memory import blocks
-from ibpbench.backends.networks import Net
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.graph import Graph, Node
+from ibpbench.backends.network.head import as_logits, split_head
+from ibpbench.backends.network.layers import Conv, Dense
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.numpy.rules import pull_back, pulled_back, values
 
 _BLOCK_VALUES = 2**22  # in the widest layer, for one block of examples

@@ -20,7 +20,7 @@ from typing import Any
 
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor, process_executor
 
-from ibpbench.backends.hardware import allowed_cores, usable_cores
+from ibpbench.backends.machine.hardware import allowed_cores, usable_cores
 from ibpbench.suite.executor.interface import (
     Answer,
     Choice,

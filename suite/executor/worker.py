@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from ibpbench.backends import cards
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.machine import cards
 from ibpbench.backends.registry import get_backend
 
 Data = TypeVar("Data")

@@ -2,8 +2,8 @@
 
 import math
 
-from ibpbench.backends.footprint import padded_shape
-from ibpbench.backends.layers import AvgPool, Conv, Layer, MaxPool, Shape
+from ibpbench.backends.execution.footprint import padded_shape
+from ibpbench.backends.network.layers import AvgPool, Conv, Layer, MaxPool, Shape
 from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
 from ibpbench.text import brief

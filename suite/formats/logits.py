@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, log_softmax, softmax
 
-from ibpbench.backends.graph import Graph
-from ibpbench.backends.networks import Network
+from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.networks import Network
 from ibpbench.suite.evaluation import SIGMOID_CLASSES
 
 _SQUASHINGS = {"Softmax": softmax, "LogSoftmax": log_softmax, "Sigmoid": expit}

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
-from ibpbench.backends.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.network.networks import Net, Network, TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.extras import import_extra
 from ibpbench.suite.files import require_file

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ibpbench.backends.graph import Graph, GraphBuilder, Node
-from ibpbench.backends.layers import Add, Layer, Shape, example_shape, held
-from ibpbench.backends.networks import Net, Network, TwoLayerNet
-from ibpbench.backends.stacks import KINDS, Residual, require_shallow
+from ibpbench.backends.network.graph import Graph, GraphBuilder, Node
+from ibpbench.backends.network.layers import Add, Layer, Shape, example_shape, held
+from ibpbench.backends.network.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.network.stacks import KINDS, Residual, require_shallow
 from ibpbench.checks import require_type, whole_number
 from ibpbench.errors import InputError, require_known, too_new
 from ibpbench.suite.checksum import checksum

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.layers import example_shape
-from ibpbench.backends.memory import require_memory
-from ibpbench.backends.networks import Arrays, Net, Network
+from ibpbench.backends.machine.memory import require_memory
+from ibpbench.backends.network.layers import example_shape
+from ibpbench.backends.network.networks import Arrays, Net, Network
 from ibpbench.backends.numpy.rules import forward
 from ibpbench.backends.registry import get_backend
 from ibpbench.checks import require_type
@@ -26,7 +26,7 @@ def from_torch(module: Any, input_shape: Sequence[int]) -> Network:
     names any weights that will train otherwise than in the module.
     """
     get_backend("torch")  # which says what to do if torch is missing
-    from ibpbench.backends.torch.module_reader import read_module
+    from ibpbench.suite.formats.torch.reader import read_module
 
     shape, rng = example_shape("input_shape", input_shape), np.random.default_rng(0)
     require_memory(5 * 8 * math.prod(shape), f"a batch of {shape}", "check input_shape")
@@ -52,7 +52,7 @@ def to_torch(net: Net) -> Any:
     """
     require_type("net", net, Net, "a TwoLayerNet or a Network")
     get_backend("torch")
-    from ibpbench.backends.torch.module_writer import write_module
+    from ibpbench.suite.formats.torch.writer import write_module
 
     return write_module(net.as_network())
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from ibpbench.suite.reports.diagnostics import sections
-from ibpbench.suite.reports.measures import is_share
-from ibpbench.suite.reports.table import Table, percent
-from ibpbench.suite.training.flow import FlowRecipe, FlowRun
+from ibpbench.suite.flow.loop import FlowRecipe, FlowRun
+from ibpbench.suite.render.table import Table, percent
+from ibpbench.suite.reports.query.diagnostics import sections
+from ibpbench.suite.reports.query.measures import is_share
 
 _PROGRESS = {
     "loss": "mean loss",

@@ -11,13 +11,13 @@ from jinja2 import Environment, StrictUndefined
 
 from ibpbench import __version__
 from ibpbench.suite.files import OutputFolder
-from ibpbench.suite.reports.figures import charts
-from ibpbench.suite.reports.groups import group_runs, runs_of
-from ibpbench.suite.reports.panels import Chart
-from ibpbench.suite.reports.settings import frozen, shown, sort_key
-from ibpbench.suite.reports.style import save_figure
-from ibpbench.suite.reports.summary import convergence_text
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.render.style import save_figure
+from ibpbench.suite.render.table import Table
+from ibpbench.suite.reports.charts.figures import charts
+from ibpbench.suite.reports.charts.panels import Chart
+from ibpbench.suite.reports.query.groups import group_runs, runs_of
+from ibpbench.suite.reports.query.settings import frozen, shown, sort_key
+from ibpbench.suite.reports.tables.summary import convergence_text
 from ibpbench.suite.runs.record import RunRecord
 
 _PAGE = "report.html"

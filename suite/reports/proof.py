@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from ibpbench.suite.proof import SCALING, Flow, PowerLaw, Proof
-from ibpbench.suite.reports import style
-from ibpbench.suite.reports.diagnostics import GRAM
-from ibpbench.suite.reports.table import Table, percent
+from ibpbench.suite.flow.proof import SCALING, Flow, PowerLaw, Proof
+from ibpbench.suite.render import style
+from ibpbench.suite.render.table import Table, percent
+from ibpbench.suite.reports.query.diagnostics import GRAM
 
 _PANELS = {
     "gram_drift_infinite": r"Start: $\Vert H(0) - H^\infty \Vert_2$",

@@ -1,6 +1,6 @@
 """An `Assessment` in words."""
 
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.render.table import Table
 from ibpbench.suite.theory.assessment import Assessment
 from ibpbench.text import some
 

@@ -17,9 +17,9 @@ from ibpbench.settings import (
     declared,
     unchecked,
 )
-from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.diagnostics.request import GROUPS, Diagnostics
-from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.flow.loop import FlowRecipe
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.training.recipe import Recipe
 
 METHODS: dict[str, type[Recipe] | type[FlowRecipe]] = {"steps": Recipe, "flow": FlowRecipe}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from ibpbench.backends.networks import Net
+from ibpbench.backends.network.networks import Net
 from ibpbench.errors import InputError, too_new
 from ibpbench.suite.formats.native import (
     NewerFormatError,

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import torch
 
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.memory import blocks
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.compute.optimizers import State
+from ibpbench.backends.execution.interface import Examples, Settings
+from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.numpy.runtime import Runtime
-from ibpbench.backends.optimizers import State
-from ibpbench.backends.seam import Examples, Settings
 from ibpbench.backends.torch.products import product
 from ibpbench.suite.speed.timing import seconds_of
 from ibpbench.suite.speed.workload import Contender, Workload

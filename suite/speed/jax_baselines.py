@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ibpbench.backends.seam import Runtime
+from ibpbench.backends.execution.interface import Runtime
 from ibpbench.suite.speed.workload import Contender, Workload
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.interface import Backend
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.compute.optimizers import Optimizer
 from ibpbench.backends.objectives.methods import CrownIBP
-from ibpbench.backends.optimizers import Optimizer
 from ibpbench.backends.registry import get_backend
-from ibpbench.suite.architectures import Architecture
-from ibpbench.suite.reports.table import Table
+from ibpbench.suite.models.architectures import Architecture
+from ibpbench.suite.render.table import Table
 from ibpbench.suite.speed import jax_baselines, torch_baselines
 from ibpbench.suite.speed.floor import floor_contenders
 from ibpbench.suite.speed.timing import interleaved, median_and_spread

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ibpbench.backends.layers import tracked
+from ibpbench.backends.execution.interface import Runtime
+from ibpbench.backends.network.layers import tracked
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.methods import CrownIBP
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.seam import Runtime
-from ibpbench.backends.torch.module_writer import write_module
+from ibpbench.suite.formats.torch.writer import write_module
 from ibpbench.suite.speed.workload import Contender, Workload, remembering
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # a batch's mean loss

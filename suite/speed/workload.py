@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.footprint import StepShape
-from ibpbench.backends.inputs import check_examples_and_labels
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.networks import Net, TwoLayerNet
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.footprint import StepShape
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.inputs import check_examples_and_labels
+from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip, Perturbation
 from ibpbench.backends.objectives.batch import Objective
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import IBP
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import Clip, Perturbation
-from ibpbench.backends.steps import Steps
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.load import load_dataset
-from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.training.recipe import Recipe
 from ibpbench.suite.training.schedule import epoch_steps
 

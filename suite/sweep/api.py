@@ -28,11 +28,11 @@ def sweep(
     `experiment` is a TOML file or a shipped experiment's name. The keywords are the keys of such a
     file, and override it. A run that fails raises nothing: its row has the `status` and `reason`.
     """
-    from ibpbench.suite.reports.frames import run_frame
+    from ibpbench.suite.reports.tables.frames import run_frame
     from ibpbench.suite.runs.settings import AXES
-    from ibpbench.suite.sweep.experiment import chosen_experiment
     from ibpbench.suite.sweep.launch import prepare
-    from ibpbench.suite.sweep.settings import OPTIONS, as_in_a_file
+    from ibpbench.suite.sweep.spec.experiment import chosen_experiment
+    from ibpbench.suite.sweep.spec.settings import OPTIONS, as_in_a_file
     from ibpbench.suite.sweep.tuning import tune_and_run
 
     for name in settings:
@@ -51,7 +51,7 @@ def load_runs(folder: str | os.PathLike[str], *, history: bool = False) -> "Data
 
     It reads only the results, which are JSON, and runs no code.
     """
-    from ibpbench.suite.reports.frames import history_frame, run_frame
+    from ibpbench.suite.reports.tables.frames import history_frame, run_frame
     from ibpbench.suite.runs.store import read_records
 
     frame = history_frame if switch("history", history) else run_frame

@@ -15,11 +15,11 @@ from ibpbench.suite.progress import say
 from ibpbench.suite.runs.encoding import DamagedError, decode, encode
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
-from ibpbench.suite.sweep.data import SweepData
-from ibpbench.suite.sweep.job import Job, explain, failure, perform
 from ibpbench.suite.sweep.plan import Survey
-from ibpbench.suite.sweep.preflight import require_feasible
 from ibpbench.suite.sweep.progress import Progress
+from ibpbench.suite.sweep.spec.data import SweepData
+from ibpbench.suite.sweep.worker.job import Job, explain, failure, perform
+from ibpbench.suite.sweep.worker.preflight import require_feasible
 
 _RETRY_SECONDS = 0.2  # between tries at runs that another sweep holds
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ibpbench.backends.memory import format_bytes
+from ibpbench.backends.machine.memory import format_bytes
 from ibpbench.suite.executor.worker import Worker
-from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.plan import Survey
-from ibpbench.suite.sweep.preflight import footprint
-from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.sweep.stopwatch import Stopwatch
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.worker.job import Job
+from ibpbench.suite.sweep.worker.preflight import footprint
+from ibpbench.suite.sweep.worker.stopwatch import Stopwatch
 from ibpbench.text import plain
 
 _ALWAYS_SHOWN = "backend", "width", "objective", "eps", "seed"

@@ -9,13 +9,13 @@ from ibpbench.suite.executor.choice import executor_for
 from ibpbench.suite.executor.interface import Executor
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
-from ibpbench.suite.sweep.advice import advice, collapse_warnings
-from ibpbench.suite.sweep.data import SweepData
-from ibpbench.suite.sweep.experiment import Experiment
-from ibpbench.suite.sweep.grid import expand
-from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.plan import load_data, plan_jobs
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.spec.advice import advice, collapse_warnings
+from ibpbench.suite.sweep.spec.data import SweepData
+from ibpbench.suite.sweep.spec.experiment import Experiment
+from ibpbench.suite.sweep.spec.grid import expand
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.worker.job import Job
 
 
 class Launch(NamedTuple):
@@ -49,8 +49,8 @@ def _introduce(experiment: Experiment, specs: list[RunSpec], data: SweepData) ->
     if experiment.description:
         say(f"Experiment {experiment.name}: {' '.join(experiment.description.split())}")
     say(f"Data: {data.summary.description}")
-    doubts = [*advice(specs), *collapse_warnings(specs, data.train)]
+    cautions = [*advice(specs), *collapse_warnings(specs, data.train)]
     if experiment.option("sample") and experiment.option("bound") == "ibp":
-        doubts.append("sample saves no time without a slower bound: give --bound NAME")
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+        cautions.append("sample saves no time without a slower bound: give --bound NAME")
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)

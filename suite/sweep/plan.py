@@ -14,14 +14,14 @@ from ibpbench.suite.executor.interface import Executor
 from ibpbench.suite.runs.encoding import DamagedError
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.record import RunRecord
-from ibpbench.suite.sweep.data import SweepData, split_for_sweep
-from ibpbench.suite.sweep.experiment import Experiment
-from ibpbench.suite.sweep.job import Job
-from ibpbench.suite.sweep.preflight import settle_devices
-from ibpbench.suite.sweep.saved_model import SavedModel
-from ibpbench.suite.sweep.scoring import Scoring
-from ibpbench.suite.sweep.settings import RIGOROUS_BOUNDS
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.spec.data import SweepData, split_for_sweep
+from ibpbench.suite.sweep.spec.experiment import Experiment
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.spec.saved_model import SavedModel
+from ibpbench.suite.sweep.spec.settings import RIGOROUS_BOUNDS
+from ibpbench.suite.sweep.worker.job import Job
+from ibpbench.suite.sweep.worker.preflight import settle_devices
+from ibpbench.suite.sweep.worker.scoring import Scoring
 
 _Contents = TypeVar("_Contents")
 

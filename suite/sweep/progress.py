@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.record import RunRecord
-from ibpbench.suite.sweep.job import Job
+from ibpbench.suite.sweep.worker.job import Job
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, about {remaining} left"
 

@@ -6,18 +6,18 @@ from contextlib import closing
 from dataclasses import replace
 
 from ibpbench.settings import declared
-from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.executor.choice import executor_for
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
-from ibpbench.suite.sweep.data import split_for_sweep
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
-from ibpbench.suite.sweep.experiment import Experiment
-from ibpbench.suite.sweep.job import Job
 from ibpbench.suite.sweep.launch import Launch
 from ibpbench.suite.sweep.plan import keyed
-from ibpbench.suite.sweep.scoring import Scoring
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.spec.data import split_for_sweep
+from ibpbench.suite.sweep.spec.experiment import Experiment
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.worker.job import Job
+from ibpbench.suite.sweep.worker.scoring import Scoring
 
 FOLDER = "tuning"  # for the trials, inside the sweep's own
 
@@ -74,9 +74,9 @@ def tune_and_run(
 
 def _winners(jobs: Sequence[Job], outcome: Outcome, bound: str) -> set[str]:
     """The setting of each method with the least certified error. The clean error breaks ties."""
-    from ibpbench.suite.reports.groups import differing, flattened, group_runs, split_by
-    from ibpbench.suite.reports.settings import phrase
-    from ibpbench.suite.reports.tuning import best
+    from ibpbench.suite.reports.query.groups import differing, flattened, group_runs, split_by
+    from ibpbench.suite.reports.query.settings import phrase
+    from ibpbench.suite.reports.tables.tuning import best
 
     groups = flattened(group_runs(outcome.records.values()))
     winners = best(groups, _METHOD, [f"validation.{bound}", "validation.clean"])

@@ -5,8 +5,8 @@ The rule is empirical: docs/results.md gives the runs that set its threshold, an
 
 import math
 
-from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.perturbation import Clip, Perturbation
+from ibpbench.backends.network.networks import TwoLayerNet
+from ibpbench.backends.network.perturbation import Clip, Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.theory.gates import helpful_share
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.memory import blocks
-from ibpbench.backends.networks import TwoLayerNet
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.networks import TwoLayerNet
+from ibpbench.backends.network.perturbation import Perturbation
 
 _BLOCK_VALUES = 2**21  # in each temporary, whatever the width
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ibpbench.backends.footprint import gram_bytes
-from ibpbench.backends.memory import blocks, require_memory
+from ibpbench.backends.execution.footprint import gram_bytes
+from ibpbench.backends.machine.memory import blocks, require_memory
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
 from ibpbench.suite.progress import progress_bar

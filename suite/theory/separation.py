@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ibpbench.backends.memory import blocks
+from ibpbench.backends.machine.memory import blocks
 from ibpbench.suite.progress import progress_bar
 from ibpbench.suite.theory.inputs import Floats, flat_examples
 

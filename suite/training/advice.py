@@ -22,11 +22,11 @@ def review(recipe: Recipe, *, two_layer: bool) -> None:
     if lacks:
         text = f"the radius is 0, which is standard training whatever {' and '.join(lacks)} may be"
         warnings.warn(text, stacklevel=3)
-    for doubt in doubts(recipe, two_layer=two_layer):
-        warnings.warn(doubt, stacklevel=3)
+    for caution in cautions(recipe, two_layer=two_layer):
+        warnings.warn(caution, stacklevel=3)
 
 
-def doubts(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
+def cautions(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
     """Yield a warning's text for each setting of `recipe` that is probably a mistake.
 
     `two_layer` says whether the network is a `TwoLayerNet`, which the default learning rate suits.

@@ -1,9 +1,9 @@
 """Following the errors on examples that a run does not train on."""
 
-from ibpbench.backends.inputs import check_examples_and_labels
-from ibpbench.backends.interface import Backend
-from ibpbench.backends.networks import Net
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.network.inputs import check_examples_and_labels
+from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe
 from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss

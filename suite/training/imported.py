@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from ibpbench.backends.layers import Array
+from ibpbench.backends.network.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.errors import InputError, error_line
 from ibpbench.suite.files import file_digest, require_file

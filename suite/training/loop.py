@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.interface import Backend, check_backend
-from ibpbench.backends.networks import Net, TwoLayerNet
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.backend import Backend, check_backend
+from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
 from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
-from ibpbench.backends.layers import Array
+from ibpbench.backends.network.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.errors import InputError, require_known

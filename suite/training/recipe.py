@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ibpbench.backends.augmentation import Augmentation
-from ibpbench.backends.layers import Shape
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.network.layers import Shape
+from ibpbench.backends.network.perturbation import check_clip
+from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.batch import Objective
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import check_clip
 from ibpbench.checks import positive
 from ibpbench.errors import InputError
 from ibpbench.settings import (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.networks import Net
+from ibpbench.backends.network.networks import Net
 from ibpbench.suite.training.status import Status
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.footprint import StepShape
-from ibpbench.backends.layers import tracked
-from ibpbench.backends.networks import Net, Network
-from ibpbench.backends.noise import KEYS
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.compute.noise import KEYS
+from ibpbench.backends.execution.footprint import StepShape
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.layers import tracked
+from ibpbench.backends.network.networks import Net, Network
 from ibpbench.suite.training.recipe import Recipe, training_radius
 
 _STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is divided by 10

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ibpbench as ib
-from ibpbench.backends.layers import held
+from ibpbench.backends.network.layers import held
 
 SHAPE, CLASSES, EPS = (2, 5, 4), 3, 0.03
 X = np.random.default_rng(0).uniform(-0.1, 1.1, (12, *SHAPE)).clip(0, 1)

@@ -3,8 +3,8 @@
 import numpy as np
 
 import ibpbench as ib
-from ibpbench.backends.activations import ACTIVATIONS
-from ibpbench.backends.layers import Add
+from ibpbench.backends.network.activations import ACTIVATIONS
+from ibpbench.backends.network.layers import Add
 
 
 def random_network(seed):

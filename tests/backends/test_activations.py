@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import ibpbench as ib
-from ibpbench.backends.activations import ACTIVATIONS
+from ibpbench.backends.network.activations import ACTIVATIONS
 from ibpbench.backends.numpy.rules import apply, pulled_back
 
 DATA = ib.load_dataset("synthetic", limit=64)

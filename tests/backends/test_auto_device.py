@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ibpbench as ib
-from ibpbench.backends import cards
 from ibpbench.backends.jax import runtime as jax_runtime
+from ibpbench.backends.machine import cards
 
 CAUSE = "the driver is too old"
 PLUGINS = {

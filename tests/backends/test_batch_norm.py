@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import ibpbench as ib
-from ibpbench.backends.layers import held, tracked
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.layers import held, tracked
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
 from ibpbench.suite.training.loop import RunInProgress

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ibpbench.backends import cgroups, hardware, memory
+from ibpbench.backends.machine import cgroups, hardware, memory
 
 V1_UNLIMITED = 9223372036854771712
 LAYOUTS = {

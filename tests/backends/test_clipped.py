@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
-from ibpbench.backends.two_layer import TwoLayerModel
+from ibpbench.backends.two_layer.model import TwoLayerModel
 from tests.backends.cases import assert_close, retiled, two_layer_case
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.activations import ACTIVATIONS
+from ibpbench.backends.network.activations import ACTIVATIONS
 from tests.backends.cases import assert_close, retiled
 from tests.backends.random_networks import random_network
 

@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import ibpbench as ib
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.perturbation import Perturbation
 
 RNG, NUMPY = np.random.default_rng(0), ib.get_backend("numpy")
 X = RNG.random((4, 3, 2, 2), np.float32)

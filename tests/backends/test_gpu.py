@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ibpbench as ib
-from ibpbench.backends import cards
-from ibpbench.backends.guard import FallbackWarning
+from ibpbench.backends.execution.guard import FallbackWarning
+from ibpbench.backends.machine import cards
 from ibpbench.backends.precision import probe_precision
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.speed.workload import our_steps, two_layer_workload
@@ -17,7 +17,7 @@ from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.rehearsal import rehearsal
 
 # The plain path would give the right numbers too.
-pytestmark = pytest.mark.filterwarnings("error::ibpbench.backends.guard.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::ibpbench.backends.execution.guard.FallbackWarning")
 each_framework = pytest.mark.parametrize("name", ["torch", "jax"])
 
 NET, X, Y = two_layer_case(width=300, dim=130, count=150)

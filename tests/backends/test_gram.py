@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends import gram
+from ibpbench.backends.two_layer import gram
 from ibpbench.datasets.load import load_dataset
 from tests.backends.cases import retiled, two_layer_case
 from tests.rehearsal import rehearsal

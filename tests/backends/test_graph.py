@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import ibpbench as ib
-from ibpbench.backends.activations import Activation
-from ibpbench.backends.layers import Layer
+from ibpbench.backends.network.activations import Activation
+from ibpbench.backends.network.layers import Layer
 from tests.backends.random_networks import random_network
 
 TORCH = ib.get_backend("torch", dtype="float64")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ibpbench as ib
-from ibpbench.backends import hardware
+from ibpbench.backends.machine import hardware
 
 VARIABLES = ["NPROC", "PJRT_NPROC"] + [f"{x}_NUM_THREADS" for x in ("OMP", "GOTO", "OPENBLAS")]
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 import ibpbench as ib
+from ibpbench.backends.network.stacks import KINDS, lowered
 from ibpbench.backends.numpy.rules import forward, pull_back
-from ibpbench.backends.stacks import KINDS, lowered
 from tests.backends.cases import assert_close
 from tests.backends.random_networks import kinds_in, random_network
 

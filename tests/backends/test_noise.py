@@ -9,8 +9,8 @@ import torch
 from scipy import stats
 
 import ibpbench as ib
-from ibpbench.backends.augmentation import Augmentation
-from ibpbench.backends.noise import KEYS, uniform
+from ibpbench.backends.compute.noise import KEYS, uniform
+from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.torch import ops
 from tests.backends.objective_cases import DATA, X, small_cnn
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ibpbench.backends.optimizers import Optimizer, State
+from ibpbench.backends.compute.optimizers import Optimizer, State
 from tests.backends.cases import assert_close
 
 

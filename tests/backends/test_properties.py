@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.seam import gpu_tiling
+from ibpbench.backends.execution.interface import gpu_tiling
+from ibpbench.backends.network.perturbation import Perturbation
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
 

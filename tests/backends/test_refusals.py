@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends import memory
+from ibpbench.backends.machine import memory
 from tests.backends.cases import two_layer_case
 
 NET, X, Y = two_layer_case(dim=4, count=3)

@@ -13,15 +13,15 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ibpbench as ib
-from ibpbench.backends.inputs import Inputs
+from ibpbench.backends.compute.optimizers import Optimizer, State
+from ibpbench.backends.execution.interface import Settings, StepKind
 from ibpbench.backends.jax.loops import scan_steps
 from ibpbench.backends.jax.products import gated_sums_on_tensor_cores
-from ibpbench.backends.optimizers import Optimizer, State
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.inputs import Inputs
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.precision import probe_precision
-from ibpbench.backends.seam import Settings, StepKind
 from ibpbench.backends.torch.precision import products_in
-from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.models.architectures import Architecture
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends import two_layer
-from ibpbench.backends.moved import moved_neurons
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
 from ibpbench.backends.trainer import Trainer
+from ibpbench.backends.two_layer import model as two_layer
+from ibpbench.backends.two_layer.moved import moved_neurons
 from ibpbench.suite.check.operations import operations
 from tests.backends.cases import assert_close, retiled, two_layer_case
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import ibpbench as ib
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
 from ibpbench.backends.torch import two_layer
 from ibpbench.backends.trainer import Trainer
 from tests.backends.cases import two_layer_case

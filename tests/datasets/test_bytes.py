@@ -8,7 +8,7 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.datasets.load import load_splits
-from ibpbench.suite.sweep.data import split_for_sweep
+from ibpbench.suite.sweep.spec.data import split_for_sweep
 
 IMAGES = np.random.default_rng(0).integers(3, 251, (100, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(100) % 3

@@ -4,7 +4,7 @@ import pytest
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset, load_splits
 from ibpbench.datasets.sampling import first_part
-from ibpbench.suite.sweep.data import split_for_sweep
+from ibpbench.suite.sweep.spec.data import split_for_sweep
 
 SORTED = np.repeat([2, 0, 1], [60, 30, 10])
 

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from ibpbench.backends.guard import FallbackWarning
+from ibpbench.backends.execution.guard import FallbackWarning
 from ibpbench.suite.executor import worker
-from ibpbench.suite.sweep import environment
+from ibpbench.suite.sweep.worker import environment
 from tests.rehearsal import jax_card, torch_card
 
 CARD_BYTES = 80 * 10**9

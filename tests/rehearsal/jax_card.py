@@ -2,7 +2,7 @@
 
 import jax
 
-from ibpbench.backends import cards
+from ibpbench.backends.machine import cards
 
 
 def install(patch, total_bytes):

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends import cards
-from ibpbench.backends.optimizers import Optimizer
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.machine import cards
 from ibpbench.backends.trainer import Trainer
 from ibpbench.errors import InputError, UnavailableError
 from tests.backends.cases import two_layer_case

@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.guard import Trial
+from ibpbench.backends.execution.guard import Trial
 from ibpbench.backends.jax.loops import ScanLoop
 from ibpbench.suite.check.compare import compare
 from ibpbench.suite.check.operations import operations

@@ -18,7 +18,9 @@ CAUSE = "its params differ from the plain path's"
 
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
-    monkeypatch.setattr("ibpbench.suite.reports.figures.write_overview", lambda *_: None)  # slow
+    monkeypatch.setattr(
+        "ibpbench.suite.reports.charts.figures.write_overview", lambda *_: None
+    )  # slow
     with rehearsal():
         yield
 

@@ -11,15 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import ibpbench as ib
-from ibpbench.backends.guard import FallbackWarning, Trial
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.guard import FallbackWarning, Trial
+from ibpbench.backends.execution.steps import Steps
 from ibpbench.backends.jax import two_layer as jax_two_layer
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.steps import Steps
 from ibpbench.backends.torch import loops, two_layer
 from ibpbench.backends.trainer import Trainer
-from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.check.compare import compare
 from ibpbench.suite.check.operations import operations
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.training.loop import RunInProgress
 from tests.backends.cases import two_layer_case
 from tests.rehearsal import graphs, rehearsal

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import ibpbench as ib
-from ibpbench.backends.optimizers import Optimizer
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.steps import Steps
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.steps import Steps
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.synthetic import synthetic
-from ibpbench.suite.training.flow import FlowInProgress, FlowRecipe, integrate
+from ibpbench.suite.flow.loop import FlowInProgress, FlowRecipe, integrate
 from ibpbench.suite.training.loop import RunInProgress
 from tests.backends.cases import assert_close, retiled, two_layer_case
 from tests.backends.random_networks import random_network

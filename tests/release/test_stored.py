@@ -13,11 +13,11 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.evaluation import labels_for
-from ibpbench.suite.reports.groups import group_runs
+from ibpbench.suite.reports.query.groups import group_runs
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_record, read_records
-from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.experiment import load_experiment
+from ibpbench.suite.sweep.spec.grid import expand
 
 HERE = Path(__file__).parent
 RELEASES = "6ac0255", "5efaae3"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.stacks import KINDS
-from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.backends.network.stacks import KINDS
+from ibpbench.suite.sweep.spec.experiment import load_experiment
+from ibpbench.suite.sweep.spec.grid import expand
 from tests.backends.random_networks import leaves
 
 DIGITS = ib.Dataset.from_labels(np.zeros((10, 28, 28)), range(10))

@@ -4,8 +4,8 @@ import pytest
 
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.synthetic import synthetic
-from ibpbench.suite.proof import ProofGrid, fit_power_law, measure_proof
-from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.flow.loop import FlowRecipe
+from ibpbench.suite.flow.proof import ProofGrid, fit_power_law, measure_proof
 
 
 def test_a_power_law_is_recovered():

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import Sigmoid
-from ibpbench.backends.graph import GraphBuilder
-from ibpbench.backends.layers import (
+from ibpbench.backends.network.activations import Sigmoid
+from ibpbench.backends.network.graph import GraphBuilder
+from ibpbench.backends.network.layers import (
     Add,
     Affine,
     Conv,
@@ -25,7 +25,7 @@ from ibpbench.backends.layers import (
     Shape,
     layer_arrays,
 )
-from ibpbench.backends.networks import Network
+from ibpbench.backends.network.networks import Network
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.limits import (
     Budget,

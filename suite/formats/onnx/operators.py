@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from ibpbench.backends.activations import ACTIVATIONS, Activation, Clamp, LeakyReLU, ReLU
-from ibpbench.backends.layers import BatchNorm, Dense, Layer
+from ibpbench.backends.network.activations import ACTIVATIONS, Activation, Clamp, LeakyReLU, ReLU
+from ibpbench.backends.network.layers import BatchNorm, Dense, Layer
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.onnx import spatial

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network
+from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.networks import Network
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.limits import Budget
 from ibpbench.suite.formats.onnx.chain import Chain

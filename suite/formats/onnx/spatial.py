@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ibpbench.backends.layers import AvgPool, Conv, MaxPool, Pad, Shape
-from ibpbench.backends.windows import Borders, Window, per_axis
+from ibpbench.backends.network.layers import AvgPool, Conv, MaxPool, Pad, Shape
+from ibpbench.backends.network.windows import Borders, Window, per_axis
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.onnx.chain import Chain
 from ibpbench.suite.formats.onnx.constants import sliced_ranges

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ibpbench import __version__
-from ibpbench.backends.activations import Activation, Clamp, LeakyReLU
-from ibpbench.backends.graph import Node
-from ibpbench.backends.layers import (
+from ibpbench.backends.network.activations import Activation, Clamp, LeakyReLU
+from ibpbench.backends.network.graph import Node
+from ibpbench.backends.network.layers import (
     Add,
     Affine,
     AvgPool,
@@ -28,8 +28,8 @@ from ibpbench.backends.layers import (
     Shape,
     held,
 )
-from ibpbench.backends.networks import Net, Network, TwoLayerNet
-from ibpbench.backends.windows import Borders, Window, borders
+from ibpbench.backends.network.networks import Net, Network, TwoLayerNet
+from ibpbench.backends.network.windows import Borders, Window, borders
 from ibpbench.errors import InputError
 from ibpbench.suite.files import replacing
 from ibpbench.suite.formats.onnx.scores import CLASSES_KEY

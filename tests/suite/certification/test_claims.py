@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.certification import claims, pgd
-from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.enclosure import Enclosure
-from ibpbench.suite.certification.goals import Goals
-from ibpbench.suite.certification.judge import Judge
-from ibpbench.suite.certification.prover import Prover
+from ibpbench.suite.certification.counterexamples.goals import Goals
+from ibpbench.suite.certification.counterexamples.judge import Judge
+from ibpbench.suite.certification.prover import claims
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.enclosure import Enclosure
+from ibpbench.suite.certification.prover.prover import Prover
+from ibpbench.suite.certification.search import pgd
 from ibpbench.suite.formats.vnnlib import Comparison
 from tests.suite.certification.oracles import awkward, fractions
 

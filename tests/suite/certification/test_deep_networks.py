@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import ibpbench as ib
-from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import check_property
-from ibpbench.suite.certification.prover import Prover
+from ibpbench.suite.certification.problems.properties import check_property
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.prover import Prover
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.formats.vnnlib import parse_property
 
 DIGITS = ib.load_dataset("mnist-2v5", limit=8)

@@ -6,19 +6,13 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.certification import (
-    competition,
-    driver,
-    pgd,
-    properties,
-    relaxation,
-    search_limits,
-    verifier,
-)
-from ibpbench.suite.certification.branching import Branching
-from ibpbench.suite.certification.enclosure import Enclosure
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import check_property
+from ibpbench.suite.certification.problems import competition, properties
+from ibpbench.suite.certification.problems.properties import check_property
+from ibpbench.suite.certification.prover.enclosure import Enclosure
+from ibpbench.suite.certification.search import driver, pgd, relaxation, verifier
+from ibpbench.suite.certification.search import limits as search_limits
+from ibpbench.suite.certification.search.branching import Branching
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.formats.vnnlib import parse_property
 
 # Y_0 = |x| - |x - 0.1|, which stays in [-0.1, 0.1], with a narrow spike of height 1 at x = 2.7

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.activations import ACTIVATIONS
-from ibpbench.backends.linear_bounder import Ascent
+from ibpbench.backends.layered.linear_bounder import Ascent
+from ibpbench.backends.network.activations import ACTIVATIONS
 from ibpbench.backends.numpy.rules import values
-from ibpbench.suite.certification import dual_steps
-from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.cover import Cover, Cut
-from ibpbench.suite.certification.dual_steps import DualSteps, Multipliers
-from ibpbench.suite.certification.region import Region
-from ibpbench.suite.certification.relaxation import Relaxation
+from ibpbench.suite.certification.prover import dual_steps
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.cover import Cover, Cut
+from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
+from ibpbench.suite.certification.prover.region import Region
+from ibpbench.suite.certification.search.relaxation import Relaxation
 from tests.backends.random_networks import random_network
 from tests.suite.certification.oracles import awkward, exact_bounds, fractions, random_mlp
 

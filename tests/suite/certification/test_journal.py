@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.journal import FORMAT, JOURNAL_FILE, open_journal
+from ibpbench.suite.certification.problems.journal import FORMAT, JOURNAL_FILE, open_journal
 from ibpbench.suite.progress import Tally
 
 

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.activations import Activation
-from ibpbench.backends.layers import layer_arrays
-from ibpbench.backends.perturbation import Perturbation
-from ibpbench.backends.stacks import KINDS, lowered
+from ibpbench.backends.network.activations import Activation
+from ibpbench.backends.network.layers import layer_arrays
+from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.network.stacks import KINDS, lowered
 from ibpbench.errors import UnavailableError
-from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.enclosure import Enclosure
-from ibpbench.suite.certification.exact import exact_least, exact_outputs
-from ibpbench.suite.certification.outward import guarded, rule_of
-from ibpbench.suite.certification.prover import Prover
-from ibpbench.suite.certification.rounding import outer_box
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.enclosure import Enclosure
+from ibpbench.suite.certification.prover.exact import exact_least, exact_outputs
+from ibpbench.suite.certification.prover.outward import guarded, rule_of
+from ibpbench.suite.certification.prover.prover import Prover
+from ibpbench.suite.certification.prover.rounding import outer_box
 from tests.backends.random_networks import kinds_in, map_layers, random_network
 from tests.suite.certification.oracles import (
     awkward,

@@ -9,13 +9,13 @@ from itertools import product, starmap
 import numpy as np
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.networks import Network, TwoLayerNet
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import check_property
+from ibpbench.suite.certification.problems.properties import check_property
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.formats.vnnlib import parse_property
 from tests.suite.certification.oracles import exact_bounds
 from tests.suite.formats.formulas import naive_meaning, random_property

@@ -7,19 +7,19 @@ import time
 import numpy as np
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.networks import Network
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification import searches
-from ibpbench.suite.certification.pgd import Effort, Pgd
-from ibpbench.suite.certification.problem import RobustnessProblem
-from ibpbench.suite.certification.search_limits import SearchLimits
-from ibpbench.suite.certification.verdicts import certify, certify_at, journal_of
-from ibpbench.suite.certification.verifier import Outcome, Verifier
+from ibpbench.suite.certification.problems import searches
+from ibpbench.suite.certification.problems.classifier import RobustnessProblem
+from ibpbench.suite.certification.problems.verdicts import certify, certify_at, journal_of
+from ibpbench.suite.certification.search.limits import SearchLimits
+from ibpbench.suite.certification.search.pgd import Effort, Pgd
+from ibpbench.suite.certification.search.verifier import Outcome, Verifier
 from tests.suite.certification.oracles import random_mlp
 from tests.suite.certification.test_verdicts import FOUR, LOOSE, self_labelled
 

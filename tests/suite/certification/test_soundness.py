@@ -7,17 +7,17 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize
-from ibpbench.backends.networks import Network, TwoLayerNet
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize
+from ibpbench.backends.network.networks import Network, TwoLayerNet
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, UnavailableError
-from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.enclosure import Enclosure
-from ibpbench.suite.certification.rounding import floats_around, inner_box, outer_box
-from ibpbench.suite.certification.verdicts import certify
+from ibpbench.suite.certification.problems.verdicts import certify
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.enclosure import Enclosure
+from ibpbench.suite.certification.prover.rounding import floats_around, inner_box, outer_box
 from tests.suite.certification.oracles import awkward, exact_box, exact_margins, fractions
 
 REFERENCE = get_backend("numpy")

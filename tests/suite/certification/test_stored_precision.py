@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.properties import check_property
-from ibpbench.suite.certification.rounding import narrowed_to
+from ibpbench.suite.certification.problems.properties import check_property
+from ibpbench.suite.certification.prover.rounding import narrowed_to
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.formats.vnnlib import parse_property
 from tests.suite.certification.oracles import awkward, exact_box, fractions, random_mlp
 

@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network, TwoLayerNet
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.networks import Network, TwoLayerNet
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.errors import InputError
-from ibpbench.suite.certification.pgd import Effort
-from ibpbench.suite.certification.verdicts import certifications, certify
+from ibpbench.suite.certification.problems.verdicts import certifications, certify
+from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.training.loop import train
 from ibpbench.suite.training.recipe import Recipe

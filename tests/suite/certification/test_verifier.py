@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.linear_bounder import LinearBounder
-from ibpbench.suite.certification import branching
-from ibpbench.suite.certification.claims import Claim
-from ibpbench.suite.certification.cover import Cover, Proof
-from ibpbench.suite.certification.prover import Prover
-from ibpbench.suite.certification.verifier import Verifier
+from ibpbench.backends.layered.linear_bounder import LinearBounder
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.cover import Cover, Proof
+from ibpbench.suite.certification.prover.prover import Prover
+from ibpbench.suite.certification.search import branching
+from ibpbench.suite.certification.search.verifier import Verifier
 from ibpbench.suite.formats.vnnlib import Comparison
 from tests.backends.cases import retiled
 from tests.backends.random_networks import random_network

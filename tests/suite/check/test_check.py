@@ -7,10 +7,10 @@ from math import inf, nan
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends import attack, noise
 from ibpbench.backends.bounds import margins
-from ibpbench.backends.objectives import latent, loss, methods
-from ibpbench.backends.stacks import KINDS
+from ibpbench.backends.compute import noise
+from ibpbench.backends.network.stacks import KINDS
+from ibpbench.backends.objectives import attack, latent, loss, methods
 from ibpbench.backends.torch import two_layer
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.compare import Finding, backends_to_check, compare, worst_table

@@ -7,12 +7,12 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import Dense, Flatten
-from ibpbench.backends.networks import Network
-from ibpbench.suite.certification.problem import RobustnessProblem
-from ibpbench.suite.certification.report import FILES
-from ibpbench.suite.certification.verifier import Outcome, Verifier
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import Dense, Flatten
+from ibpbench.backends.network.networks import Network
+from ibpbench.suite.certification.output.examples import FILES
+from ibpbench.suite.certification.problems.classifier import RobustnessProblem
+from ibpbench.suite.certification.search.verifier import Outcome, Verifier
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.formats.models import load_model, save_model
 from ibpbench.suite.formats.vnnlib import read_property

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.networks import Network
 from ibpbench.errors import InputError
-from ibpbench.suite.certification import competition
-from ibpbench.suite.certification.verifier import Outcome, Verifier
+from ibpbench.suite.certification.problems import competition
+from ibpbench.suite.certification.search.verifier import Outcome, Verifier
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.formats import packed
 from ibpbench.suite.formats.instance_list import Instance, read_instances

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ibpbench.errors import InputError
 from ibpbench.suite.cli.main import main
-from ibpbench.suite.reports.panels import Chart
+from ibpbench.suite.reports.charts.panels import Chart
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_records, write_record
 from tests.suite.reports.records import DATA, record, trained

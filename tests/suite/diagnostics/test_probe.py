@@ -4,19 +4,19 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import Dense
-from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.networks import Network, TwoLayerNet
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic
 from ibpbench.errors import InputError, UnavailableError
-from ibpbench.suite.architectures import Architecture
 from ibpbench.suite.diagnostics.probe import probe_for
 from ibpbench.suite.diagnostics.request import Diagnostics
+from ibpbench.suite.flow.loop import gradient_flow
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.theory import gates, infinite_gram
-from ibpbench.suite.training.flow import gradient_flow
 from ibpbench.suite.training.loop import RunInProgress, train
 from ibpbench.suite.training.recipe import Recipe
 

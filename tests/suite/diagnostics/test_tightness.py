@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.perturbation import Perturbation
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.suite.diagnostics import tightness as module
 from ibpbench.suite.diagnostics.probe import probe_for
 

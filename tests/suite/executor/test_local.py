@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from ibpbench.backends import cards, cgroups
+from ibpbench.backends.machine import cards, cgroups
 from ibpbench.errors import InputError
 from ibpbench.suite.executor import worker as module
 from ibpbench.suite.executor.choice import executor_for

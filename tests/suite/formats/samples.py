@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ibpbench.backends.activations import ReLU
-from ibpbench.backends.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize
-from ibpbench.backends.networks import Network
+from ibpbench.backends.network.activations import ReLU
+from ibpbench.backends.network.layers import AvgPool, Conv, Dense, Flatten, MaxPool, Normalize
+from ibpbench.backends.network.networks import Network
 
 
 def every_layer(outputs=3, dtype=np.float32):

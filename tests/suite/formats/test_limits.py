@@ -68,7 +68,7 @@ def test_blocks_past_the_limit_are_written_as_a_graph_and_never_read_as_lists(
         ib.save_model(nested_blocks(depth), path)
         assert len(ib.load_model(path).graph.nodes) == len(nested_blocks(depth).graph.nodes)
     with monkeypatch.context() as patch:
-        patch.setattr("ibpbench.backends.stacks.MAX_NESTING", 51)
+        patch.setattr("ibpbench.backends.network.stacks.MAX_NESTING", 51)
         ib.save_model(nested_blocks(51), path)
     with pytest.raises(ib.InputError, match="nested past the limit of 50"):
         ib.load_model(path)

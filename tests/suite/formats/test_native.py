@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.backends.network.networks import Network, TwoLayerNet
 from ibpbench.errors import InputError, UnavailableError
 from ibpbench.suite.formats.models import load_model, save_model
 from ibpbench.suite.formats.native import NewerFormatError, network_digest, pack, write_tensors

@@ -7,7 +7,7 @@ import torch
 from onnx import TensorProto
 from torch import nn
 
-from ibpbench.backends.layers import held
+from ibpbench.backends.network.layers import held
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.models import load_model, read_model, save_model
 from tests.backends.cases import REFERENCE as FILES

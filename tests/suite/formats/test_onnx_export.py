@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from ibpbench.backends.activations import Clamp, LeakyReLU, ReLU
-from ibpbench.backends.layers import AvgPool, BatchNorm, Dense, Flatten, MaxPool, Reshape
-from ibpbench.backends.networks import Network, TwoLayerNet
+from ibpbench.backends.network.activations import Clamp, LeakyReLU, ReLU
+from ibpbench.backends.network.layers import AvgPool, BatchNorm, Dense, Flatten, MaxPool, Reshape
+from ibpbench.backends.network.networks import Network, TwoLayerNet
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.models import read_model, save_model
 from tests.backends.random_networks import random_network

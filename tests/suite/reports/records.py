@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from itertools import product
 
-from ibpbench.suite.architectures import Architecture
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
 from ibpbench.suite.training.recipe import Recipe
 

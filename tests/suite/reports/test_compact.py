@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports.compact import Request, compact_table
-from ibpbench.suite.reports.summary import convergence_text
+from ibpbench.suite.reports.tables.compact import Request, compact_table
+from ibpbench.suite.reports.tables.summary import convergence_text
 from ibpbench.suite.runs.record import Score
 from tests.suite.reports.records import record, trained, validated
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ibpbench.suite.reports.groups import group_runs
-from ibpbench.suite.reports.summary import convergence_text, tables
+from ibpbench.suite.reports.query.groups import group_runs
+from ibpbench.suite.reports.tables.summary import convergence_text, tables
 from tests.suite.reports.records import DATA, default_sweep, record
 
 TRAIN, TEST = "IBP train error own ε", "IBP test error own ε"

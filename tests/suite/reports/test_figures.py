@@ -9,13 +9,14 @@ import pytest
 from matplotlib.text import Text
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports import error_charts, history_charts
-from ibpbench.suite.reports.axes import error_axis
-from ibpbench.suite.reports.figures import charts, write_overview
-from ibpbench.suite.reports.groups import group_runs
-from ibpbench.suite.reports.panels import chart, styled
-from ibpbench.suite.reports.sizes import main_axis, size_axes
-from ibpbench.suite.reports.style import literal, new_figure, series_style
+from ibpbench.suite.render.style import literal, new_figure, series_style
+from ibpbench.suite.reports.charts import errors as error_charts
+from ibpbench.suite.reports.charts import histories as history_charts
+from ibpbench.suite.reports.charts.axes import error_axis
+from ibpbench.suite.reports.charts.figures import charts, write_overview
+from ibpbench.suite.reports.charts.panels import chart, styled
+from ibpbench.suite.reports.charts.sizes import main_axis, size_axes
+from ibpbench.suite.reports.query.groups import group_runs
 from ibpbench.suite.runs.store import read_records
 from tests.suite.reports.records import DATA, default_sweep, record
 

@@ -9,14 +9,15 @@ import pytest
 
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS, CrownIBP
-from ibpbench.suite.reports import error_charts, history_charts
-from ibpbench.suite.reports.export import csv_text, json_text
-from ibpbench.suite.reports.figures import charts
-from ibpbench.suite.reports.groups import group_runs
-from ibpbench.suite.reports.selection import select
-from ibpbench.suite.reports.summary import convergence_text
-from ibpbench.suite.reports.trainings import criterion
-from ibpbench.suite.sweep.objectives import objective_settings
+from ibpbench.suite.reports.charts import errors as error_charts
+from ibpbench.suite.reports.charts import histories as history_charts
+from ibpbench.suite.reports.charts.figures import charts
+from ibpbench.suite.reports.query.groups import group_runs
+from ibpbench.suite.reports.query.selection import select
+from ibpbench.suite.reports.query.trainings import criterion
+from ibpbench.suite.reports.tables.export import csv_text, json_text
+from ibpbench.suite.reports.tables.summary import convergence_text
+from ibpbench.suite.sweep.spec.objectives import objective_settings
 from tests.suite.reports.records import record, trained, validated
 from tests.suite.reports.test_convergence import TEST, TRAIN, prose, table
 from tests.suite.reports.test_figures import drawn, figure_named, heights

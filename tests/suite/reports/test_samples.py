@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports import error_charts
-from ibpbench.suite.reports.export import csv_text, json_text
+from ibpbench.suite.reports.charts import errors as error_charts
+from ibpbench.suite.reports.tables.export import csv_text, json_text
 from ibpbench.suite.runs.record import Score
 from tests.suite.reports.records import record
 from tests.suite.reports.test_compact import asked, cells

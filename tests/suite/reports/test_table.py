@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports.table import FORMATS, Table, paragraphs, percent
+from ibpbench.suite.render.table import FORMATS, Table, paragraphs, percent
 
 
 def texts_and_tags(page):

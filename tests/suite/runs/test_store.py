@@ -8,7 +8,7 @@ import pytest
 from ibpbench.errors import InputError
 from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
 from ibpbench.suite.runs.store import read_records, write_record
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
 
 RECORD = RunRecord(
     key="one",

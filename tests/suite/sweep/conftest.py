@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from ibpbench.suite.reports import figures
+from ibpbench.suite.reports.charts import figures
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,11 @@ import numpy as np
 import ibpbench as ib
 from ibpbench.suite.executor.interface import Context
 from ibpbench.suite.executor.worker import Worker
-from ibpbench.suite.sweep.data import split_for_sweep
-from ibpbench.suite.sweep.job import Job, perform
-from ibpbench.suite.sweep.preflight import footprint
-from ibpbench.suite.sweep.scoring import Scoring
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.spec.data import split_for_sweep
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.worker.job import Job, perform
+from ibpbench.suite.sweep.worker.preflight import footprint
+from ibpbench.suite.sweep.worker.scoring import Scoring
 
 # Few weights and few products, but many activations.
 CONV = [{"type": "conv", "channels": 8, "kernel": 1}, {"type": "batchnorm"}, {"type": "relu"}]

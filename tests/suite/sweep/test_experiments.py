@@ -8,12 +8,12 @@ import pytest
 
 from ibpbench.errors import InputError
 from ibpbench.settings import declared
+from ibpbench.suite.flow.loop import FlowRecipe
 from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep.experiment import chosen_experiment, load_experiment, shipped_names
-from ibpbench.suite.sweep.grid import expand
-from ibpbench.suite.sweep.spec import RunSpec
-from ibpbench.suite.training.flow import FlowRecipe
+from ibpbench.suite.sweep.spec.experiment import chosen_experiment, load_experiment, shipped_names
+from ibpbench.suite.sweep.spec.grid import expand
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
 from tests.suite.sweep.commands import TINY, sweep
 
 GRIDS = """

@@ -7,9 +7,9 @@ import pytest
 
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import scoring
-from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.experiment import load_experiment
+from ibpbench.suite.sweep.spec.grid import expand
+from ibpbench.suite.sweep.worker import scoring
 from ibpbench.suite.theory import collapse
 from tests.suite.sweep.commands import TINY, sweep
 

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.memory import format_bytes
+from ibpbench.backends.machine.memory import format_bytes
 from ibpbench.settings import unchecked
 from ibpbench.suite.runs.settings import AXES
-from ibpbench.suite.sweep import grid
-from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.settings import DATA_OPTIONS, OPTIONS
+from ibpbench.suite.sweep.spec import grid
+from ibpbench.suite.sweep.spec.experiment import load_experiment
+from ibpbench.suite.sweep.spec.settings import DATA_OPTIONS, OPTIONS
 from tests.suite.sweep.commands import TINY, results, sweep
 
 SMALL = {"data": "synthetic", "limit": 8, "backend": "numpy", "width": 4}

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends import footprint
+from ibpbench.backends.execution import footprint
 from tests.suite.sweep.commands import PATIENCE, process
 
 

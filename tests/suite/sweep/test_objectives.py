@@ -10,9 +10,9 @@ import ibpbench as ib
 from ibpbench.datasets.load import load_splits
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.grid import expand
 from ibpbench.suite.sweep.progress import Progress
+from ibpbench.suite.sweep.spec.experiment import load_experiment
+from ibpbench.suite.sweep.spec.grid import expand
 from tests.suite.sweep.commands import (
     FRAMEWORK,
     IDEAS,

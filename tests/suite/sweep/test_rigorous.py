@@ -3,9 +3,9 @@
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.certification.verifier import Outcome, Verifier
+from ibpbench.suite.certification.search.verifier import Outcome, Verifier
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import job, scoring
+from ibpbench.suite.sweep.worker import job, scoring
 from tests.suite.sweep.commands import TINY, finals, sweep
 
 RUN = f"{TINY} --validation 16 --eps 0 --eval-eps 0.1"

@@ -11,8 +11,8 @@ import ibpbench as ib
 from ibpbench.datasets.load import load_splits
 from ibpbench.suite.runs.folder import RunFolder
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep.experiment import load_experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.experiment import load_experiment
+from ibpbench.suite.sweep.spec.grid import expand
 from tests.suite.sweep.commands import TINY, interrupt, outcome, results, sweep
 
 TRAIN, _ = load_splits("synthetic", limit=48)

@@ -8,7 +8,7 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.runs.store import read_records, write_record
-from ibpbench.suite.sweep import job
+from ibpbench.suite.sweep.worker import job
 
 pytestmark = pytest.mark.filterwarnings("ignore:the clean error")
 

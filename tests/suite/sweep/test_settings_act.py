@@ -8,8 +8,8 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.settings import declared, idle
-from ibpbench.suite.sweep.experiment import chosen_experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.experiment import chosen_experiment
+from ibpbench.suite.sweep.spec.grid import expand
 from ibpbench.suite.training.loop import RunInProgress
 from tests.suite.sweep.commands import TINY, sweep
 

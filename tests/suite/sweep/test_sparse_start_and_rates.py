@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.sweep.experiment import Experiment, load_experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.experiment import Experiment, load_experiment
+from ibpbench.suite.sweep.spec.grid import expand
 
 
 def runs(**settings):

@@ -7,9 +7,9 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.executor.worker import Worker
-from ibpbench.suite.sweep import stopwatch
-from ibpbench.suite.sweep.data import split_for_sweep
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep.spec.data import split_for_sweep
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.worker import stopwatch
 
 EXAMPLES = 2048
 DATA = ib.Dataset.from_labels(np.zeros((EXAMPLES, 1, 28, 28), np.uint8), np.arange(EXAMPLES) % 10)

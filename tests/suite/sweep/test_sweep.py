@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ibpbench.backends import memory
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.machine import memory
+from ibpbench.backends.network.networks import TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_splits
-from ibpbench.suite.certification.verdicts import certify
+from ibpbench.suite.certification.problems.verdicts import certify
+from ibpbench.suite.flow.loop import gradient_flow
 from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import job, preflight
-from ibpbench.suite.sweep.data import split_for_sweep
-from ibpbench.suite.training.flow import gradient_flow
+from ibpbench.suite.sweep.spec.data import split_for_sweep
+from ibpbench.suite.sweep.worker import job, preflight
 from ibpbench.suite.training.history import History
 from ibpbench.suite.training.loop import train
 from ibpbench.suite.training.recipe import Recipe

@@ -6,7 +6,7 @@ import pytest
 import ibpbench as ib
 from ibpbench.suite.cli.main import main
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import job
+from ibpbench.suite.sweep.worker import job
 from ibpbench.suite.training.loop import RunInProgress
 from tests.suite.sweep.commands import TINY, results, sweep
 

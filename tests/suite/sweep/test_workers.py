@@ -7,16 +7,17 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ibpbench.backends import memory
+from ibpbench.backends.machine import memory
 from ibpbench.datasets.load import load_splits
 from ibpbench.errors import UnavailableError
 from ibpbench.suite.executor.worker import Worker
 from ibpbench.suite.runs.store import read_records
-from ibpbench.suite.sweep import driver, preflight
-from ibpbench.suite.sweep.data import split_for_sweep
-from ibpbench.suite.sweep.job import perform
-from ibpbench.suite.sweep.preflight import footprint, require_feasible
-from ibpbench.suite.sweep.spec import RunSpec
+from ibpbench.suite.sweep import driver
+from ibpbench.suite.sweep.spec.data import split_for_sweep
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.worker import preflight
+from ibpbench.suite.sweep.worker.job import perform
+from ibpbench.suite.sweep.worker.preflight import footprint, require_feasible
 from tests.suite.executor.tasks import die
 from tests.suite.sweep.commands import (
     LONG,

@@ -2,9 +2,9 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.cli.main import main
-from ibpbench.suite.sweep.advice import collapse_warnings
-from ibpbench.suite.sweep.experiment import Experiment
-from ibpbench.suite.sweep.grid import expand
+from ibpbench.suite.sweep.spec.advice import collapse_warnings
+from ibpbench.suite.sweep.spec.experiment import Experiment
+from ibpbench.suite.sweep.spec.grid import expand
 
 DIGITS = ib.load_dataset("mnist-2v5", limit=64)
 

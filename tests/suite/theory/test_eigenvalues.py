@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.network.networks import TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.load import load_dataset
 from ibpbench.suite.diagnostics.spectrum import spectral_distance, spectrum_figures

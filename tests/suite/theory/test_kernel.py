@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.network.networks import TwoLayerNet
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic

@@ -4,23 +4,23 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ibpbench.backends.inputs import Inputs
-from ibpbench.backends.networks import TwoLayerNet
+from ibpbench.backends.network.inputs import Inputs
+from ibpbench.backends.network.networks import TwoLayerNet
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.datasets.synthetic import synthetic
 from ibpbench.errors import InputError
 from ibpbench.suite.evaluation import inputs_of, mean_loss
-from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
-from ibpbench.suite.training import trajectory
-from ibpbench.suite.training.flow import (
+from ibpbench.suite.flow import trajectory
+from ibpbench.suite.flow.loop import (
     FlowInProgress,
     FlowRecipe,
     ToleranceWarning,
     gradient_flow,
     integrate,
 )
+from ibpbench.suite.proximal import flow_steps, flow_trainer, stable_step
 
 EPS = 0.02
 DATA = synthetic(12, dim=8)

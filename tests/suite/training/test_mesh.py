@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.suite.flow.mesh import Mesh, curvature_and_descent
+from ibpbench.suite.flow.pull import select
 from ibpbench.suite.proximal import pulls
-from ibpbench.suite.training.mesh import Mesh, curvature_and_descent
-from ibpbench.suite.training.pull import select
 
 REFERENCE = ib.get_backend("numpy")
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.layered import LayeredModel
+from ibpbench.backends.layered.model import LayeredModel
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
-from ibpbench.backends.perturbation import Perturbation
 from ibpbench.suite.evaluation import error_rate, mean_loss
 from ibpbench.suite.training.loop import RunInProgress
 from tests.backends.cases import assert_close

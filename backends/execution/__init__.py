@@ -1,0 +1,1 @@
+"""What a backend provides, and how training steps run on its device."""

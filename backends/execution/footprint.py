@@ -1,0 +1,135 @@
+"""How much memory an operation takes at its peak, and refusing one that cannot fit."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ibpbench.backends.bounds.lines import PIECES
+from ibpbench.backends.compute.optimizers import Optimizer
+from ibpbench.backends.execution.interface import Runtime, Tiling
+from ibpbench.backends.machine.memory import require_memory
+from ibpbench.backends.network.activations import Activation, Rectifier
+from ibpbench.backends.network.inputs import Inputs
+from ibpbench.backends.network.layers import Add, AvgPool, Conv, Layer, MaxPool, Shape, tracked
+from ibpbench.backends.network.networks import Network
+from ibpbench.backends.objectives.latent import classifier_start
+from ibpbench.backends.objectives.loss import Loss
+from ibpbench.backends.objectives.methods import TAPS
+
+_TEMPORARIES = 400_000_000  # bytes for the blocks of examples in progress, and for compiling
+# An epoch has a graph for its whole batches and one for a short batch, and each keeps the memory of
+# a step. What runs outside them, such as a trial of the plain path, takes as much again.
+_STEPS_HELD_ON_A_GPU = 3
+_ARRAYS_IN_AN_ATTACK = 12  # measured: the box, the point, the noise, masks and gradients
+
+
+class Footprint(NamedTuple):
+    """Bytes in main memory and on the device. On the CPU they add up."""
+
+    host: int
+    device: int
+
+
+class StepShape(NamedTuple):
+    """What the memory of a training step depends on, apart from the optimiser and the loss."""
+
+    batch_size: int
+    mixed: bool = False  # whether the clean loss has a share
+
+
+class TrainingSize(NamedTuple):
+    """Everything that the memory of a training run depends on."""
+
+    parameters: int
+    layers: Network | None  # None where the two-layer network takes its closed forms
+    data: Inputs
+    optimizer: Optimizer
+    loss: Loss
+    step: StepShape
+
+
+def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprint:
+    """The footprint of training.
+
+    The host holds one copy of the weights and moments: the start, a checkpoint or the result. The
+    two-layer network's closed forms take a plain step in place, and store a gradient only to add
+    up blocks of examples. Any other step holds the gradient, the direction and the new state.
+    Activations are counted for a whole batch, unless the step can be cut into blocks of examples.
+    The trial of a `gpu`'s fast path keeps two more copies on the host.
+    """
+    itemsize, (batch_size, mixed) = np.dtype(dtype).itemsize, work.step
+    weights = work.parameters * itemsize
+    state = weights * (1 + work.optimizer.moment_count)
+    if work.layers is None and work.optimizer.is_local and not mixed:
+        spare = weights if batch_size > Tiling.examples else 0
+    else:
+        spare = state + 2 * weights
+    if work.layers is not None:
+        is_cut = work.loss.is_separable and not work.layers.graph.arrays(tracked)
+        per_example = values_per_example(work.layers, linear=work.loss.may_use_linear_bounds())
+        if isinstance(work.loss.objective, TAPS):
+            per_example += _attacked_values(work.layers, work.loss.objective)
+        spare += itemsize * per_example * (1 if is_cut else batch_size)
+    data = work.data.stored.size * (
+        1 if work.data.is_bytes and work.layers is not None else itemsize
+    )
+    resident, working = state + data, spare + _TEMPORARIES
+    if gpu:
+        return Footprint(3 * state, resident + _STEPS_HELD_ON_A_GPU * working)
+    return Footprint(state, resident + working)
+
+
+def values_per_example(net: Network, *, linear: bool = False) -> int:
+    """How many numbers one example's bounds and their gradients take, for IBP or `linear` ones."""
+    units = sum(  # a layer may pad its input with more values than it gives
+        max(math.prod(n.shape), math.prod(padded_shape(n.layer, n.given)) - math.prod(n.given))
+        for n in net.graph.nodes
+        if not isinstance(n.layer, Add)
+    )
+    curved = [n for n in net.graph.of_kind(Activation) if not isinstance(n.layer, Rectifier)]
+    samples = PIECES**2 * 2 * sum(math.prod(n.shape) for n in curved)  # to fit their lines
+    # For each unit, IBP has two bounds, a centre, a radius and their gradients. A linear bound adds
+    # a coefficient for each rival class, and its positive part.
+    return (math.prod(net.input_shape) + units) * (8 + 2 * net.outputs * linear) + samples * linear
+
+
+def _attacked_values(net: Network, taps: TAPS) -> int:
+    """The numbers that TAPS adds for one example, by attacking a hidden box for each rival."""
+    hidden = net.graph.shapes[classifier_start(net.graph, taps.dense_layers) - 1 :]
+    return _ARRAYS_IN_AN_ATTACK * max(1, net.outputs - 1) * sum(map(math.prod, hidden))
+
+
+def padded_shape(layer: Layer, given: Shape) -> Shape:
+    """The shape of a fitted layer's input, once the layer has added any padding to it."""
+    if not isinstance(layer, Conv | AvgPool | MaxPool):
+        return given
+    channels, *sides = given
+    padding = layer.window(given[1:]).padding
+    return channels, *(side + sum(pair) for side, pair in zip(sides, padding, strict=True))
+
+
+def gram_bytes(count: int, dtype: str) -> int:
+    """The size of the Gram matrix of `count` examples."""
+    return count * count * np.dtype(dtype).itemsize
+
+
+def require_room_for_gram(runtime: Runtime, count: int) -> None:
+    """Refuse the Gram matrix of `count` examples unless it fits, with as much to work in."""
+    size, task = gram_bytes(count, runtime.dtype.name), f"the Gram matrix of {count:,} examples"
+    require_room(runtime, Footprint(size, size), task, "take a subset of them")
+
+
+def require_room(
+    runtime: Runtime,
+    footprint: Footprint,
+    task: str,
+    remedy: str = "choose a smaller network or batch, or fewer examples",
+) -> None:
+    """Refuse `task` unless its footprint fits."""
+    if runtime.device == "cpu":
+        require_memory(footprint.host + footprint.device, task, remedy)
+    else:
+        require_memory(footprint.host, task, remedy)
+        free = runtime.free_bytes()
+        require_memory(footprint.device, f"{task} on {runtime.device}", remedy, free=free)

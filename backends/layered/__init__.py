@@ -1,0 +1,1 @@
+"""Any network on a device, by automatic differentiation."""

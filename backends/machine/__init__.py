@@ -1,0 +1,1 @@
+"""The machine: its cards, cores and memory."""

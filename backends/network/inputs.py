@@ -1,0 +1,114 @@
+"""Checks on the examples, labels and boxes that are given to a network."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ibpbench.backends.network.layers import Shape
+from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.checks import finite_array, require_type
+from ibpbench.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Finite examples (n, d) as they are stored: floats, or bytes that stand for byte / divisor."""
+
+    stored: NDArray[Any]
+    divisor: float = 1.0
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.stored.dtype == np.uint8
+
+    def floats(self, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+        """The values. Bytes are divided in float64 and rounded to `dtype`, with no copy between."""
+        if not self.is_bytes:
+            return self.stored
+        return np.divide(self.stored, self.divisor, np.empty_like(self.stored, dtype), dtype=float)
+
+    def extremes(self) -> NDArray[Any]:
+        """The least and the greatest value."""
+        return Inputs(np.array([self.stored.min(), self.stored.max()]), self.divisor).floats()
+
+    def block(self, rows: slice) -> "Inputs":
+        return Inputs(self.stored[rows], self.divisor)
+
+
+def check_network(net: object) -> None:
+    """Refuse what is not a network."""
+    require_type("net", net, Net, "a TwoLayerNet or a Network")
+
+
+def check_examples(net: Net, x: ArrayLike, name: str = "x") -> NDArray[Any]:
+    """`x` as (n, d), from flat examples or from examples of the network's input shape."""
+    check_network(net)
+    x = finite_array(name, x)
+    check_example_shape(net, x.shape, name)
+    return x.reshape(len(x), -1)
+
+
+def check_examples_and_labels(
+    net: Net, x: ArrayLike | Inputs, y: ArrayLike, perturbation: Perturbation
+) -> tuple[Inputs, NDArray[np.int64]]:
+    """The examples and their class indices, checked against `net` and `perturbation`."""
+    if isinstance(x, Inputs):
+        check_network(net)
+        check_example_shape(net, x.stored.shape, "x")
+    else:
+        x = Inputs(check_examples(net, x))
+    labels = check_labels(net, y, len(x.stored))
+    if perturbation.clip:
+        perturbation.require_inside(x.extremes())
+    return x, labels
+
+
+def check_example_shape(net: Net, shape: Shape, name: str) -> None:
+    """Refuse a batch of `shape` unless its examples are flat or have the network's input shape.
+
+    The right number of values is not enough, since images may have their channels last. A network
+    whose input is flat takes any shape of the right size.
+    """
+    dim = math.prod(net.input_shape)
+    flattens = len(net.input_shape) == 1 and len(shape) > 1 and math.prod(shape[1:]) == dim
+    if not (flattens or shape[1:] in ((dim,), net.input_shape)):
+        expected = ", ".join(map(str, net.input_shape))
+        raise InputError(f"{name} has shape {shape}, but the network takes (n, {expected})")
+    if shape[0] == 0:
+        raise InputError(f"{name} has shape {shape}: there are no examples")
+
+
+def check_label_shape(shape: Shape, count: int) -> None:
+    """Refuse labels of `shape` unless there is exactly one for each of `count` examples."""
+    if shape != (count,):
+        raise InputError(f"the labels y must have shape ({count},), one each, not {shape}")
+
+
+def check_labels(net: Net, y: ArrayLike, count: int) -> NDArray[np.int64]:
+    """`y` as class indices (count,). For one output it is ±1, and +1 is class 0."""
+    y = finite_array("y", y)
+    check_label_shape(y.shape, count)
+    if net.outputs == 1:
+        wrong, wanted = np.abs(y) != 1, "one output takes labels +1 and -1"
+    else:
+        wrong = (y < 0) | (y >= net.outputs) | (y != np.floor(y))
+        wanted = f"{net.outputs} outputs takes labels 0 to {net.outputs - 1}"
+    if wrong.any():
+        index = wrong.argmax()
+        raise InputError(f"a network with {wanted}, but y[{index}] is {y[index]:g}")
+    return (y < 0 if net.outputs == 1 else y).astype(np.int64)
+
+
+def check_box(net: Net, lower: ArrayLike, upper: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Check the corners of n boxes, and return each as (n, d). `lower` may equal `upper`."""
+    lower, upper = check_examples(net, lower, "lower"), check_examples(net, upper, "upper")
+    if lower.shape != upper.shape:
+        raise InputError(f"lower has shape {lower.shape}, but upper has shape {upper.shape}")
+    if (lower > upper).any():
+        example, feature = np.argwhere(lower > upper)[0]
+        raise InputError(f"lower exceeds upper in example {example}, feature {feature}")
+    return lower, upper

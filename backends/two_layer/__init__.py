@@ -1,0 +1,1 @@
+"""The paper's two-layer network, by closed forms."""

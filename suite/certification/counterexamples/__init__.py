@@ -1,0 +1,1 @@
+"""Deciding whether a point lies in its box and breaks a claim."""

@@ -1,0 +1,1 @@
+"""What is asked: a classifier's examples, VNN-LIB properties, and lists of instances."""

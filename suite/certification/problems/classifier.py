@@ -1,0 +1,77 @@
+"""A classifier with its examples."""
+
+import copy
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from ibpbench.backends.backend import REFERENCE, Backend, check_backend
+from ibpbench.backends.layered.model import LayeredBounder
+from ibpbench.backends.machine.memory import require_memory
+from ibpbench.backends.network.inputs import check_examples, check_labels
+from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.registry import get_backend
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.certification.counterexamples.judge import Judge
+from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.prover import Mask, Prover
+from ibpbench.suite.evaluation import check_data, labels_for
+
+
+class RobustnessProblem:
+    """A classifier `net`, its checked examples `x` (n, d), and each one's true class, `classes`.
+
+    The `perturbations` differ only in their radii, and are kept in ascending order.
+    """
+
+    def __init__(
+        self, net: Net, data: Dataset, perturbations: Iterable[Perturbation], backend: Backend
+    ) -> None:
+        check_data(net, data)
+        check_backend(backend)
+        self.x = check_examples(net, data.x, data.name)
+        self.net, self.data, self.backend = net, data, backend
+        self.perturbations = sorted(set(perturbations), key=lambda each: each.eps)
+        self.perturbations[0].require_inside(self.x)
+        task = f"comparing {net.outputs:,} classes for {len(data):,} examples"
+        require_memory(net.outputs * (256 + 12 * len(data)), task, "take fewer of either")
+        self.claim = Claim.of_classifier(net.outputs)
+        self.classes = check_labels(net, labels_for(net, data), len(data))
+
+    @cached_property
+    def judge(self) -> Judge:
+        """What confirms every misclassification and counterexample."""
+        return Judge(self.net, self.claim)
+
+    @property
+    def prover(self) -> Prover:
+        """What proves every certificate."""
+        return self.judge.prover
+
+    @cached_property
+    def model(self) -> LayeredBounder:
+        """The network on the backend's device, for searches."""
+        return self.backend.loader.layered(self.net)
+
+    def detach(self) -> None:
+        """Copy the weights, which the caller may change, and drop what was built on them."""
+        self.__dict__ = self._without_tools()
+        self.net = copy.deepcopy(self.net)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The backend only searches, and it may be missing where the pickle is opened.
+        return self._without_tools() | {"backend": REFERENCE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"backend": get_backend(state["backend"])}
+
+    def _without_tools(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name not in ("judge", "model")}
+
+    def misclassified(self, suspects: Mask) -> Mask:
+        """(n,): those of `suspects` (n,) whose class does not beat every other."""
+        wrong = suspects.copy()
+        if suspects.any():
+            wrong[suspects] = self.judge.fails(self.x[suspects], self.classes[suspects])
+        return wrong

@@ -1,0 +1,134 @@
+"""Rigorous intermediate bounds on a network's values, and the dual bound that tightens them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.suite.certification.prover.claims import Indices
+from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers, Unchanged, dot
+from ibpbench.suite.certification.prover.outward import guarded, magnitude
+from ibpbench.suite.certification.prover.rounding import (
+    FLOOR,
+    Box,
+    Floats,
+    require_ieee_arithmetic,
+    slack,
+)
+
+
+class Region:
+    """n subdomains of a network's input, with rigorous bounds on every value of its graph.
+
+    `known` maps the numbers of some values, 0 among them, to boxes with corners (n, units). The
+    i-th subdomain is the set of inputs at which all those values lie in their i-th boxes. A box is
+    only ever tightened to bounds that are proved on the whole subdomain. If a lower bound then
+    exceeds an upper one, the subdomain has no points, and is marked in `empty` (n,).
+    """
+
+    def __init__(self, steps: DualSteps, known: Mapping[int, Box]) -> None:
+        require_ieee_arithmetic()
+        self._steps, self._known = steps, dict(known)
+        self._boxes: list[Box] = []
+        self.empty = np.zeros(len(known[0][0]), bool)
+
+    def box(self, value: int) -> Box:
+        """The bounds (lower, upper) on `value`, each (n, units).
+
+        They are IBP's bounds from the earlier values, intersected with any known box.
+        """
+        while (next_value := len(self._boxes)) <= value:
+            with np.errstate(all="ignore"):
+                lower, upper = self._from_sources(next_value) if next_value else self._known[0]
+            if next_value in self._known:
+                lower = np.fmax(lower, self._known[next_value][0])
+                upper = np.fmin(upper, self._known[next_value][1])
+                self.empty |= (lower > upper).any(axis=1)
+            self._boxes.append((lower, np.maximum(lower, upper)))
+        return self._boxes[value]
+
+    def narrow(self, value: int, units: Indices, multipliers: Mapping[int, Multipliers]) -> None:
+        """Tighten the bounds on some `units` (n, m) of `value` by the dual bound.
+
+        `multipliers` are those of each earlier nonlinear node, for the rows `unit_rows(units)`.
+        """
+        lower, upper = (ends.copy() for ends in self.box(value))
+        least = self._dual_bound(value, unit_rows(units, lower.shape[1]), 0, 0, multipliers)
+        members, (below, above) = np.arange(len(units))[:, None], np.split(least, 2, axis=1)
+        np.maximum.at(lower, (members, units), below)
+        np.minimum.at(upper, (members, units), -above)
+        self._known[value] = lower, upper
+        del self._boxes[value:]
+
+    def margins(
+        self,
+        weights: Floats,
+        gaps: Floats,
+        mix: NDArray[Any],
+        multipliers: Mapping[int, Multipliers],
+    ) -> Floats:
+        """(n, k): lower bounds on Σ_c share_c (weights_c · outputs - gaps_c) over each subdomain.
+
+        `weights` (n, width, outputs) may have been rounded once, and `gaps` is (n, width). The
+        shares are `mix` (n, k, width), made non-negative and normalised. So where a bound is
+        positive, every point of the subdomain meets one of the comparisons. `multipliers` are
+        those of each nonlinear node. An empty subdomain has the bound +∞.
+        """
+        output = self._steps.graph.last
+        with np.errstate(all="ignore"):
+            shares = np.fmax(mix.astype(np.float64), 0)
+            shares /= shares.sum(axis=2, keepdims=True)
+            reach = dot(np.abs(weights) + FLOOR, magnitude(self.box(output))) + np.abs(gaps)
+            terms = shares @ weights, -dot(shares, gaps), dot(shares, reach)
+        least = self._dual_bound(output, *terms, multipliers, gaps.shape[1])
+        return np.where(self.empty[:, None], np.inf, least)
+
+    def _from_sources(self, value: int) -> Box:
+        sources = self._steps.graph.node(value).sources
+        return guarded(self._steps[value].rule, *(self._boxes[source] for source in sources))
+
+    def _dual_bound(
+        self,
+        value: int,
+        rows: Floats,
+        total: Any,
+        size: Any,
+        multipliers: Mapping[int, Multipliers],
+        width: int = 1,
+    ) -> Floats:
+        """(n, k): lower bounds on `rows` · value + `total`, or -∞ after an overflow or a NaN.
+
+        `size` is the rounding size (see `dual_steps`) of what the caller has computed, which is a
+        sum over `width` comparisons.
+        """
+        pending, reach = {value: rows}, 1 + magnitude(self.box(value)).sum(axis=1)
+        with np.errstate(all="ignore"):
+            while latest := max(pending):
+                step, sources = self._steps[latest], self._steps.graph.node(latest).sources
+                rows = pending.pop(latest)
+                if not isinstance(step, Unchanged):
+                    proposed = multipliers.get(latest)
+                    rows, constant, added = step.backward(rows, self.box(*sources), proposed)
+                    total, size = total + constant, size + added
+                for source in sources:
+                    largest = magnitude(self.box(source))
+                    reach = reach + largest.sum(axis=1)
+                    if source in pending:
+                        pending[source] = pending[source] + rows
+                        size = size + dot(np.abs(pending[source]), largest)
+                    else:
+                        pending[source] = rows
+            rows, (lower, upper) = pending[0], self.box(0)
+            total = total + dot(np.maximum(rows, 0), lower) + dot(np.minimum(rows, 0), upper)
+            size = size + dot(np.abs(rows), magnitude((lower, upper)))
+            roundings = 2 * sum(self._steps.sizes) + 4 * self._steps.graph.last + width
+            least = total - (slack(roundings) * size + FLOOR * reach[:, None])
+        return np.where(np.isfinite(least), least, -np.inf)
+
+
+def unit_rows(units: Indices, size: int) -> Floats:
+    """(n, 2 m, size): rows that pick the `units` (n, m) of a value, and then their negatives."""
+    rows = np.zeros((len(units), 2, units.shape[1], size))
+    np.put_along_axis(rows, units[:, None, :, None], np.reshape([1.0, -1.0], (2, 1, 1)), axis=3)
+    return rows.reshape(len(units), -1, size)

@@ -1,0 +1,1 @@
+"""Untrusted searches, which propose counterexamples, multipliers and splits."""

@@ -1,0 +1,1 @@
+"""The gradient flow, with error control."""

@@ -1,0 +1,191 @@
+"""Tracing a module's forward pass, to record the graph that leads from the input to each tensor.
+
+The pass really runs, so shapes are plain numbers, and hooks and helper functions are seen like any
+other code. Whatever depends on the input is computed in float64.
+"""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ibpbench.backends.network.graph import GraphBuilder
+from ibpbench.backends.network.layers import Add, Layer, Shape, example_shape
+from ibpbench.errors import InputError
+from ibpbench.suite.formats.torch.calls import (
+    RULES,
+    Call,
+    negated,
+    rearranged,
+)
+
+# These tell nothing of a tensor's values.
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "requires_grad"}
+_METADATA |= {"is_contiguous", "is_cuda", "is_floating_point", "is_nested"}
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu"}
+_VALUE_READS = {"bool", "int", "index", "item", "tolist", "numpy", "array"}
+_VALUE_READS |= {"gt", "ge", "lt", "le", "eq", "ne"}
+
+
+class Origin(NamedTuple):
+    """The graph's `value` that a tensor holds. After a softmax, `logits` is what went into it."""
+
+    value: int
+    logits: Tensor | None = None
+
+
+class Tracer(TorchFunctionMode):
+    """While this is entered, each call on a tensor that came from `x` is recorded or refused."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.refusal: str | None = None  # kept, since the module may catch the exception
+        self.places: list[str] = []  # the modules that are running, outermost first
+        self.builder = GraphBuilder(_example_shape(x))
+        self.constants: dict[int, list[Tensor]] = {}  # those behind each node, by its index
+        self.tied: dict[int, dict[str, int]] = {}  # the ids of those that are its own arrays
+        self.detached: set[int] = set()  # values after a `detach`, or under `no_grad`
+        self._batch = len(x)
+        # Holding each tensor keeps its id from being used again. None marks an unknown origin.
+        self._known: dict[int, tuple[Tensor, Origin | None]] = {id(x): (x, Origin(0))}
+
+    def follows(self, value: object) -> bool:
+        """Whether `value` is a tensor that came from the input."""
+        return id(value) in self._known
+
+    def origin(self, tensor: Tensor) -> Origin:
+        """How a tensor that this `follows` came from the input."""
+        if (origin := self._known[id(tensor)][1]) is None:
+            raise InputError("its input was changed in place through a slice or a transpose")
+        return origin
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        # The getter of a property, such as `shape`, has the property's name on its owner.
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
+        if name in _METADATA or not any(map(self.follows, _flat([*args, *kwargs.values()]))):
+            return func(*args, **kwargs)
+        if "input" in kwargs:
+            args = kwargs.pop("input"), *args
+        try:
+            return self._record(name, func, args, kwargs)
+        except InputError as error:
+            self.refusal = self.refusal or f"cannot take {name} in {self.places[-1]}: {error}"
+            raise
+
+    def _record(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = args[0]
+        if name in _VALUE_READS or func.__name__ == "__float__":
+            raise InputError("what the module does next may depend on the input's values")
+        if name in _CASTS:
+            cast = func(*args, **kwargs)
+            if not self.follows(x):  # a constant that is made to match the input
+                return cast
+            if not cast.is_floating_point():
+                raise InputError(f"it rounds to {cast.dtype}")
+            return self._keep(x.clone(), self.origin(x)) if kwargs.get("copy") else x
+        if name in ("softmax", "log_softmax"):
+            dim = [*args[1:], kwargs.get("dim")][0]
+            if x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1):
+                raise InputError("it is not over each example's vector of two or more outputs")
+            return self._keep(func(*args, **kwargs), Origin(self._value(x), x.clone()))
+        if name not in RULES:
+            raise InputError("no layer computes it")
+        in_place = kwargs.get("inplace") or func.__name__ == f"{name}_"
+        if not self.follows(x) and (in_place or name not in ("add", "sub", "mul")):
+            raise InputError("its first argument must be the one that depends on the input")
+        given = _example_shape(x if self.follows(x) else args[1])
+        result = func(
+            *map(self._in_float64, args), **{k: self._in_float64(v) for k, v in kwargs.items()}
+        )
+        if not isinstance(result, Tensor) or result.shape[:1] != (self._batch,):
+            raise InputError("its result does not have one row for each example")
+        kwargs.pop("inplace", None)
+        call = Call(given, _example_shape(result))
+        value = self._value_after(name, call, args, kwargs)
+        if name in ("detach", "data") or not torch.is_grad_enabled():
+            self.detached.add(value)
+        if in_place:
+            self._update_views(result, value)
+        return self._keep(result, Origin(value))
+
+    def _value_after(
+        self, name: str, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> int:
+        x, *rest = args
+        if not self.follows(x):
+            x, rest, name = rest[0], [x, *rest[1:]], "rsub" if name == "sub" else name
+        rule = RULES[name]
+        try:
+            named = inspect.signature(rule).bind(call, *rest, **kwargs).arguments
+        except TypeError as error:
+            raise InputError(f"no layer computes it with these arguments ({error})") from None
+        tensors = [value for value in _flat([*rest, *kwargs.values()]) if isinstance(value, Tensor)]
+        others = list(filter(self.follows, tensors))
+        if rule is rearranged:
+            return self._added(rearranged(call), x, call)
+        if not others:
+            # `constants` holds these tensors, so no other takes their ids.
+            own = {"weight": named.get("weight"), "bias": named.get("bias")}
+            keys = {key: id(tensor) for key, tensor in own.items() if tensor is not None}
+            value = self._added(made := rule(call, *rest, **kwargs), x, call, keys)
+            if tensors and made:
+                self.constants[value], self.tied[value] = tensors, keys
+            return value
+        if name not in ("add", "sub") or x.shape != others[0].shape:
+            raise InputError("two branches can only be added or subtracted, and need one shape")
+        second = self._added(negated(call) if name == "sub" else [], others[0], call)
+        return self.builder.add(Add(), self._value(x), second)
+
+    def _added(
+        self, layers: list[Layer], x: Tensor, call: Call, keys: dict[str, int] | None = None
+    ) -> int:
+        """The value after `layers` on the tensor `x`, checked here so that a refusal is named."""
+        value = self._value(x)
+        for layer in layers:
+            value = self.builder.add(layer, value, keys=keys)
+        if (shape := self.builder.shape(value)) != call.produced:
+            raise InputError(
+                f"it turns {call.given} into {call.produced}, and a layer into {shape}"
+            )
+        return value
+
+    def _value(self, tensor: Tensor) -> int:
+        value, logits = self.origin(tensor)
+        if logits is not None:
+            raise InputError("it follows a softmax, which must come last")
+        return value
+
+    def _keep(self, tensor: Tensor, origin: Origin | None) -> Tensor:
+        self._known[id(tensor)] = tensor, origin
+        return tensor
+
+    def _update_views(self, changed: Tensor, value: int) -> None:
+        """An in-place call also changes every tensor that shares its memory."""
+        memory = changed.untyped_storage().data_ptr()
+        for view, _ in list(self._known.values()):
+            if view.untyped_storage().data_ptr() == memory:
+                call = Call(_example_shape(changed), _example_shape(view))
+                same_order = view.is_contiguous() and changed.is_contiguous()
+                whole = same_order and view.numel() == changed.numel()
+                layers = rearranged(call) if whole else []
+                same = self.builder.add(layers[0], value) if layers else value
+                self._keep(view, Origin(same) if whole else None)
+
+    def _in_float64(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and not self.follows(value) and value.is_floating_point():
+            return value.detach().to("cpu", torch.float64)
+        return value
+
+
+def _flat(values: list[Any]) -> list[Any]:
+    return [item for v in values for item in (v if isinstance(v, list | tuple) else [v])]
+
+
+def _example_shape(batch: Tensor) -> Shape:
+    """A batch of numbers counts as one of vectors of length 1."""
+    return example_shape("an example's shape", batch.shape[1:] or 1)

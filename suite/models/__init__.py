@@ -1,0 +1,1 @@
+"""Networks by name or by a list of layers."""

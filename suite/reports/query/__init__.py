@@ -1,0 +1,1 @@
+"""Choosing and grouping saved runs, and reading their figures."""

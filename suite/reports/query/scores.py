@@ -1,0 +1,96 @@
+"""The final errors that runs were scored by, and what each is called."""
+
+from collections.abc import Iterable
+from string import digits
+from typing import NamedTuple
+
+from ibpbench.suite.reports.query.measures import SPLITS, Measure
+from ibpbench.suite.reports.query.settings import bound_title
+from ibpbench.suite.runs.record import RunRecord
+
+_KINDS = ("clean", "certified", "attack", "undecided")
+
+
+class Metric(NamedTuple):
+    """One of the `_KINDS` of error on one split. A bound's error names its `Score.certifier`."""
+
+    split: str
+    kind: str
+    certifier: str = ""
+
+    def at(self, eps: float | None = None) -> Measure:
+        """This error at the radius `eps`, by default each run's own, and never another bound's."""
+        column = self.kind if self.kind == "undecided" else f"{self.kind}_error"
+        in_history = self.split == "train" and self.certifier in ("", "ibp")
+
+        def measure(run: RunRecord) -> float | None:
+            radius = run.settings["eps"] if eps is None else eps
+            # The status was judged on the history, so the table must agree with that.
+            if in_history and radius == run.settings["eps"] and run.history.get(column):
+                return run.history[column][-1]
+            scores = (s for s in run.scores if (s.split, s.eps) == (self.split, radius))
+            found = (getattr(s, column) for s in scores if self.certifier in ("", s.certifier))
+            return next((value for value in found if value is not None), None)
+
+        return measure
+
+    def caveat(self, run: RunRecord) -> str:
+        """A sentence, if this is a certified error of `run` that the prover did not check."""
+        scores = [s for s in run.scores if (s.split, s.certifier) == (self.split, self.certifier)]
+        unproved = self == _IN_HISTORY or not all(score.rigorous for score in scores)
+        return f"The {self.title} {on_split(self.split)} does not allow for rounding." * unproved
+
+    @property
+    def title(self) -> str:
+        """Such as "clean", "IBP-certified" or "complete-certified (rigorous, 30s)"."""
+        if not self.certifier:
+            return self.kind.replace("attack", "PGD attack")
+        bound, *details = self.certifier.split()
+        return f"{bound_title(bound)}-{self.kind}" + f" ({', '.join(details)})" * bool(details)
+
+
+_IN_HISTORY = Metric("train", "certified", "ibp")
+
+
+def metrics(runs: Iterable[RunRecord], *, undecided: bool = False) -> list[Metric]:
+    """Each error that some run has, by kind and then by split. IBP is the first of the bounds."""
+    found = {Metric("train", "clean"), _IN_HISTORY}
+    for score in (score for run in runs for score in run.scores):
+        found.add(Metric(score.split, "clean"))
+        found.add(Metric(score.split, "certified", score.certifier))
+        if score.attack_error is not None:
+            found.add(Metric(score.split, "attack"))
+        if undecided and score.undecided is not None:
+            found.add(Metric(score.split, "undecided", score.certifier))
+    return sorted(
+        found,
+        key=lambda e: (_KINDS.index(e.kind), e.certifier != "ibp", e.certifier, _order(e.split)),
+    )
+
+
+def held_out(errors: list[Metric]) -> list[Metric]:
+    """The `errors` on the test split and its samples, or else on validation, or else on train."""
+    last = whole_split(max((each.split for each in errors), key=_order))
+    return [each for each in errors if whole_split(each.split) == last]
+
+
+def common_radii(runs: Iterable[RunRecord]) -> list[float]:
+    """The radii above 0 at which runs were scored whatever they were trained at."""
+    return sorted({eps for run in runs for eps in run.settings["eval_eps"] if eps})
+
+
+def whole_split(split: str) -> str:
+    """Such as "test", both for itself and for "test500", a sample of 500 of its examples."""
+    return split.rstrip(digits)
+
+
+def on_split(split: str, figure: str = "error") -> str:
+    """Such as "test error", or "test error (sample of 500)" for a sample."""
+    whole = whole_split(split)
+    return f"{whole} {figure}".rstrip() + f" (sample of {split.removeprefix(whole)})" * (
+        split != whole
+    )
+
+
+def _order(split: str) -> tuple[int, int, str]:
+    return SPLITS.index(whole_split(split)), len(split), split

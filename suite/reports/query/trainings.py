@@ -1,0 +1,79 @@
+"""Names for how runs were trained, from their saved settings alone: no user's code is imported."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ibpbench.backends.objectives.methods import METHODS
+from ibpbench.suite.reports.query.settings import (
+    Label,
+    Settings,
+    bound_title,
+    radius_label,
+    shown,
+    sort_key,
+    varying,
+)
+from ibpbench.suite.training.advice import has_no_radius
+
+OWN = "objective."  # what the names of an objective's own settings begin with
+CODE_DIGITS = 8
+
+
+def labels(all_settings: Sequence[Settings]) -> Iterator[dict[str, Label]]:
+    """For each run, its "objective" and its "training", which tell it from the others.
+
+    The objective is a name such as "standard", "IBP" or "SABR". The training adds those of the
+    objective's settings that vary, the radius and the ramp: "SABR shrink=0.4 ε=0.1 ramp 8".
+    """
+    versions = defaultdict(list)
+    for settings in all_settings:
+        versions[_version(settings)].append(_own_as_json(settings))
+    varied = {version: varying(same) for version, same in versions.items()}
+    for settings in all_settings:
+        _, name, code = version = _version(settings)
+        title = name.upper() if name in METHODS else name
+        if code and sum(name == other for _, other, _ in versions) > 1:
+            title += f" #{code[:CODE_DIGITS]}"
+        own, eps, ramp = _own_as_json(settings), settings["eps"], settings.get("ramp")
+        text = " ".join([title, *(f"{n}={own[n]}" for n in own if n in varied[version])])
+        if standard := is_standard(settings):
+            text = "standard" if text == "IBP" else f"standard ({text})"
+        text += f" {radius_label(eps)}" + (f" ramp {shown('ramp', ramp)}" if ramp else "")
+        values = tuple((n, sort_key(settings[OWN + n])) for n in sorted(own))
+        yield {
+            "objective": Label((), "standard") if standard else Label(version, title),
+            "training": Label((eps, version, values, ramp or 0), text),
+        }
+
+
+def is_standard(settings: Settings) -> bool:
+    """Whether a run was trained on the clean loss, as built-in objectives are at radius 0."""
+    return has_no_radius(settings) and not settings.get("objective_code")
+
+
+def criterion(settings: Settings) -> str:
+    """The training error that gave a run its status.
+
+    That is "IBP" or "CROWN-IBP" if the bound itself was trained, and otherwise "attack".
+    """
+    _, name, _ = _version(settings)
+    if name == "crown-ibp" and not settings.get("objective.beta_end"):
+        name = "ibp"
+    return bound_title(name) if name in ("ibp", "crown-ibp") else "attack"
+
+
+def _version(settings: Settings) -> tuple[int, str, str]:
+    """The objective's place in the usual order, its name, and the digest of a user's code."""
+    name = settings.get("objective", "ibp")  # a gradient flow has none, and is IBP's
+    return [*METHODS, name].index(name), name, settings.get("objective_code") or ""
+
+
+def _own_as_json(settings: Settings) -> dict[str, Any]:
+    """The objective's settings as JSON, in which 1, 1.0, true and "1" all differ."""
+    return {
+        name.removeprefix(OWN): json.dumps(value, ensure_ascii=False, sort_keys=True)
+        for name, value in settings.items()
+        if name.startswith(OWN)
+    }

@@ -1,0 +1,228 @@
+"""The figures that a table can show, and the names by which a user asks for them."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import filterfalse
+from statistics import fmean
+
+from ibpbench.errors import InputError, require_known
+from ibpbench.suite.radius import radius
+from ibpbench.suite.reports.query import diagnostics, measures
+from ibpbench.suite.reports.query.groups import OF_ONE_RUN, Group, runs_of
+from ibpbench.suite.reports.query.measures import SPLITS, Measure, succeeded
+from ibpbench.suite.reports.query.scores import Metric, metrics, on_split, whole_split
+from ibpbench.suite.reports.query.settings import bound_title, radius_label
+from ibpbench.suite.reports.tables.columns import ABSENT, Column, number, over_seeds
+from ibpbench.suite.runs.record import RunRecord
+
+_CLOCKS = {
+    "seconds": ("training\nseconds", measures.final("seconds")),
+    "pace": ("seconds\nan epoch", measures.pace),
+    "minutes": ("minutes\nin all", measures.total_minutes),
+}
+_OVER_HISTORY: dict[str, Callable[[list[float]], float]] = {
+    "first": lambda values: values[0],
+    "last": lambda values: values[-1],
+    "least": lambda values: min(filterfalse(math.isnan, values), default=math.nan),
+    "greatest": lambda values: max(filterfalse(math.isnan, values), default=math.nan),
+}
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number that each run may have, with what a table must know to use it rightly."""
+
+    header: str
+    measure: Measure
+    is_share: bool = False  # a fraction, which is written as a percentage
+    is_time: bool = False  # it compares only within one backend and kind of hardware
+    of_test_set: bool = False  # so no setting may be chosen by it
+    at_own_radius: bool = False  # so it does not compare between runs of different ε
+    of_whole_run: bool = False  # so it has no value at one evaluation
+    basis: Callable[[Group], str] = lambda _: ""  # what else it rests on, as "on 256 examples"
+    absent: Callable[[Group], str] = lambda _: ABSENT  # what to write where no run has it
+    caveat: Callable[[RunRecord], str] = lambda _: ""  # for the notes
+    digits: int = 3
+
+    def column(self, groups: Sequence[Group], spread: str = "deviation") -> Column:
+        """This figure's column. Its header states the `basis` if all `groups` share one."""
+        bases = {self.basis(group) for group in groups if group.seed_count()}
+        shared = bases.pop() if len(bases) == 1 else ""
+
+        def cell(group: Group) -> str:
+            if not group.seed_count():
+                return ", ".join(group.statuses())
+            values, have, count = self.values(group), group.count(self.measure), len(group.runs)
+            text = self.written(list(values.values()), spread) if values else self.absent(group)
+            text += f" ({have} of {count} runs)" * (0 < have < count)
+            return text if shared else f"{text} {self.basis(group)}".rstrip()
+
+        caveats = {self.caveat(run) for run in runs_of(groups) if succeeded(run)}
+        return Column(f"{self.header}\n{shared}".rstrip(), cell, sorted(caveats - {""}))
+
+    def values(self, group: Group) -> dict[int, float]:
+        """The figure of each seed of `group`."""
+        self.require_comparable_times([group])
+        return {seed: fmean(same) for seed, same in group.by_seed(self.measure).items()}
+
+    def written(self, values: Sequence[float], spread: str, *, signed: bool = False) -> str:
+        """The text of a value for each seed."""
+        return over_seeds(values, spread, share=self.is_share, signed=signed, digits=self.digits)
+
+    def require_comparable_times(self, groups: Sequence[Group]) -> None:
+        """Refuse a time if `groups` ran on several backends or kinds of hardware."""
+        timed = [run for group in groups for run in group.timed if self.is_time and succeeded(run)]
+        for name in "backend", "hardware":
+            if len(set(map(OF_ONE_RUN[name], timed))) > 1:
+                raise InputError(
+                    f"times do not compare between runs that differ in {name}: add it to --rows "
+                    "or --columns, or keep one value with --where"
+                )
+
+
+def quantity(
+    name: str, groups: Sequence[Group], *, accuracy: bool = False, others: Sequence[str] = ()
+) -> Quantity:
+    """The figure of `groups` called `name`, such as "test.ibp@0.1" or "least.loss/first.loss".
+
+    With `accuracy`, an error on a split becomes 1 minus that error. `others` are the further
+    names that the caller knows, which the message for an unknown name suggests too.
+    """
+    if len(parts := re.split("/(?=[a-z])", name, maxsplit=1)) == 2:
+        return _ratio(*(quantity(part, groups, accuracy=accuracy) for part in parts))
+    stem, _, at = name.partition("@")
+    runs, (prefix, _, rest) = runs_of(groups), stem.partition(".")
+    errors, columns = _errors(runs), list(dict.fromkeys(c for run in runs for c in run.history))
+    if whole_split(prefix) in SPLITS:
+        require_known("figure", stem, errors)
+        error = error_quantity(errors[stem], _number(at), accuracy=accuracy)
+        if at and all(error.measure(run) is None for run in runs):
+            raise InputError(f"no run has {name}: repeat the sweep with --eval-eps {at}")
+        return error
+    if prefix in _OVER_HISTORY and not at:
+        require_known("column of the history", rest, columns)
+        return replace(_history(name, rest, runs, _OVER_HISTORY[prefix]), of_whole_run=True)
+    if name in _CLOCKS:
+        return Quantity(*_CLOCKS[name], is_time=True)
+    if name == "to_zero":
+        return to_zero(runs)
+    known = [*errors, *_CLOCKS, "to_zero", *columns, *others]
+    require_known("figure", stem if stem in columns else name, dict.fromkeys(known))
+    return _history(name, stem, runs, _OVER_HISTORY["last"], _number(at))
+
+
+def error_quantity(metric: Metric, eps: float | None = None, *, accuracy: bool = False) -> Quantity:
+    """The final error `metric` at the radius `eps`, by default each run's own."""
+    split, kind, certifier = metric
+    error, title = metric.at(eps), kind.replace("attack", "PGD")
+    if certifier:
+        bound, *details = certifier.replace(" rigorous", "").split()
+        title = bound_title(bound) + (f" ({' '.join(details)})" if details else "")
+    accuracy = accuracy and kind != "undecided"
+    noun = "accuracy" if accuracy else "undecided" if kind == "undecided" else "error"
+    header = title + "\n" + on_split(split, noun).replace(" (", "\n(")
+    header += "" if eps is None else f"\nat {radius_label(eps)}"
+
+    def complement(run: RunRecord) -> float | None:
+        return None if (value := error(run)) is None else 1 - value
+
+    return Quantity(
+        header,
+        complement if accuracy else error,
+        is_share=True,
+        of_test_set=whole_split(split) == "test",
+        at_own_radius=eps is None and kind != "clean",
+        caveat=metric.caveat,
+    )
+
+
+def to_zero(runs: Sequence[RunRecord]) -> Quantity:
+    """The first evaluation with no training error. Runs that had none within N show ">N"."""
+
+    def beyond(group: Group) -> str:
+        ends = [end for run in group.runs if succeeded(run) for end in measures.positions(run)[-1:]]
+        return f">{number(min(ends))}" if ends else ABSENT
+
+    units = sorted({"flow time" if measures.is_flow(run) else "epochs" for run in runs})
+    found = Quantity(f"{' or '.join(units)}\nto 0%", measures.first_zero, absent=beyond)
+    return replace(found, at_own_radius=True, of_whole_run=True, basis=judged_by)
+
+
+def judged_by(group: Group) -> str:
+    """Such as "by attack", if a group's own error is not the IBP-certified one."""
+    return "" if group.criterion() in ("clean", "IBP") else f"by {group.criterion()}"
+
+
+def _errors(runs: Sequence[RunRecord]) -> dict[str, Metric]:
+    """Each error that some run has, by its names."""
+    by_long: dict[str, Metric] = {}
+    by_short: dict[str, set[Metric]] = {}
+    for each in metrics(runs, undecided=True):
+        long = each.certifier.replace(" rigorous", "").replace(" ", "-") or each.kind
+        short = each.certifier.partition(" ")[0] or each.kind
+        if each.kind == "undecided":
+            long, short = f"undecided-{long}", "undecided"
+        by_long[f"{each.split}.{long}"] = each
+        by_short.setdefault(f"{each.split}.{short}", set()).add(each)
+    # A bound that ran with two time limits has only its long names, such as test.complete-30s.
+    return {name: min(same) for name, same in by_short.items() if len(same) == 1} | by_long
+
+
+def _number(text: str) -> float | None:
+    try:
+        return radius(text) if text else None
+    except ValueError:
+        raise InputError(f"@ takes a radius, an epoch or a flow time, not {text!r}") from None
+
+
+def _history(
+    name: str,
+    column: str,
+    runs: Sequence[RunRecord],
+    summarise: Callable[[list[float]], float],
+    position: float | None = None,
+) -> Quantity:
+    def measure(run: RunRecord) -> float | None:
+        values = measures.curve(run, column)
+        if column == "lambda_min":  # below the noise floor, an eigenvalue cannot be told from 0
+            floors = run.history.get("noise_floor", [0.0] * len(values))
+            values = [0.0 if v <= floor else v for v, floor in zip(values, floors, strict=False)]
+        kept = [
+            value
+            for value, where in zip(values, measures.positions(run), strict=False)
+            if position is None or math.isclose(where, position)
+        ]
+        return None if not kept or math.isnan(found := summarise(kept)) else found
+
+    def basis(group: Group) -> str:
+        own = column.startswith("own_")
+        return judged_by(group) if own else diagnostics.sample([column], group.runs)
+
+    if position is not None and all(measure(run) is None for run in runs):
+        raise InputError(f"no run has {name}: none recorded {column} at {position:g}")
+    header = name.replace("@", " at ") if "@" in name else name.replace(".", "\n")
+    return Quantity(
+        header.replace("lambda_", "λ_"),
+        measure,
+        is_share=measures.is_share(column),
+        is_time=column.endswith("seconds"),
+        of_test_set="held_out" in column and any(not run.data.validation_size for run in runs),
+        at_own_radius=not column.endswith(("clean_error", "seconds", "epoch", "time")),
+        basis=basis,
+    )
+
+
+def _ratio(above: Quantity, below: Quantity) -> Quantity:
+    def measure(run: RunRecord) -> float | None:
+        top, bottom = above.measure(run), below.measure(run)
+        return top / bottom if top is not None and bottom else None
+
+    def basis(group: Group) -> str:
+        return " ".join(dict.fromkeys([above.basis(group), below.basis(group)])).strip()
+
+    header = " /\n".join(part.header.replace("\n", " ") for part in (above, below))
+    flags = "is_time", "of_test_set", "at_own_radius", "of_whole_run"
+    either = {flag: getattr(above, flag) or getattr(below, flag) for flag in flags}
+    return Quantity(header, measure, basis=basis, **either)

@@ -1,0 +1,72 @@
+"""Choosing the best of the settings that were tried."""
+
+import math
+from collections.abc import Sequence
+
+from ibpbench.errors import InputError
+from ibpbench.suite.reports.query.groups import Group, differing, split_by
+from ibpbench.suite.reports.query.measures import succeeded
+from ibpbench.suite.reports.query.settings import phrase
+from ibpbench.suite.reports.tables.quantities import Quantity, quantity
+
+
+def best(groups: Sequence[Group], names: Sequence[str], criteria: Sequence[str]) -> list[Group]:
+    """Among the `groups` that agree on the settings `names`, the one with the lowest figure.
+
+    `criteria` are names of figures, of which the later break ties.
+    Each winner gains the setting "chosen", which states the values that it won with.
+    """
+    figures = {name: quantity(name, groups) for name in criteria}
+    winners = []
+    for rivals in split_by(groups, names):
+        for name, figure in figures.items():
+            _require_fair(name, figure, rivals)
+        winner, tuned = _lowest(rivals, list(figures.values())), differing(rivals, ["training"])
+        if not winner.count(figures[criteria[0]].measure) and tuned and _trained(winner):
+            raise InputError(f"no run with {phrase(winner.settings, names)} has {criteria[0]}")
+        chosen = phrase(winner.settings, tuned, all_values=True).replace("objective.", "")
+        winners.append(winner.with_settings({"chosen": chosen or None}))
+    return winners
+
+
+def _require_fair(name: str, figure: Quantity, rivals: Sequence[Group]) -> None:
+    """Refuse a figure of the test set, or one that does not measure the same in all `rivals`."""
+    if figure.of_test_set:
+        raise InputError(
+            f"--best {name} would choose settings on the test set: sweep with --validation N, and "
+            "choose by a figure such as validation.ibp"
+        )
+    if len(rivals) > 1 and figure.is_time:
+        figure.require_comparable_times(rivals)
+    fixed = ["data", "clip", *["eps"] * figure.at_own_radius, *["method"] * figure.of_whole_run]
+    unequal = [setting for setting in differing(rivals) if setting in fixed]
+    if len(bases := {figure.basis(group) for group in rivals if group.seed_count()}) > 1:
+        unequal.append(f"how {name} is measured ({', '.join(sorted(filter(None, bases)))})")
+    if unequal:
+        raise InputError(
+            f"--best cannot compare runs that differ in {unequal[0]}: add that setting to --rows, "
+            "or keep one value with --where"
+        )
+
+
+def _trained(group: Group) -> bool:
+    return group.statuses().keys() <= {"converged", "unfinished"}
+
+
+def _lowest(rivals: Sequence[Group], figures: Sequence[Quantity]) -> Group:
+    """The first of the lowest rank. Means that differ only by rounding are a tie."""
+    ranks = {group: _rank(group, figures) for group in rivals}
+    for index in range(len(ranks[rivals[0]])):
+        least = min(rank[index] for rank in ranks.values())
+        ranks = {group: rank for group, rank in ranks.items() if math.isclose(rank[index], least)}
+    return next(iter(ranks))
+
+
+def _rank(group: Group, figures: Sequence[Quantity]) -> list[float]:
+    """Settings whose runs all trained come first, and then those whose runs all have the figure."""
+    rank: list[float] = [not _trained(group)]
+    for figure in figures:
+        have, mean = group.count(figure.measure), group.mean(figure.measure)
+        rank.append(not have or have < sum(map(succeeded, group.runs)))
+        rank.append(math.inf if mean is None or math.isnan(mean) else mean)
+    return rank

@@ -1,0 +1,76 @@
+"""Making a sweep's objectives from names, tables and objects, and naming them in saved runs."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ibpbench.backends.objectives.batch import Objective
+from ibpbench.backends.objectives.methods import METHODS
+from ibpbench.errors import InputError, require_known
+from ibpbench.suite.sweep.spec.standalone import standalone
+from ibpbench.suite.training.imported import ImportedObjective
+from ibpbench.suite.training.objective import built_in, is_built_in, is_import_path
+
+
+def objective_count(entry: Any) -> int:
+    """How many objectives `objectives_from` would give, found without making them."""
+    settings = entry.values() if isinstance(entry, Mapping) else ()
+    return math.prod(len(values) or 1 for values in settings if isinstance(values, list))
+
+
+def objectives_from(entry: Any, folder: Path) -> list[Objective]:
+    """The objectives of one entry of the axis `objective`: a name, a table or a Python object.
+
+    Each list in a table is an axis of its own. A file that is named is relative to `folder`.
+    """
+    table = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+    if "name" not in table:
+        raise InputError('a table in objective needs a name, as in {name = "sabr", shrink = 0.4}')
+    name = table.pop("name")
+    variants = _variants(table)
+    if isinstance(name, partial) and not name.args:
+        variants = [name.keywords | settings for settings in variants]
+        name = name.func
+    if isinstance(name, str) and not is_import_path(name):
+        require_known("objective", name, METHODS)
+        name = METHODS[name]
+    if is_built_in(name):
+        return [_instance(type(name), asdict(name) | settings) for settings in variants]
+    if any(name is method for method in METHODS.values()):
+        return [_instance(name, settings) for settings in variants]
+    given = ImportedObjective.from_path(name, folder) if isinstance(name, str) else name
+    own, held = standalone(given)
+    return [own.with_settings(held | settings) for settings in variants]
+
+
+def objective_settings(objective: str | Objective) -> dict[str, Any]:
+    """The settings that a run saves for `objective`, with its defaults in case those change."""
+    if isinstance(objective, ImportedObjective):
+        name, settings = objective.name, objective.settings
+        code = {"objective_code": objective.code.digest}
+    else:
+        method = built_in(objective)
+        assert method, "a sweep's own objectives come through `objectives_from`"
+        name, settings, code = method.name, asdict(method), {}
+    return {"objective": name, **{f"objective.{n}": v for n, v in settings.items()}, **code}
+
+
+def _variants(table: Mapping[str, Any]) -> list[dict[str, Any]]:
+    axes = {name: v if isinstance(v, list) else [v] for name, v in table.items()}
+    for name, values in axes.items():
+        if not values:
+            raise InputError(f"the objective's {name} is an empty list: give it a value")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _instance(method: Any, settings: Mapping[str, Any]) -> Objective:
+    known = [field.name for field in fields(method)]
+    for name in settings:
+        if not known:
+            raise InputError(f"the objective {method.name} has no settings, so leave out {name}")
+        require_known(f"setting of {method.name}", name, known)
+    return method(**settings)

@@ -1,0 +1,1 @@
+"""What a worker does with one run: check, train and score it."""

@@ -1,0 +1,233 @@
+"""Scoring a trained network on each split, at its own radius and at the sweep's common ones."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibpbench.backends.backend import Backend
+from ibpbench.backends.bounds.propagation import Bound
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.registry import get_backend
+from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.certification.problems.verdicts import certifications
+from ibpbench.suite.certification.search.limits import SearchLimits
+from ibpbench.suite.certification.search.pgd import Effort
+from ibpbench.suite.evaluation import error_rate, inputs_of, is_certified, labels_for, mean_loss
+from ibpbench.suite.executor.worker import Worker
+from ibpbench.suite.runs.record import RunRecord, Score, certifier_name
+from ibpbench.suite.sweep.spec.data import SweepData
+from ibpbench.suite.sweep.spec.run_spec import RunSpec
+from ibpbench.suite.sweep.spec.settings import RIGOROUS_BOUNDS
+
+_PROVED_AT_A_TIME = 2**23  # values, which the prover and the attack hold as float64 several times
+
+_Part: TypeAlias = tuple[str, str]  # a split, and a `Score.certifier`
+_Scores: TypeAlias = dict[tuple[str, str, float], Score]  # by those two and the radius
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The scores that a sweep wants for each trained network. They are not in a run's key.
+
+    IBP's error is the prover's on held-out examples, since that is the figure that is published.
+    The training split is scored in the run's own precision, unless it is attacked.
+    """
+
+    radii: tuple[float, ...]
+    attack: bool
+    bound: Bound = "ibp"  # scores the held-out split, in addition to IBP
+    search: SearchLimits | None = None  # a rigorous bound that scores the held-out split
+
+    @classmethod
+    def asked(
+        cls, radii: tuple[float, ...], *, attack: bool, bound: Any, timeout: float | None
+    ) -> Self:
+        """The scoring for a sweep's settings `eval_eps`, `attack`, `bound` and `timeout`."""
+        if bound in RIGOROUS_BOUNDS:
+            return cls(radii, attack, search=SearchLimits.asked(bound, timeout))
+        return cls(radii, attack, bound)
+
+    def is_met_by(self, record: RunRecord, data: SweepData) -> bool:
+        """Whether `record` has every score that is asked for."""
+        return not self._work(record, data)
+
+    def complete(
+        self, record: RunRecord, net: Net, spec: RunSpec, worker: Worker[SweepData]
+    ) -> RunRecord:
+        """Add to `record` the scores of `net` that it lacks, and keep the others that it has."""
+        data, scores = worker.data, self._held(record, worker.data)
+        for (split, certifier), radii in self._work(record, data).items():
+            scorer = _Scorer(net, split, data.splits[split], radii, spec, worker.backend(spec))
+            if certifier == "crown-ibp":
+                found = scorer.by_crown_ibp()
+            elif self.search and certifier != "ibp":
+                # Several progress bars would overwrite each other.
+                found = scorer.by_search(self.search, progress=worker.workers == 1)
+            elif self._proves(record, split, data):
+                found = scorer.by_prover(attack=self._attacks(record))
+            else:
+                found = scorer.by_backend()
+            scores |= _indexed(found)
+        asked = {
+            "eval_eps": sorted({*record.settings["eval_eps"], *self.radii}),
+            "attack": record.settings["attack"] or self.attack,
+        }
+        return replace(record, settings=record.settings | asked, scores=_in_order(scores))
+
+    def view(self, record: RunRecord, data: SweepData) -> RunRecord:
+        """`record` without the scores that only other sweeps asked for."""
+        parts, radii = self._parts(record, data), {record.settings["eps"], *self.radii}
+        scores = [
+            score if self.attack else replace(score, attack_error=None)
+            for score in record.scores
+            if score.eps in radii and (score.split, score.certifier) in parts
+        ]
+        asked = {"eval_eps": list(self.radii), "attack": self.attack}
+        return replace(record, settings=record.settings | asked, scores=scores)
+
+    def _parts(self, record: RunRecord, data: SweepData) -> list[_Part]:
+        parts = [(split, "ibp") for split in data.splits]
+        if self.bound != "ibp":
+            parts.append((data.judged_split, self.bound))
+        if self.search and record.status != "diverged":
+            name = certifier_name(self.search.bound, self.search.timeout, rigorous=True)
+            parts.append((data.judged_split, name))
+        return parts
+
+    def _attacks(self, record: RunRecord) -> bool:
+        return (self.attack or record.settings["attack"]) and record.status != "diverged"
+
+    def _proves(self, record: RunRecord, split: str, data: SweepData) -> bool:
+        return split in data.attacked_splits and (split != "train" or self._attacks(record))
+
+    def _held(self, record: RunRecord, data: SweepData) -> _Scores:
+        """The scores that still hold. Those from before the prover's had no stratified sample."""
+        sample = data.stratified_sample
+        is_stale = any(
+            s.split == sample and s.bound == "ibp" and not s.rigorous for s in record.scores
+        )
+        return _indexed(s for s in record.scores if not (is_stale and s.split == sample))
+
+    def _work(self, record: RunRecord, data: SweepData) -> dict[_Part, list[float]]:
+        """The radii at which each part is still to be scored."""
+        held, work = self._held(record, data), defaultdict(set)
+        for part in self._parts(record, data):
+            needs_attack = self._attacks(record) and part[0] in data.attacked_splits
+            for eps in record.settings["eps"], *self.radii:
+                score = held.get((*part, eps))
+                if not score or (needs_attack and part[1] == "ibp" and score.attack_error is None):
+                    work[part].add(eps)
+        # Where IBP's score is not the prover's, CROWN-IBP's also lacks IBP's certificates.
+        for split, certifier, eps in held:
+            by_ibp = held.get((split, "ibp", eps))
+            is_stale = self._proves(record, split, data) and by_ibp and not by_ibp.rigorous
+            if is_stale and certifier in ("ibp", "crown-ibp"):
+                work[split, certifier].add(eps)
+        return {part: sorted(radii) for part, radii in work.items()}
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    """The scores of `net` on one split, `data`, at each of the ascending `radii`."""
+
+    net: Net
+    split: str
+    data: Dataset
+    radii: list[float]
+    spec: RunSpec
+    backend: Backend
+
+    def by_backend(self) -> Iterator[Score]:
+        """By IBP in the run's precision, which ignores rounding."""
+        margins = self._margins(sorted({0.0, *self.radii}))
+        clean = margins[0.0]
+        for eps in self.radii:
+            errors = error_rate(clean), error_rate(np.minimum(margins[eps], clean))
+            yield Score(self.split, eps, *errors, mean_loss(margins[eps]))
+
+    def by_prover(self, *, attack: bool) -> Iterator[Score]:
+        """By the prover's IBP. All three errors count the same verdicts, and so are in order."""
+        margins, effort = self._margins(self.radii), Effort(seed=self.spec.seed) if attack else None
+        for eps, verdicts in zip(self.radii, self._verdicts(effort), strict=True):
+            wrong, attacked = verdicts == "misclassified", verdicts == "attacked"
+            yield Score(
+                self.split,
+                eps,
+                float(np.mean(wrong)),
+                float(np.mean(verdicts != "certified")),
+                mean_loss(margins[eps]),
+                attack_error=float(np.mean(wrong | attacked)) if attack else None,
+                rigorous=True,
+            )
+
+    def by_crown_ibp(self) -> Iterator[Score]:
+        """By the better of IBP and CROWN-IBP for each margin, since neither is always tighter."""
+        by_ibp, by_lines = self._margins(self.radii), self._margins(self.radii, "crown-ibp")
+        for eps, verdicts in zip(self.radii, self._verdicts(None), strict=True):
+            margins, wrong = np.fmax(by_ibp[eps], by_lines[eps]), verdicts == "misclassified"
+            certified = (verdicts == "certified") | (is_certified(margins) & ~wrong)
+            errors = float(np.mean(wrong)), float(np.mean(~certified))
+            yield Score(self.split, eps, *errors, mean_loss(margins), bound="crown-ibp")
+
+    def by_search(self, limits: SearchLimits, *, progress: bool) -> Iterator[Score]:
+        """By the verifier, as far as its `limits`.
+
+        On the CPU torch searches, whatever trained the network. The reference cannot, and JAX would
+        spend a short time limit on compiling.
+        """
+        backend, effort = self.backend, Effort(seed=self.spec.seed)
+        searcher = get_backend("torch", dtype=backend.dtype) if backend.device == "cpu" else backend
+        for result in certifications(
+            self.net, self.data, self._perturbations, searcher, effort, limits, progress=progress
+        ):
+            yield Score(
+                self.split,
+                result.eps,
+                result.clean_error,
+                result.certified_error,
+                math.nan,
+                bound=limits.bound,
+                rigorous=True,
+                timeout=limits.timeout,
+                undecided=result.counts["undecided"] / len(self.data),
+            )
+
+    @property
+    def _perturbations(self) -> list[Perturbation]:
+        return [Perturbation(eps, self.spec.clip) for eps in self.radii]
+
+    def _margins(self, radii: list[float], bound: Bound = "ibp") -> dict[float, NDArray[Any]]:
+        """For each radius, the backend's margins (n, rivals)."""
+        x, y = inputs_of(self.data), labels_for(self.net, self.data)
+        boxes = (Perturbation(eps, self.spec.clip) for eps in radii)
+        found = self.backend.rival_margins(self.net, x, y, *boxes, bound=bound)
+        return dict(zip(radii, found, strict=True))
+
+    def _verdicts(self, effort: Effort | None) -> NDArray[np.str_]:
+        """(radii, n): the verdicts of the prover's IBP, and of an attack with any `effort`."""
+        size, parts = max(1, _PROVED_AT_A_TIME // math.prod(self.data.shape)), []
+        for part in map(self.data.take, blocks(len(self.data), size)):
+            results = certifications(self.net, part, self._perturbations, self.backend, effort)
+            parts.append([result.verdicts for result in results])
+        return np.concatenate(parts, axis=1)
+
+
+def _indexed(scores: Iterable[Score]) -> _Scores:
+    return {(score.split, score.certifier, score.eps): score for score in scores}
+
+
+def _in_order(scores: _Scores) -> list[Score]:
+    """The scores, sorted. One that ignores rounding is raised to the attack's error, if below."""
+    listed = []
+    for (split, _, eps), score in scores.items():
+        broken = scores.get((split, "ibp", eps), score).attack_error or 0.0
+        least = 0.0 if score.rigorous else broken
+        listed.append(replace(score, certified_error=max(score.certified_error, least)))
+    return sorted(listed, key=lambda s: (s.split != "train", s.split, s.eps, s.bound != "ibp"))
