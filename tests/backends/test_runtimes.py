@@ -152,7 +152,7 @@ def test_a_framework_is_imported_only_when_it_is_asked_for():
 def test_both_frameworks_keep_to_a_containers_quota_of_cores():
     program = """
 import os, torch, ibpbench as ib
-from ibpbench.backends import cgroups
+from ibpbench.backends.machine import cgroups
 cgroups.cores = lambda: 1
 ib.get_backend("torch"), ib.get_backend("jax")
 print(torch.get_num_threads(), os.environ.get("PJRT_NPROC", len(os.sched_getaffinity(0))))

@@ -17,7 +17,7 @@ NOISE = """    noise: float = setting(
 COMMANDS = f"""
 import contextlib
 from ibpbench.suite.cli.main import main
-from ibpbench.suite.reports import figures
+from ibpbench.suite.reports.charts import figures
 
 figures.write_overview = lambda records, folder: folder
 for flags in "--lr 10", "", "--eps 0.01 --ramp 1 --noise 0 2/255", "--noise 1", "--noise -1":
