@@ -50,14 +50,17 @@ def as_classifier(net: Net, data: Dataset) -> Net:
 
 
 def without_final_sigmoid(net: Net) -> Net:
-    """`net`, or the logit before its sigmoid if that is its only output, as for an ONNX file.
-
-    A subclass, which was read from such a file, has already lost its last operator.
-    """
-    if type(net) is Network and net.outputs == 1 and isinstance(net.graph.nodes[-1].layer, Sigmoid):
+    """`net`, or the logit before its sigmoid if that is its only output, as for an ONNX file."""
+    if (
+        isinstance(net, Network)
+        and not net.squashing
+        and net.outputs == 1
+        and isinstance(net.graph.nodes[-1].layer, Sigmoid)
+    ):
         logit = net.with_layers(
             [net.graph.before(net.graph.last) if net.graph.last > 1 else Flatten()]
         )
+        logit.squashing = "Sigmoid"
         return logit.with_classes(net.classes or SIGMOID_CLASSES)
     return net
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,7 +32,9 @@ class Network:
     if they are unknown. The layers are held as a `graph`, and one of them may be a graph itself.
     """
 
-    precision: str | None = None  # the float type of the ONNX file that these weights came from
+    # What a file or a module that these very weights came from says of how they are run
+    stated_precision: str | None = None
+    squashing: str | None = None  # a final "Softmax", "LogSoftmax" or "Sigmoid" that is left out
 
     def __init__(self, input_shape: Any, layers: Stack, *, classes: Classes = None) -> None:
         self.graph = lowered(layers, example_shape("input_shape", input_shape))
@@ -54,6 +57,14 @@ class Network:
         return self.graph.outputs
 
     @property
+    def precision(self) -> np.dtype[Any]:
+        """The type that it is run in: as stated, or else its weights' narrowest, or float32."""
+        if self.stated_precision:
+            return np.dtype(getattr(ml_dtypes, self.stated_precision, self.stated_precision))
+        types = {array.dtype for array in self.parameters}
+        return min(types, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
+
+    @property
     def layers(self) -> tuple[Layer | Residual | Graph, ...]:
         """The layers as a list. If no list says how they are wired or tied, it is the one graph."""
         layers: list[Layer | Residual] | None = nested(
@@ -70,7 +81,7 @@ class Network:
     def with_parameters(self, parameters: Sequence[NDArray[Any]]) -> Self:
         """The same network with other trained arrays."""
         net = self.with_layers([self.graph.with_arrays(trained, parameters)])
-        net.precision = None
+        net.stated_precision = None
         return net
 
     def with_layers(self, layers: Stack) -> Self:

@@ -13,6 +13,7 @@ from ibpbench.suite.certification.problems.competition import Result, Solver, ru
 from ibpbench.suite.certification.problems.journal import require_journal
 from ibpbench.suite.certification.problems.properties import PROPERTY_EFFORT, is_about_order
 from ibpbench.suite.certification.problems.verdicts import (
+    ARITHMETICS,
     certify_at,
     journal_of,
     limits_for_examples,
@@ -56,6 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"{DEFAULT_TIMEOUT:g} for the complete search)",
     )
     add(
+        "--arithmetic",
+        choices=ARITHMETICS,
+        help="certify the model as its stored precision runs it too, or only over the reals "
+        "(default: stored; a property is always real)",
+    )
+    add(
         "--out",
         type=Path,
         metavar="DIR",
@@ -69,7 +76,10 @@ def run(args: argparse.Namespace) -> int:
     """Print the verdicts. The status is 0 whatever they are, and 1 if a listed instance failed."""
     if args.backend == REFERENCE and args.bound not in (None, "ibp"):
         raise InputError(f"--bound {args.bound} needs --backend torch or jax")
-    if args.model.suffix.lower() == ".csv":
+    is_list = args.model.suffix.lower() == ".csv"
+    if args.arithmetic == "stored" and (is_list or args.property is not None):
+        raise InputError("a VNN-LIB property is about the reals: leave out --arithmetic stored")
+    if is_list:
         refuse_flags(args, (*EXAMPLE_FLAGS, "property"), "does not go with a list of instances")
         return _run_instances(args)
     if args.property is not None:
@@ -88,7 +98,8 @@ def _certify_examples(args: argparse.Namespace) -> None:
     folder = None if args.out is None else OutputFolder(args.out, "certify")
     if folder is not None:
         folder.require_replaceable(*report.FILES)
-    problem, title = problem_from_options(args, read_unpacked(args.model, load_model))
+    net = read_unpacked(args.model, load_model)
+    problem, title = problem_from_options(args, net, as_run=args.arithmetic != "real")
     if folder is not None:
         folder.path.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
     # The report searches for each example's radius, so the journal is kept until it is printed.

@@ -76,7 +76,9 @@ def effort_from_options(args: argparse.Namespace, default: Effort) -> Effort | N
     return None if args.no_attack else effort
 
 
-def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[RobustnessProblem, str]:
+def problem_from_options(
+    args: argparse.Namespace, net: Net, *, as_run: bool = False
+) -> tuple[RobustnessProblem, str]:
     """The problem that the flags set for `net`, and a description of it.
 
     The problem's network is `net` behind any normalisation, and the data is in the model's order.
@@ -90,7 +92,9 @@ def problem_from_options(args: argparse.Namespace, net: Net) -> tuple[Robustness
     loaded = train if args.split == "train" or test is None else test
     stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
     fitted, data = stated.applied(net, loaded)
-    problem = RobustnessProblem(fitted, data, perturbations, backend_from_options(args))
+    problem = RobustnessProblem(
+        fitted, data, perturbations, backend_from_options(args), as_run=as_run
+    )
     sentences = [f"{args.model.name} on {data.description}", *stated.sentences(net, loaded)]
     clipped = "not clipped" if args.clip is None else "clipped to [{:g}, {:g}]".format(*args.clip)
     sentences.append(f"Boxes are {clipped}.")

@@ -18,6 +18,8 @@ class Logits(Network):
     positive where its sigmoid is above one half, which by default is the label 1 and not 0.
     """
 
+    squashing: str
+
     def __init__(self, graph: Graph, squashing: str) -> None:
         is_probability = graph.shapes[-1] == (1,) and squashing == "Sigmoid"
         classes = SIGMOID_CLASSES if is_probability else None

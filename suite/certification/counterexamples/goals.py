@@ -43,12 +43,14 @@ class Goals:
     Attributes:
         outer, inner: the boxes of floats just outside and inside the exact ones, each (n, d).
         unproved: (n, clauses), the clauses that IBP does not prove.
+        unproved_over_reals: those of them that it does not prove in real arithmetic either.
         found: the counterexample with the best evidence so far, by the row of its box.
     """
 
     def __init__(self, judge: Judge, cases: Indices, outer: Box, inner: Box, unproved: Mask):
         self.judge, self.claim, self.cases = judge, judge.prover.claim, cases
-        self.outer, self.inner, self.unproved = outer, inner, unproved
+        self.outer, self.inner = outer, inner
+        self.unproved = self.unproved_over_reals = unproved
         self.found: dict[int, Counterexample] = {}
 
     @staticmethod

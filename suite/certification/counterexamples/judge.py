@@ -11,12 +11,13 @@ from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
+from ml_dtypes import finfo
 from numpy.typing import NDArray
 
 from ibpbench.backends.backend import REFERENCE
 from ibpbench.backends.layered.model import LayeredBounder
 from ibpbench.backends.machine.memory import blocks
-from ibpbench.backends.network.networks import Net, Network
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.prover import Mask, Prover
@@ -34,14 +35,6 @@ class Evidence(IntEnum):
     CLEAR = 3  # it fails in float32 and float64 by far more than they round, and no proof denies it
 
 
-def stored_precision(net: Net) -> np.dtype[Any]:
-    """The type that `net` is run in: its file's, or its weights' narrowest, or else float32."""
-    if isinstance(net, Network) and net.precision:
-        return np.dtype(net.precision)
-    types = {array.dtype for array in net.parameters}
-    return min(types, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
-
-
 class Judge:
     """Judges points for the `claim` about `net`, with a `prover` and with the NumPy reference.
 
@@ -49,7 +42,7 @@ class Judge:
     """
 
     def __init__(self, net: Net, claim: Claim) -> None:
-        self.prover, self.precision = Prover(net, claim), stored_precision(net)
+        self.prover, self.precision = Prover(net, claim), net.as_network().precision
         self._reference = cache(partial(_reference_in, net))
 
     def about(self, claim: Claim) -> Self:
@@ -69,7 +62,7 @@ class Judge:
         """(n,): the `Evidence` that each point is a counterexample."""
         proved, may_fail = self.prover.fails_at(points, cases)
         evidence = np.zeros(len(cases), np.int64)
-        spacing = max(float(np.finfo(dtype).eps) for dtype in (self.precision, np.float32))
+        spacing = max(float(finfo(dtype).eps) for dtype in (self.precision, np.float32))
         for rows in self._in_blocks(may_fail):
             single, double = (self._run(points[rows], dtype) for dtype in (np.float32, np.float64))
             with np.errstate(all="ignore"):

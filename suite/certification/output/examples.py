@@ -56,6 +56,10 @@ def _verdict_table(results: Sequence[Certification], effort: Effort | None, titl
         ]
         for result in results
     ]
+    if first.precision:
+        headers += ["undecided, but\nproved over reals", "at most,\nover reals"]
+        for row, result in zip(rows, results, strict=True):
+            row += [int(result.real_only.sum()), percent(result.real_certified_error)]
     quartiles = np.quantile(first.radii, [0.25, 0.5, 0.75], method="lower")
     finders = [str(effort)] * (effort is not None) + ["the search"] * (first.bound != "ibp")
     notes = [
@@ -88,7 +92,7 @@ def _stage_table(results: Sequence[Certification], effort: Effort | None) -> Tab
 
 def next_step(results: Sequence[Certification]) -> str | None:
     """A sentence that names the flags that might decide the undecided examples, or None."""
-    if not any(result.counts["undecided"] for result in results):
+    if not any(result.counts["undecided"] > result.real_only.sum() for result in results):
         return None
     bound, timeout = results[0].bound, results[0].timeout
     steps = {
@@ -103,11 +107,14 @@ def next_step(results: Sequence[Certification]) -> str | None:
 
 
 def _certificate(result: Certification) -> str:
+    subject = "in real arithmetic"
+    if result.precision:
+        subject += f", and as it is run in {result.precision}"
     if result.bound == "ibp":
-        return "IBP in float64, less a bound on its rounding error"
+        return f"IBP, for the model {subject}"
     later = ", then ".join(STAGE_TITLES[stage] for stage in SearchLimits(result.bound).later_stages)
     limit = "" if result.timeout is None else f" for up to {result.timeout:g} s an example"
-    return f"IBP, or a search by {later}{limit}; each proved in float64, rounding included"
+    return f"IBP, or a search by {later}{limit}, for the model {subject}"
 
 
 def _refuter(result: Certification, effort: Effort | None) -> str:
@@ -122,6 +129,7 @@ def as_json(results: Sequence[Certification], effort: Effort | None, title: str)
         "version": VERSION,
         "description": title,
         "certificate": _certificate(results[0]),
+        "precision": results[0].precision,
         "bound": results[0].bound,
         "timeout": results[0].timeout,
         "attack": None if effort is None else str(effort),
@@ -132,6 +140,8 @@ def as_json(results: Sequence[Certification], effort: Effort | None, title: str)
                 "clean_error": result.clean_error,
                 "attack_error": result.attack_error,
                 "certified_error": result.certified_error,
+                "real_certified_error": result.real_certified_error,
+                "real_only": np.flatnonzero(result.real_only).tolist(),
                 "verdicts": result.verdicts.tolist(),
                 "stages": result.stages.tolist(),
                 "stage_counts": result.stage_counts,
@@ -167,6 +177,8 @@ def _write_examples(results: Sequence[Certification], data: Dataset, path: Path)
     for result in results:
         columns[f"stage_{result.eps:.15g}"] = result.stages
         columns[f"timed_out_{result.eps:.15g}"] = result.timed_out
+    for result in results:
+        columns[f"real_only_{result.eps:.15g}"] = result.real_only
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
     path.write_text(table.render("csv") + "\n", encoding="utf-8")
 

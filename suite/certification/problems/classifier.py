@@ -22,16 +22,24 @@ from ibpbench.suite.evaluation import check_data, labels_for
 class RobustnessProblem:
     """A classifier `net`, its checked examples `x` (n, d), and each one's true class, `classes`.
 
-    The `perturbations` differ only in their radii, and are kept in ascending order.
+    The `perturbations` differ only in their radii, and are kept in ascending order. With
+    `as_run`, a certificate must hold for any run in the network's stored precision too.
     """
 
     def __init__(
-        self, net: Net, data: Dataset, perturbations: Iterable[Perturbation], backend: Backend
+        self,
+        net: Net,
+        data: Dataset,
+        perturbations: Iterable[Perturbation],
+        backend: Backend,
+        *,
+        as_run: bool = False,
     ) -> None:
         check_data(net, data)
         check_backend(backend)
         self.x = check_examples(net, data.x, data.name)
-        self.net, self.data, self.backend = net, data, backend
+        self.net, self.data, self.backend, self.as_run = net, data, backend, as_run
+        self.precision = net.as_network().precision
         self.perturbations = sorted(set(perturbations), key=lambda each: each.eps)
         self.perturbations[0].require_inside(self.x)
         task = f"comparing {net.outputs:,} classes for {len(data):,} examples"

@@ -165,5 +165,5 @@ def _network_for(spec: Property, net: Net) -> Network:
             f"{net.squashing}, after which only outputs can be compared with one another"
         )
     squashed = Network(net.input_shape, [net.graph, Sigmoid()])
-    squashed.precision = net.precision
+    squashed.stated_precision = net.stated_precision
     return squashed

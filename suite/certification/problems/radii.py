@@ -75,7 +75,7 @@ def _narrow(test: IsCertified, rows: Indices, rungs: Indices, low: Indices, high
 
 def _proves(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:
     box = outer_box(problem.x[rows], _at(problem, rungs))
-    return is_certified(problem.prover.margins(*box, problem.classes[rows]))
+    return is_certified(problem.prover.margins(*box, problem.classes[rows], as_run=problem.as_run))
 
 
 def _seems_certified(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:

@@ -45,16 +45,26 @@ class Searches:
     ) -> None:
         self._problem, self._limits, self._journal = problem, limits, journal
         self._attacks, self._progress = effort is not None, progress
-        self._driver = Driver(problem.net, problem.backend, effort, limits.bound)
+        # In half precision the allowance would swamp the bounds, and lose the real proofs too.
+        self._as_run = as_run = problem.as_run and problem.precision.itemsize > 2
+        self._driver = Driver(problem.net, problem.backend, effort, limits.bound, as_run=as_run)
         self._found: dict[int, Counterexample] = {}  # each serves the larger radii too
         if limits.later_stages:
             _ = self._driver.verifier  # a backend that cannot search is refused before any work
 
-    def outcomes(self, perturbation: Perturbation, unproved: Mask) -> dict[int, Outcome]:
-        """Outcomes by the example's index, for the margins that `unproved` (n, rivals) marks."""
+    def outcomes(
+        self, perturbation: Perturbation, unproved: Mask, over_reals: Mask
+    ) -> dict[int, Outcome]:
+        """Outcomes by the example's index, for the margins that `unproved` (n, rivals) marks.
+
+        `over_reals` marks those of them that are unproved in real arithmetic too.
+        """
         if self._attacks and perturbation.eps > 0:
-            self._attack(perturbation, unproved)
-        outcomes = self._verify(perturbation, unproved) if self._limits.later_stages else {}
+            self._attack(perturbation, over_reals)
+        outcomes = {}
+        if self._limits.later_stages:
+            wanted = unproved if self._as_run else over_reals
+            outcomes = self._verify(perturbation, wanted, over_reals)
         found = {i: Outcome("refuted", each.stage, each.point) for i, each in self._found.items()}
         return outcomes | found
 
@@ -71,14 +81,19 @@ class Searches:
                 self._journal.add(name, _saved(rows, goals))
             self._take(self._journal.entries[name])
 
-    def _verify(self, perturbation: Perturbation, unproved: Mask) -> dict[int, Outcome]:
+    def _verify(
+        self, perturbation: Perturbation, unproved: Mask, over_reals: Mask
+    ) -> dict[int, Outcome]:
         names = {i: f"example {i} at {perturbation.eps!r}" for i in self._open(unproved).tolist()}
         left = [index for index, name in names.items() if name not in self._journal.entries]
         title, outcomes = f"{self._limits.bound} at ε={perturbation.eps:.15g}", {}
         with closing(Tally(title, len(left), shown=self._progress)) as tally:
             for index in left:
                 goals = self._goals(rows := np.array([index]), perturbation, unproved)
+                goals.unproved_over_reals = over_reals[rows]
                 result, stage, _ = self._driver.verify([goals], self._limits.deadline())
+                if result == "proved" and self._problem.as_run and not self._as_run:
+                    result = "real only"
                 self._journal.add(names[index], [result, stage, _saved(rows, goals)])
                 tally.add(result)
         for index, name in names.items():

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,7 +16,7 @@ from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Clip, Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import InputError
+from ibpbench.errors import InputError, require_known
 from ibpbench.suite.certification.problems.classifier import RobustnessProblem
 from ibpbench.suite.certification.problems.expectations import Expectations, near_chance_warning
 from ibpbench.suite.certification.problems.journal import Journal, open_journal
@@ -31,6 +32,9 @@ from ibpbench.suite.formats.native import network_digest
 
 VERDICTS = ("certified", "undecided", "attacked", "misclassified")
 
+Arithmetic: TypeAlias = Literal["stored", "real"]
+ARITHMETICS: tuple[Arithmetic, ...] = get_args(Arithmetic)
+
 _VERDICT_OF = {"proved": "certified", "refuted": "attacked"}
 
 
@@ -41,10 +45,11 @@ class Certification:
     Attributes:
         eps: the radius.
         verdicts: (n,), each "certified", "undecided", "attacked" or "misclassified".
-        margins: (n,), the least IBP margin less its rounding error; -∞ after an overflow.
+        margins: (n,), the least IBP margin less the allowance for rounding; -∞ after an overflow.
         counterexamples: a point (d,) for each attacked example, by the example's index.
         bound: the last bound that was tried.
         timeout: the seconds that an example had after IBP and the attack, or None for no limit.
+        real_only: (n,), the undecided examples that are proved over the reals, but not as run.
     """
 
     eps: float
@@ -53,8 +58,14 @@ class Certification:
     counterexamples: dict[int, Floats]
     bound: VerifierBound = "ibp"
     timeout: float | None = None
+    real_only: Mask = field(kw_only=True)
     _problem: RobustnessProblem = field(kw_only=True)
     _outcomes: tuple[tuple[int, Outcome], ...] = field(default=(), kw_only=True)  # past IBP
+
+    @property
+    def precision(self) -> str | None:
+        """The float type whose runs the certificates cover, or None for `arithmetic="real"`."""
+        return self._problem.precision.name if self._problem.as_run else None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -105,6 +116,11 @@ class Certification:
         """The share that are not certified: an upper bound on the robust error."""
         return self._share("misclassified", "attacked", "undecided")
 
+    @property
+    def real_certified_error(self) -> float:
+        """The share that are not certified even in real arithmetic, as papers report it."""
+        return float(np.mean((self.verdicts != "certified") & ~self.real_only))
+
     @cached_property
     def radii(self) -> Floats:
         """(n,): the largest radii that IBP certifies, to four digits. Found on first use."""
@@ -132,6 +148,7 @@ def certify(
     seed: int = Effort.seed,
     bound: VerifierBound = "ibp",
     timeout: float | None = None,
+    arithmetic: Arithmetic = "stored",
     data_order: str | None = None,
     model_order: str | None = None,
     mean: ArrayLike | None = None,
@@ -140,10 +157,11 @@ def certify(
 ) -> Certification:
     """Prove or refute that `net` gives each example's class on the whole of its ε-box.
 
-    "certified" is proved in float64, for the function that the weights define in real arithmetic.
-    So are "misclassified" and "attacked" where the rounding bound allows, and elsewhere, as in a
-    deep network, they are decided by running it. The `backend` only searches. It runs the attack,
-    which is PGD with `restarts` restarts of `steps` steps.
+    "certified" is proved for the function that the weights define in real arithmetic, and unless
+    `arithmetic` is "real", for any run of it in its stored precision. "misclassified" and
+    "attacked" are proved where the rounding bound allows, and elsewhere, as in a deep network, they
+    are decided by running it. The `backend` only searches. It runs the attack, which is PGD with
+    `restarts` restarts of `steps` steps.
 
     With a `bound` of "crown", "alpha-crown" or "complete", the bounds up to that one are tried on
     the examples that are left, for up to `timeout` seconds each. That is 30 by default for
@@ -160,37 +178,35 @@ def certify(
             one for each input. `eps` and `clip` stay in the units of x.
         output_labels: the label of each output. For one output, the positive label and the other.
     """
+    require_known("arithmetic", arithmetic, ARITHMETICS)
     effort = Effort(restarts, steps, seed)
     limits = limits_for_examples(bound, timeout)
     perturbation, is_slow = Perturbation.checked(eps, clip), limits.bound != "ibp"
     if backend is None:
         backend = get_backend() if is_slow else get_backend(REFERENCE)
     net, data = Expectations(data_order, model_order, mean, std, output_labels).applied(net, data)
-    chosen = effort if attack else None
+    problem = RobustnessProblem(net, data, [perturbation], backend, as_run=arithmetic == "stored")
     (result,) = certifications(
-        net, data, [perturbation], backend, chosen, limits, progress=is_slow, warn=True
+        problem, effort if attack else None, limits, progress=is_slow, warn=True
     )
     result._problem.detach()  # `radii` is found later, when the caller may have changed the weights
     return result
 
 
 def certifications(
-    net: Net,
-    data: Dataset,
-    perturbations: Sequence[Perturbation],
-    backend: Backend,
+    problem: RobustnessProblem,
     effort: Effort | None = None,
     limits: SearchLimits | None = None,
     *,
     progress: bool = False,
     warn: bool = False,
 ) -> list[Certification]:
-    """The verdicts for each of `perturbations`, which differ only in radius, smallest first.
+    """The verdicts at each radius, smallest first.
 
     With no `effort` there is no attack, and with no `limits` no bound past IBP. A search past IBP
     is journalled in the cache, so the same call resumes it.
     """
-    problem, limits = RobustnessProblem(net, data, perturbations, backend), limits or SearchLimits()
+    limits = limits or SearchLimits()
     with journal_of(problem, effort, limits) if limits.later_stages else nullcontext() as journal:
         return list(certify_at(problem, effort, limits, journal, progress=progress, warn=warn))
 
@@ -211,7 +227,9 @@ def journal_of(
 ) -> AbstractContextManager[Journal]:
     """The journal for `certify_at` with these arguments, in `folder` or else in the cache."""
     contents = [network_digest(problem.net), problem.data.digest, problem.classes.tolist()]
-    settings = [problem.perturbations, effort, limits, problem.backend]
+    contents.append(problem.net.as_network().squashing or "")
+    question = problem.perturbations, problem.as_run, problem.precision
+    settings = [*question, effort, limits, problem.backend]
     return open_journal([*contents, *map(repr, settings)], folder)
 
 
@@ -232,17 +250,20 @@ def certify_at(
     searches = Searches(problem, effort, limits, journal or Journal(), progress=progress)
     wrong = None
     for perturbation in problem.perturbations:
-        margins = problem.prover.margins(*outer_box(problem.x, perturbation), problem.classes)
-        certified = is_certified(margins)
+        margins, real = _ibp_margins(problem, perturbation)
+        certified, holds_over_reals = is_certified(margins), is_certified(real)
         if wrong is None:
-            wrong = problem.misclassified(~certified)
+            wrong = problem.misclassified(~holds_over_reals)
             if warn and (warning := near_chance_warning(float(wrong.mean()), problem.data)):
                 warnings.warn(warning, stacklevel=4)
-        unproved = ~(np.isfinite(margins) & (margins > 0)) & ~wrong[:, None]
-        outcomes = searches.outcomes(perturbation, unproved)
+        unproved, over_reals = (
+            ~(np.isfinite(m) & (m > 0)) & ~wrong[:, None] for m in (margins, real)
+        )
+        outcomes = searches.outcomes(perturbation, unproved, over_reals)
         verdicts = np.select([wrong, certified], ["misclassified", "certified"], "undecided")
         for index, outcome in outcomes.items():
             verdicts[index] = _VERDICT_OF.get(outcome.result, "undecided")
+            holds_over_reals[index] |= outcome.result == "real only"
         ordered = tuple(sorted(outcomes.items()))
         yield Certification(
             perturbation.eps,
@@ -251,6 +272,18 @@ def certify_at(
             {index: outcome.point for index, outcome in ordered if outcome.point is not None},
             limits.bound,
             limits.timeout,
+            real_only=holds_over_reals & (verdicts == "undecided"),
             _problem=problem,
             _outcomes=ordered,
         )
+
+
+def _ibp_margins(problem: RobustnessProblem, perturbation: Perturbation) -> tuple[Floats, Floats]:
+    """(n, rivals): lower bounds on the margins in the problem's arithmetic, and over the reals."""
+    (lower, upper), classes = outer_box(problem.x, perturbation), problem.classes
+    margins = problem.prover.margins(lower, upper, classes, as_run=problem.as_run)
+    real = margins.copy()  # real arithmetic is a run with no disturbance
+    if problem.as_run:
+        rows = ~is_certified(margins)
+        real[rows] = problem.prover.margins(lower[rows], upper[rows], classes[rows])
+    return margins, np.maximum(margins, real)

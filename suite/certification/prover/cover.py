@@ -16,7 +16,7 @@ from ibpbench.suite.certification.prover.rounding import Box, Floats
 class Subproblems(NamedTuple):
     """n open subproblems: their subdomains as a `Region`, and clauses as in `Claim.linear`."""
 
-    subproblems: Sequence[int]
+    numbers: Sequence[int]
     region: Region
     weights: Floats
     gaps: Floats
@@ -34,59 +34,55 @@ class Cut(NamedTuple):
 class _Subproblem(NamedTuple):
     clause: int
     ends: Floats  # (2, columns)
+    holds_over_reals: bool
 
 
 class Cover:
-    """A proof in progress that some `clauses` of a claim's `case` hold on the one box of `root`.
+    """An attempt at the open clauses of a `proof`.
 
     A *subproblem* is one clause on one subdomain. At the start there is one for each clause,
     numbered from 0. It is removed only when a dual bound proves it or when its two halves take its
-    place, so a subproblem that the search forgets stays open.
+    place, so a subproblem that the search forgets stays open. After `concede`, a
+    proof over the reals is enough, and the whole proof is only that.
 
     `columns` maps values of the graph to the sorted units that may be split or narrowed. A
     subproblem stores its own bounds for those units, and has the root's for all others.
     """
 
-    def __init__(
-        self,
-        steps: DualSteps,
-        root: Region,
-        columns: Mapping[int, Indices],
-        claim: Claim,
-        case: int,
-        clauses: Indices,
-    ) -> None:
-        self._steps, self._columns, self._claim, self._case = steps, columns, claim, case
-        self.subject, self.clauses = (root, claim, case), clauses.copy()
+    def __init__(self, proof: "Proof", columns: Mapping[int, Indices]) -> None:
+        self.proof, self._columns, root = proof, columns, proof.root
         self._root = {value: root.box(value) for value in {0, *columns}}
         ends, self._numbers = self._table(root)[0], count()
         self._starts = dict(
             zip(columns, accumulate(map(len, columns.values()), initial=0), strict=False)
         )
-        self._open = {next(self._numbers): _Subproblem(clause, ends) for clause in clauses.tolist()}
+        is_real = np.isin(proof.clauses, proof.real_clauses, invert=True)
+        pairs = zip(proof.clauses.tolist(), is_real.tolist(), strict=True)
+        self._open = {next(self._numbers): _Subproblem(c, ends, holds) for c, holds in pairs}
 
-    @property
-    def is_proved(self) -> bool:
-        """Whether no subproblem is open."""
-        return not self._open
-
-    @property
-    def open_clauses(self) -> Indices:
+    def open_clauses(self, *, over_reals: bool = False) -> Indices:
         """The clauses that still have an open subproblem, in order."""
-        return np.array(sorted({subproblem.clause for subproblem in self._open.values()}), np.int64)
+        left = (each for each in self._open.values() if not (over_reals and each.holds_over_reals))
+        return np.array(sorted({each.clause for each in left}), np.int64)
 
-    def batch(self, subproblems: Sequence[int]) -> Subproblems:
-        """The open `subproblems`, to be narrowed and then closed or split."""
-        clauses, ends = zip(*(self._open[subproblem] for subproblem in subproblems), strict=True)
+    def holds_over_reals(self, number: int) -> bool:
+        """Whether an open subproblem lacks only the allowance for a run's rounding."""
+        return self._open[number].holds_over_reals
+
+    def concede(self) -> None:
+        """Give up the proof for a run. It cannot be taken back."""
+        self.proof.has_conceded = True
+
+    def batch(self, numbers: Sequence[int]) -> Subproblems:
+        """The open subproblems with these `numbers`, to be narrowed and then closed or split."""
+        clauses, ends, _ = zip(*(self._open[number] for number in numbers), strict=True)
         table = np.stack(ends, axis=1)
-        boxes = {
-            v: np.repeat(np.stack(box), len(subproblems), axis=1) for v, box in self._root.items()
-        }
+        boxes = {v: np.repeat(np.stack(box), len(numbers), axis=1) for v, box in self._root.items()}
         for value, units in self._columns.items():
             boxes[value][:, :, units], table = np.split(table, [len(units)], axis=2)
         known = {value: (lower, upper) for value, (lower, upper) in boxes.items()}
-        weights, gaps = self._claim.linear(self._case, np.array(clauses))
-        return Subproblems(tuple(subproblems), Region(self._steps, known), weights, gaps)
+        weights, gaps = self.proof.claim.linear(self.proof.case, np.array(clauses))
+        return Subproblems(tuple(numbers), Region(self.proof.steps, known), weights, gaps)
 
     def close(
         self, batch: Subproblems, mix: NDArray[Any], multipliers: Mapping[int, Multipliers]
@@ -96,28 +92,27 @@ class Cover:
         `mix` and `multipliers` are as in `Region.margins`.
         """
         margins = batch.region.margins(batch.weights, batch.gaps, mix, multipliers)
-        proved = np.asarray((margins > 0).any(axis=1))
-        for row in np.flatnonzero(proved).tolist():
-            del self._open[batch.subproblems[row]]
+        over_reals, proved = (np.asarray((each > 0).any(axis=1)) for each in margins)
+        for row, number in enumerate(batch.numbers):
+            if over_reals[row] or self.holds_over_reals(number):
+                self._open[number] = self._open[number]._replace(holds_over_reals=True)
+                proved[row] |= self.proof.has_conceded
+            if proved[row]:
+                del self._open[number]
         return proved
 
     def split(self, batch: Subproblems, cuts: Sequence[Cut]) -> list[tuple[int, int]]:
         """Replace each cut subproblem by its lower and upper halves, and return their numbers."""
         table, halves = self._table(batch.region), []
         for row, value, unit, point in cuts:
-            clause = self._open[batch.subproblems[row]].clause
+            whole = self._open[batch.numbers[row]]
             column = self._starts[value] + np.searchsorted(self._columns[value], unit)
             below, above = table[row].copy(), table[row].copy()
             below[1, column] = above[0, column] = point if np.isfinite(point) else 0
             halves.append((next(self._numbers), next(self._numbers)))
-            self._open.update(
-                zip(
-                    halves[-1],
-                    (_Subproblem(clause, below), _Subproblem(clause, above)),
-                    strict=True,
-                )
-            )
-            del self._open[batch.subproblems[row]]
+            for number, ends in zip(halves[-1], (below, above), strict=True):
+                self._open[number] = whole._replace(ends=ends)
+            del self._open[batch.numbers[row]]
         return halves
 
     def _table(self, region: Region) -> Floats:
@@ -132,16 +127,27 @@ class Proof:
     Attributes:
         root: the box with its intermediate bounds, which searches may tighten.
         clauses: those that are still open. Only a `Cover` can remove one.
+        real_clauses: those of them that are open in real arithmetic too.
+        has_conceded: whether the proof is now only over the reals.
         has_crown_bounds: whether the CROWN stage has ended, and need not be repeated.
     """
 
-    def __init__(self, steps: DualSteps, box: Box, claim: Claim, case: int, clauses: Indices):
-        self.root = Region(steps, {0: (box[0][None], box[1][None])})
+    def __init__(
+        self,
+        steps: DualSteps,
+        box: Box,
+        claim: Claim,
+        case: int,
+        clauses: Indices,
+        real_clauses: Indices | None = None,
+    ) -> None:
+        self.steps, self.root = steps, Region(steps, {0: (box[0][None], box[1][None])})
         self.claim, self.case, self.clauses = claim, case, clauses
-        self.has_crown_bounds = False
+        self.real_clauses = clauses if real_clauses is None else real_clauses
+        self.has_conceded = self.has_crown_bounds = False
 
     def accept(self, cover: Cover) -> None:
         """Remove the clauses that `cover` has proved."""
-        assert cover.subject == (self.root, self.claim, self.case)
-        proved = np.setdiff1d(cover.clauses, cover.open_clauses)
-        self.clauses = np.setdiff1d(self.clauses, proved)
+        assert cover.proof is self
+        self.clauses = np.intersect1d(self.clauses, cover.open_clauses())
+        self.real_clauses = np.intersect1d(self.real_clauses, cover.open_clauses(over_reals=True))

@@ -33,11 +33,15 @@ _SERIES = [1 / math.factorial(power) for power in range(9, 0, -1)]
 
 
 class Curve(NamedTuple):
-    """An increasing function f, with |f''| ≤ `curvature` between its `kinks`."""
+    """An increasing function f, with |f''| ≤ `curvature` between its `kinks`.
+
+    `cut_off` bounds the error of a runtime that replaces f by a simpler function far from 0.
+    """
 
     bound: Directed
     kinks: tuple[float, ...] = ()
     curvature: float = 0.0
+    cut_off: float = 0.0
 
 
 def curve_of(layer: Activation) -> Curve:
@@ -56,7 +60,7 @@ def curve_of(layer: Activation) -> Curve:
         case Tanh():
             return Curve(tanh_bound, curvature=0.77)  # 4 / (3 √3)
         case Softplus():
-            return Curve(softplus_bound, curvature=0.251)  # 1 / 4
+            return Curve(softplus_bound, curvature=0.251, cut_off=2**-28)  # 1 / 4, and exp(-20)
     raise layer.has_no_rule("the prover")
 
 

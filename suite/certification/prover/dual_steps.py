@@ -36,6 +36,7 @@ from ibpbench.backends.network.layers import (
 )
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.curves import curve_of
+from ibpbench.suite.certification.prover.disturbances import Disturbances
 from ibpbench.suite.certification.prover.outward import Rule, bias_of, guarded, magnitude, rule_of
 from ibpbench.suite.certification.prover.places import (
     averaged_counts,
@@ -170,9 +171,13 @@ DualStep: TypeAlias = Unchanged | Sums | Elementwise | Maximum
 
 
 class DualSteps:
-    """The step of each node of `graph`, by its index, and the `sizes` of the graph's values."""
+    """The step of each node of `graph`, by its index, and the `sizes` of the graph's values.
 
-    def __init__(self, graph: Graph) -> None:
+    With `disturbances`, the values are those of any run, and not only of real arithmetic.
+    """
+
+    def __init__(self, graph: Graph, disturbances: Disturbances | None = None) -> None:
+        self.disturbances = disturbances
         self.graph, self.sizes = graph, [math.prod(shape) for shape in graph.shapes]
         self._steps = {node.index: _step_of(node) for node in graph.nodes}
 
@@ -200,8 +205,8 @@ def _step_of(node: Node) -> DualStep:
         case Affine() | Normalize() | BatchNorm():
             return Elementwise(rule_of(node))
         case Activation():
-            _, kinks, curvature = curve_of(layer)
-            return Elementwise(rule_of(node), kinks, curvature)
+            curve = curve_of(layer)
+            return Elementwise(rule_of(node), curve.kinks, curve.curvature)
         case Add() | Flatten() | Reshape():
             return Unchanged(rule_of(node))
     raise layer.has_no_rule("the dual bound")

@@ -1,8 +1,13 @@
-"""IBP in float64 that rounds outwards, so that its intervals hold the real-valued network."""
+"""IBP in float64 that rounds outwards, so that its intervals hold the network's true values."""
 
 import math
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from ibpbench.backends.machine.memory import blocks, require_memory
 from ibpbench.backends.network.graph import Node
@@ -10,17 +15,25 @@ from ibpbench.backends.network.head import split_head
 from ibpbench.backends.network.layers import Dense, held
 from ibpbench.backends.network.networks import Network
 from ibpbench.suite.certification.prover.claims import Claim, Indices
+from ibpbench.suite.certification.prover.disturbances import Disturbances
 from ibpbench.suite.certification.prover.outward import (
     MOST_HELD,
     Rule,
     bias_of,
     comparisons_rule,
+    guarded,
     is_finite,
     rule_of,
     unbounded_unless,
 )
 from ibpbench.suite.certification.prover.places import largest_array
-from ibpbench.suite.certification.prover.rounding import Box, Floats, require_ieee_arithmetic
+from ibpbench.suite.certification.prover.rounding import (
+    Box,
+    Floats,
+    require_ieee_arithmetic,
+    slack,
+    sum_bound,
+)
 
 
 class Enclosure:
@@ -39,8 +52,8 @@ class Enclosure:
         # and a rule works in up to ten arrays.
         needed = 17 * weights + 40 * identity + 32 * sum(sizes) + 80 * self._block_size * widest
         require_memory(needed, "certifying this network", "choose a smaller one")
-        self._body, head = split_head(net.graph)
-        self._rules = {node.index: rule_of(node) for node in self._body.nodes}
+        self._net, (self._body, head) = net, split_head(net.graph)
+        self._rules = {node.index: rule_of(node) for node in net.graph.nodes}
         self._head = head.weight.astype(np.float64), bias_of(head)
 
     def differences(self, lower: Floats, upper: Floats, claim: Claim, cases: Indices) -> Box:
@@ -49,28 +62,63 @@ class Enclosure:
         `cases` (n,) gives each box's case. Each comparison is folded into the last layer. After an
         overflow the bounds are (-∞, ∞).
         """
+        least, most = np.empty((2, len(cases), len(claim.gap_above)))
+        with np.errstate(all="ignore"):
+            for rows, _, head in self._blocks(claim, cases):
+                last, finite = self._propagate((lower[rows], upper[rows]))
+                box = head(last)
+                least[rows], most[rows] = unbounded_unless(finite & is_finite(box), box)
+        return least, most
+
+    def least_as_run(self, lower: Floats, upper: Floats, claim: Claim, cases: Indices) -> Floats:
+        """The lower bounds of `differences`, for any run in the network's stored precision."""
+        least = np.empty((len(cases), len(claim.gap_above)))
+        with np.errstate(all="ignore"):
+            for rows, sums, head in self._blocks(claim, cases):
+                last, finite = self._propagate((lower[rows], upper[rows]), self._disturbances)
+                down, up = self._moves_of_outputs(last)
+                allowance = (sums.maximum(0) @ down.T - sums.minimum(0) @ up.T).T
+                bound = sum_bound(-allowance * (1 + slack(claim.outputs)), head(last)[0], -1)
+                least[rows] = np.where(finite & np.isfinite(bound), bound, -np.inf)
+        return least
+
+    @cached_property
+    def _disturbances(self) -> Disturbances:
+        return Disturbances(self._net)
+
+    def _moves_of_outputs(self, last: Box) -> Box:
+        """How far down and up a run can move the outputs from the exact head's, given its input."""
+        node, disturbances = self._net.graph.nodes[-1], self._disturbances
+        if node.index == self._body.last:  # the head is only the identity
+            return disturbances.at_outputs(last)
+        rule = self._rules[node.index]
+        down, up = disturbances.at_outputs(guarded(partial(disturbances.enclose, node, rule), last))
+        own: Any = disturbances.bound(node, rule, last)
+        return down + own, up + own
+
+    def _blocks(self, claim: Claim, cases: Indices) -> Iterator[tuple[Indices, csr_array, Rule]]:
+        """Blocks of boxes of one case, with its comparisons' weights and the folded head's rule."""
         require_ieee_arithmetic()
         comparisons = np.arange(len(claim.gap_above))
         needed = 48 * len(comparisons) * self._head[0].shape[1]
         require_memory(needed, f"folding {len(comparisons):,} comparisons", "make fewer at once")
-        least, most = (np.empty((len(cases), len(comparisons))) for _ in range(2))
-        with np.errstate(all="ignore"):
-            for case in np.unique(cases):
-                sums = claim.weights(np.full_like(comparisons, case), comparisons)
-                head = comparisons_rule(sums, claim.is_difference, *self._head)
-                members = np.flatnonzero(cases == case)
-                for block in blocks(len(members), self._block_size):
-                    rows = members[block]
-                    least[rows], most[rows] = self._propagate((lower[rows], upper[rows]), head)
-        return least, most
+        for case in np.unique(cases):
+            sums = claim.weights(np.full_like(comparisons, case), comparisons)
+            head = comparisons_rule(sums, claim.is_difference, *self._head)
+            members = np.flatnonzero(cases == case)
+            for block in blocks(len(members), self._block_size):
+                yield members[block], sums, head
 
-    def _propagate(self, box: Box, head: Rule) -> Box:
+    def _propagate(
+        self, box: Box, disturbances: Disturbances | None = None
+    ) -> tuple[Box, NDArray[np.bool_]]:
+        """The boxes that enter the head, and a mask (n, 1) of those that never overflowed."""
         finite = np.ones((len(box[0]), 1), bool)
 
         def checked(node: Node, *boxes: Box) -> Box:
-            box = self._rules[node.index](*boxes)
+            rule = self._rules[node.index]
+            box = disturbances.enclose(node, rule, *boxes) if disturbances else rule(*boxes)
             finite[:] &= is_finite(box)
             return box
 
-        box = head(self._body.output(checked, box))
-        return unbounded_unless(finite & is_finite(box), box)
+        return self._body.output(checked, box), finite

@@ -211,16 +211,16 @@ def _increasing(bound: Directed) -> Rule:
 
 
 def _normalizing(mean: NDArray[Any], std: NDArray[Any], shape: Shape) -> Rule:
-    mean, std = _by_unit(mean, shape), _by_unit(std, shape)
+    mean, std = by_unit(mean, shape), by_unit(std, shape)
     return _increasing(lambda x, outwards: quotient_bound(std, x - mean, outwards))
 
 
 def _scaling(weight: NDArray[Any] | None, bias: NDArray[Any] | None, shape: Shape) -> list[Rule]:
     rules: list[Rule] = []
     if weight is not None:
-        rules.append(partial(_signed_product, _by_unit(weight, shape)))
+        rules.append(partial(_signed_product, by_unit(weight, shape)))
     if bias is not None:
-        rules.append(_increasing(partial(sum_bound, _by_unit(bias, shape))))
+        rules.append(_increasing(partial(sum_bound, by_unit(bias, shape))))
     return rules
 
 
@@ -230,6 +230,6 @@ def _signed_product(weight: Floats, box: Box) -> Box:
     return product_bound(weight, least, -1), product_bound(weight, most, 1)
 
 
-def _by_unit(values: NDArray[Any], shape: Shape) -> Floats:
+def by_unit(values: NDArray[Any], shape: Shape) -> Floats:
     """Values by channel or by element, as one for each place of a flat example."""
     return np.repeat(values.astype(np.float64), math.prod(shape) // values.size)

@@ -36,15 +36,20 @@ class Prover:
         other.claim = claim
         return other
 
-    def margins(self, lower: Floats, upper: Floats, cases: Indices) -> Floats:
+    def margins(
+        self, lower: Floats, upper: Floats, cases: Indices, *, as_run: bool = False
+    ) -> Floats:
         """(n, clauses): lower bounds on each clause's margin over the boxes (n, d), by IBP.
 
         A clause's margin is the greatest w · y - gap among its comparisons. Rounding errors are
-        accounted for, so a positive bound proves the clause.
+        accounted for, so a positive bound proves the clause: over the reals, and with `as_run` for
+        any run in the network's stored precision too.
         """
-        claim, margins = self.claim, np.empty((len(cases), self.claim.clauses))
+        claim, enclosure = self.claim, self._enclosure
+        margins = np.empty((len(cases), claim.clauses))
         for rows in blocks(len(cases), claim.block_size):
-            least, _ = self._enclosure.differences(lower[rows], upper[rows], claim, cases[rows])
+            asked = lower[rows], upper[rows], claim, cases[rows]
+            least = enclosure.least_as_run(*asked) if as_run else enclosure.differences(*asked)[0]
             with np.errstate(over="ignore"):  # a difference of floats has the right sign
                 margins[rows] = claim.best_of_clauses(least - claim.gap_above)
         return margins

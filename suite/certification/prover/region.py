@@ -1,7 +1,8 @@
 """Rigorous intermediate bounds on a network's values, and the dual bound that tightens them."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,13 @@ from ibpbench.suite.certification.prover.rounding import (
 )
 
 
+class Margins(NamedTuple):
+    """Lower bounds (n, k) in real arithmetic, and in any run. Without disturbances they are one."""
+
+    real: Floats
+    as_run: Floats
+
+
 class Region:
     """n subdomains of a network's input, with rigorous bounds on every value of its graph.
 
@@ -25,6 +33,8 @@ class Region:
     i-th subdomain is the set of inputs at which all those values lie in their i-th boxes. A box is
     only ever tightened to bounds that are proved on the whole subdomain. If a lower bound then
     exceeds an upper one, the subdomain has no points, and is marked in `empty` (n,).
+
+    If `steps` has disturbances, a point of a subdomain is an input together with a run's.
     """
 
     def __init__(self, steps: DualSteps, known: Mapping[int, Box]) -> None:
@@ -54,7 +64,7 @@ class Region:
         `multipliers` are those of each earlier nonlinear node, for the rows `unit_rows(units)`.
         """
         lower, upper = (ends.copy() for ends in self.box(value))
-        least = self._dual_bound(value, unit_rows(units, lower.shape[1]), 0, 0, multipliers)
+        least = self._dual_bound(value, unit_rows(units, lower.shape[1]), 0, 0, multipliers).as_run
         members, (below, above) = np.arange(len(units))[:, None], np.split(least, 2, axis=1)
         np.maximum.at(lower, (members, units), below)
         np.minimum.at(upper, (members, units), -above)
@@ -67,8 +77,8 @@ class Region:
         gaps: Floats,
         mix: NDArray[Any],
         multipliers: Mapping[int, Multipliers],
-    ) -> Floats:
-        """(n, k): lower bounds on Σ_c share_c (weights_c · outputs - gaps_c) over each subdomain.
+    ) -> Margins:
+        """Lower bounds on Σ_c share_c (weights_c · outputs - gaps_c) over each subdomain.
 
         `weights` (n, width, outputs) may have been rounded once, and `gaps` is (n, width). The
         shares are `mix` (n, k, width), made non-negative and normalised. So where a bound is
@@ -81,12 +91,27 @@ class Region:
             shares /= shares.sum(axis=2, keepdims=True)
             reach = dot(np.abs(weights) + FLOOR, magnitude(self.box(output))) + np.abs(gaps)
             terms = shares @ weights, -dot(shares, gaps), dot(shares, reach)
-        least = self._dual_bound(output, *terms, multipliers, gaps.shape[1])
-        return np.where(self.empty[:, None], np.inf, least)
+            allowance: Any = 0
+            if disturbances := self._steps.disturbances:
+                down, up = (moved[:, None] for moved in disturbances.at_outputs(self.box(output)))
+                costs = np.select([weights > 0, weights < 0], [weights * down, -weights * up])
+                allowance = dot(shares, costs.sum(axis=2))
+        least = self._dual_bound(output, *terms, multipliers, gaps.shape[1], allowance)
+        return Margins(*(np.where(self.empty[:, None], np.inf, each) for each in least))
 
     def _from_sources(self, value: int) -> Box:
-        sources = self._steps.graph.node(value).sources
-        return guarded(self._steps[value].rule, *(self._boxes[source] for source in sources))
+        node, rule = self._steps.graph.node(value), self._steps[value].rule
+        if disturbances := self._steps.disturbances:
+            rule = partial(disturbances.enclose, node, rule)
+        return guarded(rule, *(self._boxes[source] for source in node.sources))
+
+    def _allowance(self, value: int, rows: Floats) -> Any:
+        """(n, k): the most that the disturbance of one node can take from `rows` · value."""
+        if (disturbances := self._steps.disturbances) is None:
+            return 0
+        node = self._steps.graph.node(value)
+        most = disturbances.bound(node, self._steps[value].rule, *map(self.box, node.sources))
+        return 0 if most is None else dot(np.abs(rows), most)
 
     def _dual_bound(
         self,
@@ -96,17 +121,19 @@ class Region:
         size: Any,
         multipliers: Mapping[int, Multipliers],
         width: int = 1,
-    ) -> Floats:
-        """(n, k): lower bounds on `rows` · value + `total`, or -∞ after an overflow or a NaN.
+        allowance: Any = 0,
+    ) -> Margins:
+        """Lower bounds on `rows` · value + `total`, or -∞ after an overflow or a NaN.
 
         `size` is the rounding size (see `dual_steps`) of what the caller has computed, which is a
-        sum over `width` comparisons.
+        sum over `width` comparisons. `allowance` is what a run may lose past this value.
         """
         pending, reach = {value: rows}, 1 + magnitude(self.box(value)).sum(axis=1)
         with np.errstate(all="ignore"):
             while latest := max(pending):
                 step, sources = self._steps[latest], self._steps.graph.node(latest).sources
                 rows = pending.pop(latest)
+                allowance = allowance + self._allowance(latest, rows)
                 if not isinstance(step, Unchanged):
                     proposed = multipliers.get(latest)
                     rows, constant, added = step.backward(rows, self.box(*sources), proposed)
@@ -124,7 +151,8 @@ class Region:
             size = size + dot(np.abs(rows), magnitude((lower, upper)))
             roundings = 2 * sum(self._steps.sizes) + 4 * self._steps.graph.last + width
             least = total - (slack(roundings) * size + FLOOR * reach[:, None])
-        return np.where(np.isfinite(least), least, -np.inf)
+            both = least, least - allowance * (1 + slack(roundings))
+        return Margins(*(np.where(np.isfinite(each), each, -np.inf) for each in both))
 
 
 def unit_rows(units: Indices, size: int) -> Floats:

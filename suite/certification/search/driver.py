@@ -25,6 +25,7 @@ from ibpbench.suite.certification.search.pgd import Effort, Pgd
 from ibpbench.suite.certification.search.verifier import (
     STAGES,
     Outcome,
+    Result,
     Verifier,
     VerifierBound,
     share_of,
@@ -36,6 +37,8 @@ Question: TypeAlias = Sequence[Goals]
 # before the bounds, the attack after them, and the verifier's first turn on several boxes.
 BRIEF_SHARE = 1 / 6
 _SECONDS_TO_IMPROVE = 5  # on a counterexample that another runtime's rounding might undo
+
+_RESULTS: tuple[Result, ...] = ("proved", "real only", "unknown")  # the strongest first
 
 _Item = TypeVar("_Item")
 
@@ -49,17 +52,25 @@ class Driver:
     """Searches boxes of `net` on a `backend`, by PGD unless `effort` is None, and up to `bound`.
 
     Deadlines are values of `time.monotonic()`. Counterexamples are left in each `Goals.found`.
+    With `as_run`, proofs are for the network as it is run, and not only over the reals.
     """
 
     def __init__(
-        self, net: Net, backend: Backend, effort: Effort | None, bound: VerifierBound
+        self,
+        net: Net,
+        backend: Backend,
+        effort: Effort | None,
+        bound: VerifierBound,
+        *,
+        as_run: bool = False,
     ) -> None:
+        self._as_run = as_run
         self._net, self._backend, self._effort, self._bound = net, backend, effort, bound
 
     @cached_property
     def verifier(self) -> Verifier:
         """The stages past the attack. A backend that lacks them is refused on first use."""
-        return Verifier(self._net, self._backend)
+        return Verifier(self._net, self._backend, as_run=self._as_run)
 
     @cached_property
     def _model(self) -> LayeredBounder:
@@ -98,7 +109,7 @@ class Driver:
             return Outcome("timeout", "crown")
         boxes = [_Goal(goals, row) for goals in question for row in goals.open_rows.tolist()]
         hard: dict[_Goal, Proof | None] = dict.fromkeys(boxes)
-        stage, all_proved = "crown", True
+        stage, weakest = "crown", _RESULTS[0]
         brief = boxes if len(boxes) > 1 and deadline < math.inf else []
         for goal, until in _turns(brief, share_of(deadline, BRIEF_SHARE)):
             hard[goal] = proof = self._proof(goal)
@@ -116,13 +127,16 @@ class Driver:
             stage = max(stage, outcome.stage, key=STAGES.index)
             if outcome.result == "timeout":
                 return Outcome("timeout", stage)
-            all_proved &= outcome.result == "proved"
-        return Outcome("proved" if all_proved else "unknown", stage)
+            weakest = max(weakest, outcome.result, key=_RESULTS.index)
+        return Outcome(weakest, stage)
 
     def _proof(self, goal: _Goal) -> Proof:
         goals, row = goal
-        box, clauses = (goals.outer[0][row], goals.outer[1][row]), goals.unproved[row].nonzero()[0]
-        return Proof(self.verifier.steps, box, goals.claim, int(goals.cases[row]), clauses)
+        box, case = (goals.outer[0][row], goals.outer[1][row]), int(goals.cases[row])
+        clauses, real = (
+            each[row].nonzero()[0] for each in (goals.unproved, goals.unproved_over_reals)
+        )
+        return Proof(self.verifier.steps, box, goals.claim, case, clauses, real)
 
     def _turn(
         self, goal: _Goal, proof: Proof, deadline: float, attack_share: float, needed: Evidence

@@ -16,6 +16,7 @@ from ibpbench.backends.network.graph import Node
 from ibpbench.backends.network.networks import Net
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.cover import Cover, Subproblems
+from ibpbench.suite.certification.prover.disturbances import Disturbances
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover.prover import Mask
 from ibpbench.suite.certification.prover.region import Region
@@ -30,10 +31,11 @@ class Relaxation:
     """A network in two forms: the backend's `linear` bounder, and the prover's `steps`."""
 
     @np.errstate(over="ignore")  # weights past the backend's range only spoil its proposals
-    def __init__(self, net: Net, backend: Backend) -> None:
+    def __init__(self, net: Net, backend: Backend, *, as_run: bool = False) -> None:
         self.linear = backend.loader.linear(net, "bounds past IBP")
         self._model = backend.loader.layered(net)
-        self.steps = DualSteps(net.as_network().graph)
+        network = net.as_network()
+        self.steps = DualSteps(network.graph, Disturbances(network) if as_run else None)
 
     def narrow(
         self, region: Region, node: Node, rates: Sequence[float], deadline: float

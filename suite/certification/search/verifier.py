@@ -24,6 +24,7 @@ from ibpbench.suite.certification.search.relaxation import OutOfTimeError, Relax
 # A user's choice of how far to go. The bounds that training can use are `propagation.Bound`.
 VerifierBound: TypeAlias = Literal["ibp", "crown", "alpha-crown", "complete"]
 VERIFIER_BOUNDS: tuple[VerifierBound, ...] = get_args(VerifierBound)
+Result: TypeAlias = Literal["proved", "real only", "refuted", "unknown", "timeout"]
 STAGES = ("ibp", "attack", "crown", "alpha-crown", "branching")
 
 _RATES = np.geomspace(0.5, 0.05, 20).tolist()
@@ -34,10 +35,11 @@ _NARROWING_SHARE = 1 / 3  # the most of the remaining time for α-CROWN's interm
 class Outcome(NamedTuple):
     """The result for one box, with the `stage` that decided it or else was tried last.
 
-    "refuted" comes with the counterexample, `point` (d,).
+    "refuted" comes with the counterexample, `point` (d,). "real only" is proved over the reals,
+    where a proof for the network as it is run was asked for.
     """
 
-    result: Literal["proved", "refuted", "unknown", "timeout"]
+    result: Result
     stage: str
     point: Floats | None = None
 
@@ -45,8 +47,8 @@ class Outcome(NamedTuple):
 class Verifier:
     """Works on proofs about `net`, one box at a time. The `backend` only searches."""
 
-    def __init__(self, net: Net, backend: Backend) -> None:
-        self._relaxation = Relaxation(net, backend)
+    def __init__(self, net: Net, backend: Backend, *, as_run: bool = False) -> None:
+        self._relaxation = Relaxation(net, backend, as_run=as_run)
         self.steps = self._relaxation.steps
 
     @np.errstate(all="ignore")  # the search may overflow, and the prover discards such bounds
@@ -73,7 +75,7 @@ class Verifier:
             if proof.clauses.size and bound != "crown":
                 stage = "alpha-crown"
                 self._bound(proof, _RATES, deadline)
-            if proof.clauses.size and (point := attack(proof.clauses)) is not None:
+            if proof.real_clauses.size and (point := attack(proof.real_clauses)) is not None:
                 return Outcome("refuted", "attack", point)
             if proof.clauses.size and bound != "crown":
                 with suppress(OutOfTimeError):
@@ -83,21 +85,21 @@ class Verifier:
                 self._bound(proof, _RATES, deadline)
             if proof.clauses.size and bound == "complete":
                 stage = "branching"
-                subject = proof.root, proof.claim, proof.case, proof.clauses
-                branching = Branching(self._relaxation, *subject)
-                if (point := branching.search(confirm, deadline)) is not None:
+                point = Branching(self._relaxation, proof).search(confirm, deadline)
+                if point is not None:
                     return Outcome("refuted", stage, point)
-                proof.accept(branching.cover)
         except OutOfTimeError:
-            return Outcome("timeout", stage)
-        return Outcome("unknown" if proof.clauses.size else "proved", stage)
+            return Outcome("timeout" if proof.real_clauses.size else "real only", stage)
+        if proof.real_clauses.size:
+            return Outcome("unknown", stage)
+        return Outcome("real only" if proof.clauses.size or proof.has_conceded else "proved", stage)
 
     def _bound(self, proof: Proof, rates: Sequence[float], deadline: float) -> None:
         """Try to prove each open clause by one bound on the whole box."""
         relaxation = self._relaxation
         values = 0, *(node.sources[0] for node in relaxation.linear.nonlinear)
         columns = dict.fromkeys(values, np.zeros(0, np.int64))
-        cover = Cover(self.steps, proof.root, columns, proof.claim, proof.case, proof.clauses)
+        cover = Cover(proof, columns)
         for block in blocks(len(proof.clauses), relaxation.linear.boxes_at_a_time):
             require_time(deadline)
             relaxation.close(cover, cover.batch(range(block.start, block.stop)), Ascent(rates))

@@ -64,7 +64,7 @@ class Chain:
             self._value = self._builder.add(Flatten(), self._value)
         graph = self._builder.finished(self._value)
         net = Logits(graph, squashing) if squashing else Network(graph.input_shape, [graph])
-        net.precision = self._precision
+        net.stated_precision = self._precision
         return net
 
     def stand_in(self) -> NDArray[Any]:

@@ -64,6 +64,10 @@ def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
     tracer, output, _, dropped_softmax = passes[0]
     graph = _merged(tracer.builder.finished(output))
     net = Network(graph.input_shape, [graph] if graph.nodes else [Flatten()])
+    net.squashing = "Softmax" if dropped_softmax else None
+    types = {tensor.dtype for tensor in private.parameters() if tensor.is_floating_point()}
+    if halves := types & {torch.float16, torch.bfloat16}:  # their arrays were widened
+        net.stated_precision = "bfloat16" if torch.bfloat16 in halves else "float16"
     names = {id(t): name for name, t in (*private.named_parameters(), *private.named_buffers())}
     differences = training_differences(tracer, output, names)
     return Reading(net, [each.outputs for each in passes], dropped_softmax, differences)

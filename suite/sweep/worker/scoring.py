@@ -16,6 +16,7 @@ from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
+from ibpbench.suite.certification.problems.classifier import RobustnessProblem
 from ibpbench.suite.certification.problems.verdicts import certifications
 from ibpbench.suite.certification.search.limits import SearchLimits
 from ibpbench.suite.certification.search.pgd import Effort
@@ -37,7 +38,8 @@ class Scoring:
     """The scores that a sweep wants for each trained network. They are not in a run's key.
 
     IBP's error is the prover's on held-out examples, since that is the figure that is published.
-    The training split is scored in the run's own precision, unless it is attacked.
+    The training split is scored in the run's own precision, unless it is attacked. Proofs are over
+    the reals, as in the literature: the allowance for a run would grow with the width.
     """
 
     radii: tuple[float, ...]
@@ -184,9 +186,8 @@ class _Scorer:
         """
         backend, effort = self.backend, Effort(seed=self.spec.seed)
         searcher = get_backend("torch", dtype=backend.dtype) if backend.device == "cpu" else backend
-        for result in certifications(
-            self.net, self.data, self._perturbations, searcher, effort, limits, progress=progress
-        ):
+        problem = RobustnessProblem(self.net, self.data, self._perturbations, searcher)
+        for result in certifications(problem, effort, limits, progress=progress):
             yield Score(
                 self.split,
                 result.eps,
@@ -214,8 +215,8 @@ class _Scorer:
         """(radii, n): the verdicts of the prover's IBP, and of an attack with any `effort`."""
         size, parts = max(1, _PROVED_AT_A_TIME // math.prod(self.data.shape)), []
         for part in map(self.data.take, blocks(len(self.data), size)):
-            results = certifications(self.net, part, self._perturbations, self.backend, effort)
-            parts.append([result.verdicts for result in results])
+            problem = RobustnessProblem(self.net, part, self._perturbations, self.backend)
+            parts.append([result.verdicts for result in certifications(problem, effort)])
         return np.concatenate(parts, axis=1)
 
 

@@ -11,7 +11,7 @@ from ibpbench.backends.network.activations import ACTIVATIONS
 from ibpbench.backends.numpy.rules import values
 from ibpbench.suite.certification.prover import dual_steps
 from ibpbench.suite.certification.prover.claims import Claim
-from ibpbench.suite.certification.prover.cover import Cover, Cut
+from ibpbench.suite.certification.prover.cover import Cover, Cut, Proof
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover.region import Region
 from ibpbench.suite.certification.search.relaxation import Relaxation
@@ -52,7 +52,7 @@ def spoilt(multipliers, rng):
 
 
 def least(region, weights, multipliers):
-    return region.margins(weights[None, None], np.zeros((1, 1)), ONE, multipliers).item()
+    return region.margins(weights[None, None], np.zeros((1, 1)), ONE, multipliers).real.item()
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -135,15 +135,15 @@ def test_a_mix_of_comparisons_takes_no_negative_or_missing_share():
     steps = DualSteps(ib.Network(1, [ib.Dense([[1.0], [2.0]])]).graph)
     region = Region(steps, {0: (-np.ones((1, 1)), -np.ones((1, 1)))})  # both outputs are negative
     mixes = np.array([[[1, -1], [-1, -1], [0, 0], [np.nan, 1], [np.inf, 1], [1, 3]]])
-    margins = region.margins(np.eye(2)[None], np.zeros((1, 2)), mixes, {})
+    margins = region.margins(np.eye(2)[None], np.zeros((1, 2)), mixes, {}).real
     np.testing.assert_allclose(margins, [[-1, -np.inf, -np.inf, -2, -np.inf, -1.75]])
 
 
 @pytest.mark.parametrize("point", [0.4, -3, 7, np.nan, np.inf])
 def test_the_halves_of_a_leaf_cover_it_wherever_it_is_cut(point):
     steps = DualSteps(random_mlp(np.random.default_rng(0), (2, 3, 2)).graph)
-    root = Region(steps, {0: (np.zeros((1, 2)), np.ones((1, 2)))})
-    cover = Cover(steps, root, {0: np.arange(2)}, Claim.of_classifier(2), 0, np.arange(1))
+    proof = Proof(steps, (np.zeros(2), np.ones(2)), Claim.of_classifier(2), 0, np.arange(1))
+    cover = Cover(proof, {0: np.arange(2)})
     (halves,) = cover.split(cover.batch([0]), [Cut(0, 0, 1, point)])
     lower, upper = cover.batch(halves).region.box(0)
     for x in np.random.default_rng(0).random((100, 2)):

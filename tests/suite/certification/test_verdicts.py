@@ -13,6 +13,7 @@ from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.load import load_dataset
 from ibpbench.errors import InputError
+from ibpbench.suite.certification.problems.classifier import RobustnessProblem
 from ibpbench.suite.certification.problems.verdicts import certifications, certify
 from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.formats.models import load_model
@@ -90,7 +91,7 @@ def test_a_counterexample_that_only_float32_sees_is_rejected():
 
 def test_counterexamples_carry_over_to_larger_radii():
     small, large = certifications(
-        LOOSE, FOUR, map(Perturbation, [0.3, 0.1, 0.3]), REFERENCE, Effort()
+        RobustnessProblem(LOOSE, FOUR, map(Perturbation, [0.3, 0.1, 0.3]), REFERENCE), Effort()
     )
     assert (small.eps, list(small.counterexamples)) == (0.1, [2])
     assert (large.eps, list(large.counterexamples)) == (0.3, [1, 2])
@@ -137,7 +138,7 @@ def test_margins_match_the_reference_values(name):
     saved = np.load(FILES / f"{name}.npz")
     data = Dataset.from_labels(saved["x"], saved["y"])  # with only some of the ten classes
     net, eps = load_model(FILES / f"{name}.onnx"), float(saved["eps"])
-    result = certify(net, data, eps=eps, clip=(0, 1), attack=False)
+    result = certify(net, data, eps=eps, clip=(0, 1), attack=False, arithmetic="real")
     np.testing.assert_allclose(result.margins, saved["margins"], rtol=0, atol=1e-10)
 
 

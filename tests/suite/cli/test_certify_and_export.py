@@ -42,8 +42,8 @@ def run(tmp_path, monkeypatch, capsys):
 def test_the_table_brackets_the_error_and_names_the_methods(run):
     printed = run(f"certify {DATA} --eps 0.1 0")
     rows = [line.split() for line in printed.splitlines()]
-    assert ["0", "3", "0", "0", "1", "25.00%", "25.00%"] in rows
-    assert ["0.1", "1", "1", "1", "1", "50.00%", "75.00%"] in rows
+    assert ["0", "3", "0", "0", "1", "25.00%", "25.00%", "0", "25.00%"] in rows
+    assert ["0.1", "1", "1", "1", "1", "50.00%", "75.00%", "0", "75.00%"] in rows
     assert "PGD" in printed
     assert "PGD" not in run(f"certify {DATA} --eps 0.1 --no-attack")
 
@@ -99,7 +99,7 @@ def test_every_output_says_which_stage_decided(run):
     command = f"certify {DATA} --backend torch --eps 0.1 --bound complete --timeout 600 --out out"
     printed = run(command)
     rows = [line.split() for line in printed.splitlines()]
-    assert ["0.1", "2", "0", "1", "1", "50.00%", "50.00%"] in rows
+    assert ["0.1", "2", "0", "1", "1", "50.00%", "50.00%", "0", "50.00%"] in rows
     assert ["0.1", "1", "1", "0", "0", "1", "0", "0", "0", "0"] in rows
     (row,) = csv.DictReader(run(f"{command} --format csv").splitlines())
     assert (row["certified"], row["certified by CROWN"], row["attacked by PGD"]) == ("2", "1", "1")

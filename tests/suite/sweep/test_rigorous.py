@@ -52,9 +52,9 @@ def test_the_error_is_that_of_certify_and_is_labelled(out, monkeypatch):
 def test_torch_searches_for_a_run_of_jax_on_the_cpu(out, monkeypatch):
     searchers, certifications = [], scoring.certifications
 
-    def spy(net, data, perturbations, backend, effort, limits=None, **named):
-        searchers.extend([backend.name] if limits else [])
-        return certifications(net, data, perturbations, backend, effort, limits, **named)
+    def spy(problem, effort, limits=None, **named):
+        searchers.extend([problem.backend.name] if limits else [])
+        return certifications(problem, effort, limits, **named)
 
     monkeypatch.setattr(scoring, "certifications", spy)
     assert sweep(f"{RUN} --bound crown --backend jax", out).status == 0
