@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ibpbench.backends.compute.forward import apply
 from ibpbench.backends.compute.ops import Box, Ops
-from ibpbench.backends.network.activations import Activation
-from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.activations import Activation, ReLU
+from ibpbench.backends.network.graph import Graph, Node
 from ibpbench.backends.network.layers import (
     Add,
     Affine,
@@ -24,12 +24,20 @@ from ibpbench.backends.network.layers import (
 )
 
 
-def intervals(ops: Ops, graph: Graph, box: Box) -> Iterator[Box]:
+def intervals(ops: Ops, graph: Graph, box: Box, relu_shrink: float = 1.0) -> Iterator[Box]:
     """Yield the box of each value of `graph`, whose batch norms are folded, from `box` onwards.
 
-    The corners are (n, *shape) with the channels last.
+    The corners are (n, *shape) with the channels last. A `relu_shrink` below 1 multiplies the upper
+    bound of each unstable ReLU. That is for training only, since the boxes are then unsound.
     """
-    return graph.walk(lambda node, *boxes: interval(ops, node.layer, *boxes), box)
+
+    def rule(node: Node, *boxes: Box) -> Box:
+        lower, upper = interval(ops, node.layer, *boxes)
+        if relu_shrink != 1 and isinstance(node.layer, ReLU):
+            upper = ops.where(boxes[0][0] < 0, relu_shrink * upper, upper)
+        return lower, upper
+
+    return graph.walk(rule, box)
 
 
 def interval(ops: Ops, layer: Layer, *boxes: Box) -> Box:

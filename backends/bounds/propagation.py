@@ -20,13 +20,13 @@ class Propagation:
     """IBP up to the last layer of `graph`, from a `box` whose corners are (n, *input_shape).
 
     The graph ends in a `Dense`, and its batch norms are folded. `boxes` has the box of each value
-    before that layer, and `last` is the one that enters it.
+    before that layer, and `last` is the one that enters it. See `intervals` for `relu_shrink`.
     """
 
-    def __init__(self, ops: Ops, graph: Graph, box: Box) -> None:
+    def __init__(self, ops: Ops, graph: Graph, box: Box, relu_shrink: float = 1.0) -> None:
         self._ops, (self._body, self._head) = ops, split_head(graph)
         first = channels_last(ops, box[0]), channels_last(ops, box[1])
-        self.boxes = list(intervals(ops, self._body, first))
+        self.boxes = list(intervals(ops, self._body, first, relu_shrink))
         self.last = self.boxes[-1]
 
     def margins(self, labels: Array, bound: Bound) -> Array:
