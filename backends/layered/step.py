@@ -69,7 +69,7 @@ class LayeredStep:
         if size < len(batch.y) and self._can_cut(state):
             return self._in_blocks(size, self._gradient, state, fixed, batch, settings)
         statistics, grads = self._gradient(state, fixed, batch, settings)
-        return self.kind.optimizer.update(state, grads, settings.lr)._replace(statistics=statistics)
+        return self.kind.optimizer.update(state._replace(statistics=statistics), grads, settings.lr)
 
     def _in_blocks(
         self,
