@@ -15,7 +15,7 @@ from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Scor
 from ibpbench.suite.runs.settings import with_defaults
 from ibpbench.text import plain
 
-FORMAT = 2  # format 1 has the same layout, and was only for IBP
+FORMAT = 3  # formats 1 and 2 lack `contended`, and the first was only for IBP
 _FIXED_STEP = ", fixed step"
 # What reading JSON raises if it is cut short, has another layout, or has absurd numbers or nesting.
 MALFORMED = ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError

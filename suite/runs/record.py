@@ -28,6 +28,7 @@ class Environment:
     precision: str  # of the training products, as probed: "float64", "float32" or "tf32"
     versions: dict[str, str]
     fallback: str | None = None  # as in `Run`
+    contended: bool | None = None  # whether others used the device in training, if that is known
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def run_sweep(jobs: list[Job], data: SweepData, folder: RunFolder, executor: Exe
     say(f"Runs: {len(jobs)} in {folder.path}; {len(outcome.records)} already finished{trained}.")
     if pending:
         with closing(Progress({job.key: _cost(job, data) for job in pending})) as progress:
-            _Driver(data, folder, executor, outcome, progress).run(pending)
+            _Driver(data, folder, executor, outcome, progress).run(_interleaved(pending))
     _warn_of_unscored(jobs, outcome, data)
     views = {job.key: job.scoring.view(outcome.records[job.key], data) for job in jobs}
     return replace(outcome, records=views)
@@ -155,6 +155,17 @@ class _Driver:
             say(f"Waiting for another sweep on this folder, which holds {count} of these runs.")
         self.has_waited = True
         sleep(_RETRY_SECONDS)
+
+
+def _interleaved(jobs: list[Job]) -> list[Job]:
+    """Seed by seed, with the methods and backends of each network together.
+
+    A machine whose speed drifts then adds to the spread over seeds, and favours no method.
+    """
+    networks = {
+        net: rank for rank, net in enumerate(dict.fromkeys(j.spec.architecture for j in jobs))
+    }
+    return sorted(jobs, key=lambda job: (job.spec.seed, networks[job.spec.architecture]))
 
 
 def _cost(job: Job, data: SweepData) -> float:

@@ -69,8 +69,8 @@ def test_a_damaged_file_is_named_and_the_rest_are_read(tmp_path, damage):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "one.run.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match=r"one\.run\.json: it has format 3.*upgrade"):
+    (tmp_path / "one.run.json").write_text('{"format": 4}')
+    with pytest.raises(InputError, match=r"one\.run\.json: it has format 4.*upgrade"):
         read_records(tmp_path)
 
 

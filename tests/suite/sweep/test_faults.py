@@ -162,11 +162,11 @@ def test_a_damaged_checkpoint_is_named_and_not_resumed(out, monkeypatch, damage)
 def test_a_result_of_a_later_format_is_refused_and_kept(out):
     sweep(TINY, out)
     (path,) = results(out)
-    path.write_text(json.dumps({"format": 3}))
+    path.write_text(json.dumps({"format": 4}))
     status, _, said = sweep(TINY, out)
     assert status == 2
     assert "upgrade ibpbench" in said
-    assert json.loads(path.read_text()) == {"format": 3}
+    assert json.loads(path.read_text()) == {"format": 4}
 
 
 def test_two_sweeps_share_one_folder_and_compute_each_run_once(out, monkeypatch):
