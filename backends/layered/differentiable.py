@@ -5,21 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ibpbench.backends.compute.batch_norm import CleanPass, clean_pass
-from ibpbench.backends.compute.forward import channels_last
+from ibpbench.backends.bounds.propagation import BOUNDS, Bound
+from ibpbench.backends.compute.batch_norm import CleanPass
+from ibpbench.backends.layered.kernels import Kernels
 from ibpbench.backends.layered.model import LayeredModel
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.inputs import check_example_shape, check_label_shape, check_labels
 from ibpbench.backends.network.layers import Array, BatchNorm
 from ibpbench.backends.network.networks import Net, rebuilder
-from ibpbench.errors import InputError
+from ibpbench.errors import InputError, require_known
 
 
 class Differentiable:
     """A network as functions of a framework's own arrays, which that framework can differentiate.
 
     `params` holds copies of the network's `parameters` on the device. Each function takes such a
-    list first. Examples and the corners of boxes are (n, d) or (n, *input_shape).
+    list first. Examples and the corners of boxes are (n, d) or (n, *input_shape). `bound` is
+    "ibp" or "crown-ibp".
 
     Batch norm has its stored statistics, unless `training` is given. Then it has those of a batch,
     and gradients flow through them. That batch is `training` itself if it is an array of examples,
@@ -36,11 +38,17 @@ class Differentiable:
         return self._call(self._model.kernels.outputs, self._graph(params, training, x, x), x)
 
     def bounds(
-        self, params: Sequence[Array], lower: Array, upper: Array, *, training: Any = False
+        self,
+        params: Sequence[Array],
+        lower: Array,
+        upper: Array,
+        *,
+        bound: Bound = "ibp",
+        training: Any = False,
     ) -> tuple[Array, Array]:
-        """The IBP bounds on the outputs, each (n, outputs)."""
+        """Lower and upper bounds on the outputs, each (n, outputs)."""
         box = self._box(lower, upper)
-        return self._call(self._model.kernels.bounds, self._graph(params, training, *box), *box)
+        return self._call(self._kernels(bound).bounds, self._graph(params, training, *box), *box)
 
     def margins(
         self,
@@ -49,6 +57,7 @@ class Differentiable:
         upper: Array,
         y: Array,
         *,
+        bound: Bound = "ibp",
         training: Any = False,
     ) -> Array:
         """(n, rivals): the margin against each other class. `y` is as in `Backend.margins`.
@@ -58,7 +67,7 @@ class Differentiable:
         """
         box, (labels, faults) = self._box(lower, upper), self._labels(y, len(lower))
         graph = self._graph(params, training, *box)
-        margins = self._call(self._model.kernels.margins, graph, *box, labels)
+        margins = self._call(self._kernels(bound).margins, graph, *box, labels)
         if faults is None:
             return margins
         return margins * self._ops.where(faults[:, None], math.nan, self._ops.cast(1.0, margins))
@@ -76,6 +85,10 @@ class Differentiable:
         weights = list(map(self._ops.stop_gradient, params))
         return rebuilder(self._net)(self._model.to_host(weights), self._model.to_host(statistics))
 
+    def _kernels(self, bound: Bound) -> Kernels:
+        require_known("bound", bound, BOUNDS)
+        return replace(self._model.kernels, bound=bound)
+
     def _graph(self, params: Sequence[Array], training: Any = False, *box: Array) -> Graph:
         graph = self._model.fixed.filled(params, self._model.statistics)
         if training is False or not self._model.statistics:
@@ -88,8 +101,7 @@ class Differentiable:
         x = self._shaped(x, "the batch")
         if len(x) < 2:
             raise InputError("batch norm needs the statistics of at least two examples")
-        with self._model.runtime.scope():
-            return clean_pass(self._ops, graph, channels_last(self._ops, x))
+        return self._call(self._model.kernels.clean_pass, graph, x)
 
     def _shaped(self, x: Array, name: str) -> Array:
         check_example_shape(self._net, tuple(x.shape), name)

@@ -1,6 +1,7 @@
 """What a general network computes on one block of examples, written once over a framework's `Ops`.
 
-See `model.LayerKernels` for the shapes. Batch norm has its stored statistics here.
+See `model.LayerKernels` for the shapes. Batch norm has its stored statistics, except in
+`clean_pass`. JAX compiles each operation outside a kernel by itself, so leave it few of those.
 """
 
 from collections.abc import Callable
@@ -11,12 +12,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from ibpbench.backends.bounds.interval import intervals
 from ibpbench.backends.bounds.margins import cross_entropy, point_margins
 from ibpbench.backends.bounds.propagation import Bound, Propagation
-from ibpbench.backends.compute.batch_norm import folded
+from ibpbench.backends.compute.batch_norm import CleanPass, clean_pass, folded
 from ibpbench.backends.compute.forward import channels_first, channels_last, forward
 from ibpbench.backends.compute.ops import Box, Ops
 from ibpbench.backends.network.activations import Activation
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array, trained
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.attack import attack
 
 _BRIEF_ATTACK = 5, 0.4  # steps, and their size in half-widths
@@ -35,12 +37,23 @@ def _compiled(
     return call
 
 
+def _box(kind: Perturbation, eps: Array, x: Array) -> Box:
+    return kind.at(eps).box(x)
+
+
 @dataclass(frozen=True)
 class Kernels:
     """The kernels of a framework with automatic differentiation, for one kind of `bound`."""
 
     ops: Ops
     bound: Bound = "ibp"
+
+    def box(self, perturbation: Perturbation, x: Array) -> Box:
+        return self.ops.compile(_box, 1, False)(perturbation.at(0.0), perturbation.eps, x)
+
+    @_compiled
+    def clean_pass(self, graph: Graph, x: Array) -> CleanPass:
+        return clean_pass(self.ops, graph, channels_last(self.ops, x))
 
     @_compiled
     def outputs(self, graph: Graph, x: Array) -> Array:
@@ -90,6 +103,10 @@ class Kernels:
 
         (value, _), grads = self.ops.value_and_grad(loss, graph.arrays(trained))
         return value, grads
+
+    @_compiled
+    def added(self, left: list[Array], right: list[Array]) -> list[Array]:
+        return [a + b for a, b in zip(left, right, strict=True)]
 
     @_compiled
     def margin_gradients(self, graph: Graph, lower: Array, upper: Array, labels: Array) -> Array:

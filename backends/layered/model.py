@@ -35,6 +35,9 @@ class LayerKernels(Protocol):
     def bound(self) -> Bound:
         """What `bounds` and `margins` use."""
 
+    def box(self, perturbation: Perturbation, x: Array, /) -> Box:
+        """The corners of the boxes around the examples `x`."""
+
     def outputs(self, graph: Graph, x: Array, /) -> Array:
         """The forward pass: the outputs (n, outputs) at the points `x`."""
 
@@ -135,7 +138,7 @@ class LayeredBounder:
     def _boxes(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, Array, Array]:
         """The corners of the ε-boxes of some examples, and their labels."""
         x, labels = examples.block(rows)
-        return *self._perturbation.at(eps).box(self._floats(x)), labels
+        return *self.kernels.box(self._perturbation.at(eps), self._floats(x)), labels
 
     def _floats(self, x: Array) -> Array:
         return x
@@ -165,11 +168,11 @@ class LayeredModel(LayeredBounder):
         return Examples(self.runtime.put(self.shaped(x.stored)), self.runtime.put(labels))
 
     def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
-        graph, total, totals = self.graph, 0, [0] * len(self.params)
+        graph, totals = self.graph, list[Array]()
         for rows in blocks(len(examples.y), self._block_size):
             loss, grads = self.kernels.loss_and_grad(graph, *self._boxes(examples, rows, eps))
-            total, totals = total + loss, [a + b for a, b in zip(totals, grads, strict=True)]
-        return total, totals
+            totals = self.kernels.added(totals, [loss, *grads]) if totals else [loss, *grads]
+        return totals[0], totals[1:]
 
     def margins_by(self, criterion: Criterion, examples: Examples, eps: float) -> NDArray[Any]:
         """(n, rivals): the margins by a bound, or at the worst points that a brief attack finds."""

@@ -10,6 +10,7 @@ from ibpbench.backends.network.activations import Activation
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.head import as_logits, split_head
 from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.numpy.linear import least_values
 from ibpbench.backends.numpy.rules import Box, Floats, forward, intervals, propagate, pull_back
 
@@ -19,6 +20,9 @@ class Kernels:
     """See `layered.LayerKernels`."""
 
     bound: Bound = "ibp"
+
+    def box(self, perturbation: Perturbation, x: Floats) -> Box:
+        return perturbation.box(x)
 
     def outputs(self, graph: Graph, x: Floats) -> Floats:
         return forward(graph, x)

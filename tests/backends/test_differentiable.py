@@ -89,3 +89,39 @@ def test_batch_norm_trains_as_in_torch_and_its_statistics_are_kept(name):
     assert_allclose(
         [norm.mean, norm.variance], [module[2].running_mean, module[2].running_var], 1e-4
     )
+
+
+def test_crown_ibp_has_the_reference_s_values_and_its_slope(framework):
+    weights = RNG.normal(size=(6, 12)), RNG.normal(size=(3, 6))
+    net = ib.Network((12,), [ib.Dense(weights[0]), ib.ReLU(), ib.Dense(weights[1])])
+    box, y = Perturbation(0.2).box(X.astype(float)), np.array([2, 0, 1, 2])
+
+    def expected(step):
+        moved = net.with_parameters([weights[0] + step, weights[1]])
+        return NUMPY.rival_margins(moved, X.astype(float), y, Perturbation(0.2), bound="crown-ibp")
+
+    with jax.enable_x64(True):
+        model, (lower, upper, labels) = (
+            framework.differentiable(net),
+            native(framework.name, *box, y),
+        )
+        found = model.bounds(model.params, lower, upper, bound="crown-ibp")
+        assert_allclose(found, NUMPY.bounds(net, *box, bound="crown-ibp"), atol=1e-12)
+        grad = torch.func.grad if framework.name == "torch" else jax.grad
+        slopes = grad(lambda p: model.margins(p, lower, upper, labels, bound="crown-ibp").sum())
+        slope = float(slopes(model.params)[0].sum())
+    assert slope == pytest.approx((expected(1e-6) - expected(-1e-6)).sum() / 2e-6, rel=1e-6)
+    with pytest.raises(ib.InputError, match="crown-ibp"):
+        model.bounds(model.params, lower, upper, bound="crown")
+
+
+def test_jax_compiles_a_few_kernels_and_not_each_operation(caplog):
+    layers = [{"type": "conv", "channels": 5, "kernel": 2}, {"type": "batchnorm"}, {"type": "relu"}]
+    data, backend = ib.Dataset.from_labels(X, [0, 1, 2, 0]), ib.get_backend("jax")
+    net = ib.build_network([*layers, {"type": "flatten"}, {"type": "dense"}], data)
+    model, (x, y) = backend.differentiable(net), native("jax", X, data.labels)
+    with jax.log_compiles():
+        for compute in backend.margins, backend.loss_and_grad, backend.gram:
+            compute(net, X, data.labels, eps=0.1, clip=(0, 1))
+        model.margins(model.params, x, x, y, training=x)
+    assert 0 < caplog.text.count("Finished XLA compilation") <= 8
