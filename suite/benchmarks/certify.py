@@ -1,38 +1,55 @@
 """Certifying 10,000 images on the small CNN, and bounding a few by CROWN."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from .common import PLACES, Warm, backend_at
+from .common import PLACES, Warm, backend_at, require_full_size
 
 EXAMPLES = 10_000
 
 
-class CertifySmallCnn(Warm):
+def _certification(place: str) -> Callable[[], Any]:
     """Ten classes and no attack, on the shipped digits so that nothing is downloaded.
 
     Each image takes the class that the untrained network gives it. A pass costs the same whatever
     the weights, and so every image has a radius to find, as with a trained network.
     """
+    backend = backend_at(place)
+    import ibpbench as ib
+
+    net, x = _ten_classes("cnn", EXAMPLES)
+    logits, _ = backend.bounds(net, x, x)
+    data = ib.Dataset.from_labels(x, logits.argmax(axis=1), classes=range(10))
+    return partial(ib.certify, net, data, eps=0.1, clip=(0, 1), backend=backend, attack=False)
+
+
+class CertifySmallCnn(Warm):
+    """The verdicts alone."""
 
     version = "2"
     params: ClassVar = [PLACES]
     param_names: ClassVar = ["backend"]
 
     def setup(self, place: str) -> None:
-        backend = backend_at(place)
-        import ibpbench as ib
-
-        net, x = _ten_classes("cnn", EXAMPLES)
-        logits, _ = backend.bounds(net, x, x)
-        data = ib.Dataset.from_labels(x, logits.argmax(axis=1), classes=range(10))
-        self.certify = partial(ib.certify, net, data, eps=0.1, clip=(0, 1), backend=backend)
+        self.certify = _certification(place)
 
     def time_verdicts(self, place: str) -> None:
-        self.certify(attack=False)
+        self.certify()
+
+
+class CertifyRadii(Warm):
+    """The verdicts, and each image's certified radius."""
+
+    params: ClassVar = [PLACES]
+    param_names: ClassVar = ["backend"]
+
+    def setup(self, place: str) -> None:
+        require_full_size()
+        self.certify = _certification(place)
 
     def time_verdicts_and_radii(self, place: str) -> None:
-        _ = self.certify(attack=False).radii
+        _ = self.certify().radii
 
 
 class Crown(Warm):

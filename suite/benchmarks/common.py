@@ -1,27 +1,32 @@
 """The grids and settings that the benchmarks share.
 
 The benchmarks import this module relatively: asv takes them from the working tree, while
-`ibpbench` is the commit being measured. So they use its public names where they can. Change a
-benchmark's `version` whenever what it measures changes.
+`ibpbench` is the commit being measured. So they use its public names, which older commits have too,
+and `speed.workload` for the steps that no public function takes alone. Change a benchmark's
+`version` whenever what it measures changes.
 """
 
 import functools
+import importlib
+import json
 import math
 import os
 import shutil
 from collections.abc import Callable
-from itertools import product
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import quote
 
 if TYPE_CHECKING:
     from ibpbench import Backend, Run
 
 Tracker: TypeAlias = Callable[..., float]
-Figures: TypeAlias = dict[tuple[object, ...], dict[str, float]]
 
 CPU_PLACES = ["torch:cpu", "jax:cpu"]
 GPU_PLACES = ["torch:cuda", "jax:cuda"]
-PLACES = CPU_PLACES + GPU_PLACES
+_HAS_GPU = shutil.which("nvidia-smi") is not None  # saves importing a framework to ask
+PLACES = CPU_PLACES + GPU_PLACES * _HAS_GPU  # even a skipped case costs a process
+IS_FULL = os.environ.get("IBPBENCH_ASV_FULL") == "1"
 
 # The figure of a run that diverges or misses its target: worse than any real one. asv takes NaN for
 # a skipped case, leaves a failure out of its graphs, and cannot draw infinity.
@@ -52,7 +57,7 @@ def widths(*default: int) -> list[int]:
 
 def require_full_size() -> None:
     """Skip a benchmark that takes minutes or gigabytes, unless IBPBENCH_ASV_FULL is 1."""
-    if os.environ.get("IBPBENCH_ASV_FULL") != "1":
+    if not IS_FULL:
         raise NotImplementedError("set IBPBENCH_ASV_FULL=1")  # how asv is told to skip
 
 
@@ -61,7 +66,7 @@ def backend_at(place: str, dtype: str = "float32") -> "Backend":
     name, _, device = place.partition(":")
     if device not in os.environ.get("IBPBENCH_ASV_DEVICES", device).split():
         raise NotImplementedError("IBPBENCH_ASV_DEVICES leaves it out")
-    if device != "cpu" and not shutil.which("nvidia-smi"):  # saves importing a framework to ask
+    if device != "cpu" and not _HAS_GPU:
         raise NotImplementedError("there is no GPU")
     import ibpbench as ib
 
@@ -69,6 +74,12 @@ def backend_at(place: str, dtype: str = "float32") -> "Backend":
     if not backend.device.startswith(device):
         raise NotImplementedError(f"{name} sees no GPU")
     return backend
+
+
+def deep_work(model: str, steps: int, eps: float = 0.01, **architecture: Any) -> Any:
+    """`deep_workload`, with the `Architecture` that it imports, since its module has moved."""
+    workload = importlib.import_module("ibpbench.suite.speed.workload")
+    return workload.deep_workload(workload.Architecture(model, **architecture), steps, eps)
 
 
 def final(run: "Run", column: str) -> float:
@@ -92,28 +103,24 @@ def tracked(unit: str) -> Callable[[Tracker], Tracker]:
 
 
 class Trainings:
-    """Trains each setting once, for all the figures that a subclass tracks."""
+    """Trains a case when its first figure is asked for, and keeps the other figures in a file.
+
+    asv starts a process for each figure, and does not tell `setup_cache` which cases were chosen.
+    """
 
     version = "1"
-    timeout = 3600
-    params: ClassVar[list[list[Any]]]
+    timeout = 900
 
-    def train(self, backend: "Backend", *setting: Any) -> dict[str, float]:
-        """The figures of one setting, whose place is left out."""
+    def train(self, place: str, *setting: Any) -> dict[str, float]:
+        """The figures of one case."""
         raise NotImplementedError
 
-    def train_all(self) -> Figures:
-        """The subclass's `setup_cache`. asv would share an inherited one among all subclasses."""
-        figures: Figures = {}
-        for place, *setting in product(*self.params):
-            try:
-                backend = backend_at(place)
-            except NotImplementedError:
-                continue
-            figures[place, *setting] = self.train(backend, *setting)
-        return figures
+    def setup_cache(self) -> Path:
+        """A folder that asv makes for one commit, and then removes. All subclasses share it."""
+        return Path.cwd()
 
-    def setup(self, figures: Figures, *setting: object) -> None:
-        if setting not in figures:
-            raise NotImplementedError("its device is missing or left out")
-        self.figures = figures[setting]
+    def setup(self, folder: Path, *case: Any) -> None:
+        saved = folder / quote(f"{type(self).__module__}.{type(self).__name__}{case}")
+        if not saved.exists():
+            saved.write_text(json.dumps(self.train(*case)), encoding="utf-8")
+        self.figures: dict[str, float] = json.loads(saved.read_text(encoding="utf-8"))

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar
 
-from .common import PLACES, Figures, Trainings, final, tracked, widths
+from .common import PLACES, Trainings, backend_at, final, tracked, widths
 
 EPOCHS, LEARNING_RATE = 8, 40
 TARGET_ERROR = 0.03
@@ -15,10 +15,8 @@ class Convergence(Trainings):
     params: ClassVar = [PLACES, widths(128, 1024), [0.0, 0.001, 0.01]]
     param_names: ClassVar = ["backend", "width", "eps"]
 
-    def setup_cache(self) -> Figures:
-        return self.train_all()
-
-    def train(self, backend: Any, *setting: Any) -> dict[str, float]:
+    def train(self, place: str, *setting: Any) -> dict[str, float]:
+        backend = backend_at(place)
         import ibpbench as ib
 
         (width, eps), data = setting, ib.load_dataset("mnist-2v5")

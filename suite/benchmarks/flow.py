@@ -7,11 +7,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from .common import PLACES, Once, backend_at, require_full_size, tracked, widths
+from .common import PLACES, Once, Trainings, backend_at, final, require_full_size, tracked, widths
 
 EXAMPLES = 32
+END = 8.0  # of the flow's time
 STEPS = 64
 FULL_BATCH_STEPS = 10
+
+
+def _few_digits(width: int) -> tuple[Any, Any]:
+    import ibpbench as ib
+
+    data = ib.load_dataset("mnist-2v5", limit=EXAMPLES)
+    return ib.TwoLayerNet.random(width, data.x.shape[1]), data
 
 
 class Flow(Once):
@@ -23,28 +31,38 @@ class Flow(Once):
 
     def setup(self, place: str, width: int, eps: float) -> None:
         backend = backend_at(place, "float64")
-        import ibpbench as ib
-
-        data = ib.load_dataset("mnist-2v5", limit=EXAMPLES)
-        net = ib.TwoLayerNet.random(width, data.x.shape[1])
-        self.steps = _compiled_steps(net, data, backend, eps, STEPS)
-        settings: dict[str, Any] = {"eps": eps, "time": 8, "evaluations": 160, "stop_early": True}
-        self.integrate = partial(ib.gradient_flow, net, data, backend=backend, **settings)
+        self.steps = _compiled_steps(*_few_digits(width), backend, eps, STEPS)
 
     def time_64_steps(self, *_: object) -> None:
         self.steps()
 
+
+class Convergence(Trainings):
+    """When each of `Flow`'s cases first certifies all its digits."""
+
+    params: ClassVar = Flow.params
+    param_names: ClassVar = Flow.param_names
+
+    def train(self, place: str, *setting: Any) -> dict[str, float]:
+        (width, eps), backend = setting, backend_at(place, "float64")
+        import ibpbench as ib
+
+        net, data = _few_digits(width)
+        run = ib.gradient_flow(
+            net, data, eps=eps, time=END, evaluations=160, stop_early=True, backend=backend
+        )
+        return {
+            name: final(run, name) if run.status == "converged" else math.inf
+            for name in ("time", "seconds")
+        }
+
     @tracked("flow time")
     def track_flow_time_to_zero_error(self, *_: object) -> float:
-        return self._at_zero_error("time")
+        return self.figures["time"]
 
     @tracked("seconds")
     def track_seconds_to_zero_error(self, *_: object) -> float:
-        return self._at_zero_error("seconds")
-
-    def _at_zero_error(self, column: str) -> float:
-        run = self.integrate()
-        return float(run.history[column][-1]) if run.status == "converged" else math.inf
+        return self.figures["seconds"]
 
 
 class FullFlow(Once):

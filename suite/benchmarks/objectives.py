@@ -5,28 +5,35 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from .common import PLACES, Figures, Trainings, Warm, backend_at, final, tracked
+from .common import IS_FULL, PLACES, Trainings, Warm, backend_at, deep_work, final, tracked
 
-OBJECTIVES = ["pgd", "ibp", "crown-ibp", "sabr", "mtl-ibp", "taps"]
+OBJECTIVES = {
+    "pgd": "PGD",
+    "ibp": "IBP",
+    "crown-ibp": "CrownIBP",
+    "sabr": "SABR",
+    "mtl-ibp": "MtlIBP",
+    "taps": "TAPS",
+}
 STEPS = 2
 
 
 @functools.cache  # asv sets up again before every sample
 def _steps(place: str, objective: str) -> Callable[[], object]:
     backend = backend_at(place)
-    from ibpbench.backends.objectives.methods import METHODS
-    from ibpbench.suite.models.architectures import Architecture
-    from ibpbench.suite.speed.workload import deep_workload, our_steps
+    import ibpbench as ib
+    from ibpbench.suite.speed.workload import our_steps
 
-    work = deep_workload(Architecture("cnn", batch_norm=True), STEPS)
+    work = deep_work("cnn", STEPS, batch_norm=True)
+    method = getattr(ib.objectives, OBJECTIVES[objective])()
     progress = 0.5 if objective == "crown-ibp" else 1.0  # after its ramp, CROWN-IBP is only IBP
-    return our_steps(replace(work, objective=METHODS[objective](), progress=progress), backend).run
+    return our_steps(replace(work, objective=method, progress=progress), backend).run
 
 
 class Step(Warm):
     """Two Adam steps at batch 256, with batch norm."""
 
-    params: ClassVar = [PLACES, OBJECTIVES]
+    params: ClassVar = [PLACES, list(OBJECTIVES)]
     param_names: ClassVar = ["backend", "objective"]
     repeat = 5
 
@@ -38,15 +45,16 @@ class Step(Warm):
 
 
 class Convergence(Trainings):
-    """Where six epochs on 2,048 of the 2s and 5s end, at ε = 0.1."""
+    """Where six epochs on 2,048 of the 2s and 5s end, at ε = 0.1.
 
-    params: ClassVar = Step.params
+    The backends take the same steps, so only the full suite repeats these long runs on each.
+    """
+
+    params: ClassVar = [PLACES if IS_FULL else ["torch:cpu"], list(OBJECTIVES)]
     param_names: ClassVar = Step.param_names
 
-    def setup_cache(self) -> Figures:
-        return self.train_all()
-
-    def train(self, backend: Any, *setting: Any) -> dict[str, float]:
+    def train(self, place: str, *setting: Any) -> dict[str, float]:
+        backend = backend_at(place)
         import ibpbench as ib
 
         (objective,), data = setting, ib.load_dataset("mnist-2v5", limit=2048)

@@ -5,7 +5,17 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from .common import CPU_PLACES, GPU_PLACES, PLACES, Once, Warm, backend_at, tracked, widths
+from .common import (
+    CPU_PLACES,
+    GPU_PLACES,
+    PLACES,
+    Once,
+    Warm,
+    backend_at,
+    deep_work,
+    tracked,
+    widths,
+)
 
 STEPS = 8
 RADII = [0.0, 0.01]
@@ -27,13 +37,12 @@ class _Operations:
 @functools.cache  # asv sets up again before every sample
 def _operations(place: str, network: int | str, eps: float) -> _Operations:
     backend_at(place)
-    from ibpbench.suite.models.architectures import Architecture
-    from ibpbench.suite.speed.workload import deep_workload, two_layer_workload
+    from ibpbench.suite.speed.workload import two_layer_workload
 
     if isinstance(network, int):
         return _Operations(place, two_layer_workload(network, STEPS, eps))
     model, _, depth = network.partition(" of depth ")
-    return _Operations(place, deep_workload(Architecture(model, 256, int(depth or 1)), STEPS, eps))
+    return _Operations(place, deep_work(model, STEPS, eps, width=256, depth=int(depth or 1)))
 
 
 @functools.cache

@@ -1,5 +1,8 @@
 """A report over 1,000 saved runs, as a table and as a web page with its figures."""
 
+import json
+import zlib
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ EPOCHS = 70
 class Report(Once):
     """`ibpbench report` in a new process, so that imports and reading the files are counted."""
 
+    version = "2"
     params = (["table", "json", "html"],)
     param_names = ("format",)
 
@@ -35,35 +39,31 @@ class Report(Once):
 
 
 def write_invented_runs(folder: Path, grid: dict[str, list[Any]]) -> None:
-    """Save a run for each point of `grid`. Its numbers are random: only their amount matters."""
-    from dataclasses import asdict
-    from itertools import product
+    """Save a copy of one tiny run for each point of `grid`, in the manual's format.
 
+    Its numbers are random: only their amount matters.
+    """
     import numpy as np
 
-    from ibpbench.suite.models.architectures import Architecture
-    from ibpbench.suite.reports.query.diagnostics import GRAM, LAYER_QUANTITIES
-    from ibpbench.suite.runs.record import DataSummary, Environment, RunRecord, Score
-    from ibpbench.suite.runs.store import write_record
-    from ibpbench.suite.training.recipe import Recipe
+    import ibpbench as ib
 
-    data = DataSummary("invented", "invented numbers", "0" * 64, ["a", "b"], 11_379, 1_924)
-    place, radii = Environment("cpu", "no hardware", "float32", {}), grid["eps"]
-    shared: dict[str, Any] = asdict(Architecture(width=1)) | asdict(Recipe(epochs=EPOCHS))
-    shared["method"] = "steps"
-    shared |= {"dtype": "float32", "eval_eps": radii, "attack": False, "diagnostics": True}
-    names = ["loss", "certified_error", "clean_error", *GRAM]
-    names += [f"layer1_{quantity}" for quantity in LAYER_QUANTITIES]
-    rng, epochs = np.random.default_rng(0), np.arange(EPOCHS + 1.0)
+    tiny: dict[str, Any] = {"backend": "numpy", "width": 1, "eps": 0.0, "limit": 16, "epochs": 1}
+    ib.sweep(out=folder, **tiny, eval_eps=grid["eps"], diagnostics=True)
+    (path,) = folder.glob("*.run.json")
+    saved = json.loads(path.read_bytes())
+    path.unlink()
+    run, rng, epochs = saved["run"], np.random.default_rng(0), np.arange(EPOCHS + 1.0)
+    varied = [name for name in run["history"] if name != "diagnostic_examples"]
     for index, values in enumerate(product(*grid.values())):
-        settings = shared | dict(zip(grid, values, strict=True))
-        trend = (1 + epochs) ** (-2 / (1 + 100 * settings["eps"]))
-        history = {name: (trend * rng.uniform(0.8, 1, len(epochs))).tolist() for name in names}
-        seconds = epochs * settings["width"] * rng.uniform(1e-4, 2e-4)
-        history |= {"epoch": epochs.tolist(), "seconds": seconds.tolist()}
-        scores = [
-            Score(split, eps, *rng.uniform(0, 0.1, 3).tolist())
-            for split, eps in product(("train", "test"), radii)
-        ]
-        record = RunRecord(str(index), settings, data, place, "unfinished", None, history, scores)
-        write_record(record, folder)
+        run["key"] = str(index)
+        run["settings"] |= dict(zip(grid, values, strict=True), epochs=EPOCHS)
+        trend = (1 + epochs) ** (-2 / (1 + 100 * run["settings"]["eps"]))
+        seconds = epochs * run["settings"]["width"] * rng.uniform(1e-4, 2e-4)
+        run["history"] = {
+            name: (trend * rng.uniform(0.8, 1, len(epochs))).tolist() for name in varied
+        }
+        run["history"] |= {"epoch": epochs.tolist(), "seconds": seconds.tolist()}
+        for score in run["scores"]:
+            score["clean_error"], score["certified_error"] = sorted(rng.uniform(0, 0.1, 2))
+        saved["crc32"] = zlib.crc32(json.dumps(run, sort_keys=True, separators=(",", ":")).encode())
+        (folder / f"{index}.run.json").write_text(json.dumps(saved), encoding="utf-8")

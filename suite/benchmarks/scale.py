@@ -59,15 +59,24 @@ class WideSweep(Once):
 
     params: ClassVar = [CPU_PLACES]
     param_names: ClassVar = ["backend"]
+    timeout = 3600
 
     def setup(self, place: str) -> None:
         require_full_size()
 
     def peakmem_sweep(self, place: str) -> None:
-        from ibpbench.suite.cli.main import main
+        import ibpbench as ib
 
         backend = place.removesuffix(":cpu")
-        flags = f"--width 1280000 --limit 2048 --epochs 1 --eps 0.01 --backend {backend}"
         with tempfile.TemporaryDirectory() as folder:
-            if main(["sweep", *flags.split(), "--out", folder]):
-                raise RuntimeError("the sweep failed")
+            runs = ib.sweep(
+                out=folder,
+                backend=backend,
+                device="cpu",
+                width=1_280_000,
+                limit=2048,
+                epochs=1,
+                eps=0.01,
+            )
+        if (runs["status"] == "failed").any():
+            raise RuntimeError(f"the sweep failed: {runs['reason'].tolist()}")

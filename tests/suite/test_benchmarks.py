@@ -1,18 +1,23 @@
-"""A run that stops converging is a regression to asv, in every figure that is tracked."""
+"""A chosen case is trained once, and one that stops converging is a regression to asv."""
 
 import pytest
 
 import ibpbench as ib
-from ibpbench.suite.benchmarks import convergence, flow, operations
+from ibpbench.suite.benchmarks import convergence, flow, operations, report
 from ibpbench.suite.speed.workload import two_layer_workload
 
 compare = pytest.importorskip("asv.commands.compare")
 
 
-def tracked_figures(benchmark):
-    return {
-        name: getattr(benchmark, name)() for name in dir(benchmark) if name.startswith("track_")
-    }
+def tracked_figures(kind, folder, *case):
+    """Each figure from an instance of its own, as asv gets them."""
+    folder.mkdir()
+    figures = {}
+    for name in filter(lambda name: name.startswith("track_"), dir(kind)):
+        benchmark = kind()
+        benchmark.setup(folder, *case)
+        figures[name] = getattr(benchmark, name)()
+    return figures
 
 
 def not_worse(before, after):
@@ -22,30 +27,47 @@ def not_worse(before, after):
 
 
 @pytest.mark.parametrize("broken_rate", [1e-3, 1e38], ids=["too slow", "diverged"])
-def test_training_that_misses_its_target(broken_rate, monkeypatch):
-    setting, data = ("torch:cpu", 128, 0.001), ib.load_dataset("mnist-2v5", limit=1024)
+def test_training_that_misses_its_target(broken_rate, monkeypatch, tmp_path):
+    case, data = ("torch:cpu", 128, 0.001), ib.load_dataset("mnist-2v5", limit=1024)
     monkeypatch.setattr(ib, "load_dataset", lambda name: data)
-    monkeypatch.setattr(convergence.Convergence, "params", [[value] for value in setting])
-
-    def figures():
-        benchmark = convergence.Convergence()
-        benchmark.setup(benchmark.setup_cache(), *setting)
-        return tracked_figures(benchmark)
-
-    before = figures()
+    before = tracked_figures(convergence.Convergence, tmp_path / "before", *case)
     monkeypatch.setattr(convergence, "LEARNING_RATE", broken_rate)
+    after = tracked_figures(convergence.Convergence, tmp_path / "after", *case)
     assert len(before) == 4
-    assert not_worse(before, figures()) == []
+    assert not_worse(before, after) == []
 
 
-def test_a_flow_that_misses_its_target(monkeypatch):
+def test_a_flow_that_misses_its_target(monkeypatch, tmp_path):
+    case = "torch:cpu", 64, 0.0
     monkeypatch.setattr(flow, "EXAMPLES", 8)
-    benchmark = flow.Flow()
-    benchmark.setup("torch:cpu", 64, 0.0)
-    before = tracked_figures(benchmark)
-    benchmark.integrate.keywords.update(time=1e-3, evaluations=1)
+    before = tracked_figures(flow.Convergence, tmp_path / "before", *case)
+    monkeypatch.setattr(flow, "END", 1e-3)
     assert len(before) == 2
-    assert not_worse(before, tracked_figures(benchmark)) == []
+    assert not_worse(before, tracked_figures(flow.Convergence, tmp_path / "after", *case)) == []
+
+
+def test_only_the_chosen_cases_are_trained_and_each_once(monkeypatch, tmp_path):
+    trained, kinds = [], (convergence.Convergence, flow.Convergence)
+
+    def train(self, *case):
+        trained.append((type(self), case))
+        return {"order": len(trained)}
+
+    monkeypatch.chdir(tmp_path)
+    for kind in kinds:
+        monkeypatch.setattr(kind, "train", train)
+    chosen = [(kind, ("jax:cpu", 64, eps)) for kind in kinds for eps in (0.0, 0.01)]
+    for order, (kind, case) in 2 * list(enumerate(chosen, 1)):
+        benchmark = kind()
+        benchmark.setup(benchmark.setup_cache(), *case)
+        assert benchmark.figures == {"order": order}
+    assert trained == chosen
+
+
+def test_the_invented_runs_can_be_read(tmp_path):
+    report.write_invented_runs(tmp_path, {"width": [8, 16], "eps": [0.0, 0.01]})
+    history = ib.load_runs(tmp_path, history=True)
+    assert history.groupby(["width", "eps"]).size().tolist() == 4 * [report.EPOCHS + 1]
 
 
 def test_resident_operations_give_the_public_results(rehearsed, monkeypatch):
