@@ -1,9 +1,10 @@
 """A network, its data and its optimiser, kept on a device while they are trained."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,15 +21,25 @@ from ibpbench.backends.execution.guard import FallbackWarning, Trial, copy_to_ho
 from ibpbench.backends.execution.interface import Examples, Loop, Settings, StepKind
 from ibpbench.backends.execution.steps import Group, Steps
 from ibpbench.backends.layered.model import LayeredModel
+from ibpbench.backends.layered.population import population_statistics
 from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.inputs import Inputs, check_examples_and_labels
+from ibpbench.backends.network.layers import Conv, Dense
 from ibpbench.backends.network.networks import Net, TwoLayerNet, rebuilder
 from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.errors import InputError
 
-_LoopKey: TypeAlias = tuple[StepKind, tuple[int, ...]]  # the kind of step, and the rows' shape
+# The multiply-adds of the forward passes in one part of an epoch. That is about ten seconds of IBP
+# on one core, and still so long on a GPU that waiting for it at the end costs little.
+_WORK_IN_A_PART = 10**11
+
+
+class _LoopKey(NamedTuple):
+    kind: StepKind
+    batch_size: int | None  # None for all the examples
+    steps: int
 
 
 class Trainer:
@@ -37,6 +48,8 @@ class Trainer:
     On a GPU it uses the fast path, of CUDA graphs or XLA loops and custom kernels, unless `plain`
     is set. It first checks that path against the plain one (see `guard`). If the check fails, it
     warns, keeps the reason in `fallback`, and uses the plain path from then on.
+
+    If the optimiser keeps an average, that is the network which is measured and returned.
     """
 
     def __init__(
@@ -71,35 +84,54 @@ class Trainer:
         self._runtime, self._optimizer, self._loss = backend.runtime, optimizer, loss
         self._plain, self._tf32 = plain or backend.device == "cpu", tf32
         self._rebuild = rebuilder(net)
+        self._part_size = math.ceil(_WORK_IN_A_PART / (step.batch_size * _multiply_adds(net)))
         self.fallback: str | None = None
         self._loops: dict[_LoopKey, Loop] = {}
         with self._runtime.scope():
             self._model = backend.loader.for_gradients(net, boxes, x, plain_ibp=loss == PLAIN_IBP)
             self._examples = self._model.examples(x, labels)
-            params = self._model.params
-            moments = [[0 * array for array in params] for _ in range(optimizer.moment_count)]
+            params, statistics = self._model.params, self._model.statistics
+            moments = optimizer.initial_moments(params, statistics)
             steps_taken = self._runtime.put(np.zeros(()))
-            self._state = State(params, moments, steps_taken, self._model.statistics, [])
+            self._state = State(params, moments, steps_taken, statistics, [])
 
-    def compile(self, steps: Steps) -> None:
-        """Do any compilation that `steps` need, so that `advance` can be timed alone."""
-        needed = dict(self._groups(steps))
+    def compile(self, steps: Steps, start: int = 0) -> None:
+        """Do any compilation that `steps` need from `start` on, so that they can be timed alone."""
+        needed = {key: group for _, key, group in self._groups(steps, start)}
         # A graph holds on to a step's memory, and a run never goes back to an earlier kind of step.
         self._loops = {key: loop for key, loop in self._loops.items() if key in needed}
         while missing := [key for key in needed if key not in self._loops]:
             key, prepare = missing[0], self._plain_loop if self._plain else self._fast_loop
             with self._runtime.scope(tf32=self._tf32):
-                if loop := prepare(key[0], *needed[key]):
+                if loop := self._loop_of_any_length(key) or prepare(key.kind, *needed[key]):
                     self._loops[key] = loop
                 self._runtime.wait(self._state.params)
 
     def advance(self, steps: Steps) -> None:
-        """Take `steps`, and wait for the device once, at the end."""
-        self.compile(steps)
-        with self._runtime.scope(tf32=self._tf32):
-            for key, group in self._groups(steps):
+        """Take all of `steps`."""
+        for _ in self.in_parts(steps):
+            pass
+
+    def in_parts(self, steps: Steps, start: int = 0) -> Iterator[int]:
+        """Take `steps` from `start` on. After each part, wait, and yield how many are done.
+
+        Parts follow from the sizes of the network and the batch, and never from the clock.
+        """
+        self.compile(steps, start)
+        for done, key, group in self._groups(steps, start):
+            with self._runtime.scope(tf32=self._tf32):
                 self._adopt(self._loops[key](self._state, *group))
-            self._runtime.wait(self._state.params)
+            if done % self._part_size == 0 or done == len(steps.eps):
+                self._runtime.wait(self._state.params)
+                yield done
+
+    def use_population_statistics(self, batches: Sequence[NDArray[np.int64]]) -> None:
+        """Until the next step, measure and return the network with the statistics of `batches`."""
+        assert isinstance(self._model, LayeredModel), "only such a network has batch norms"
+        with self._runtime.scope():
+            self._model.statistics = population_statistics(
+                self._model, self._examples, batches, self._loss.augmentation
+            )
 
     def margins(self, radii: Sequence[float]) -> NDArray[Any]:
         """(radii, n, rivals): the training examples' margins, always at full precision."""
@@ -125,11 +157,15 @@ class Trainer:
         """Use the plain path for all later steps."""
         self._plain, self._loops = True, {}
 
-    def network(self) -> Net | None:
-        """A copy of the network as it stands, or None if a weight is no longer finite."""
+    def network(self, *, to_resume: bool = False) -> Net | None:
+        """A copy of the network as it stands, or None if a weight is no longer finite.
+
+        `to_resume` gives the last step's own weights and running statistics.
+        """
+        source = self._state if to_resume else self._model
         with self._runtime.scope():
-            parameters = self._model.to_host(self._model.params)
-            statistics = [np.array(self._runtime.get(array)) for array in self._state.statistics]
+            parameters = self._model.to_host(source.params)
+            statistics = [np.array(self._runtime.get(array)) for array in source.statistics]
         try:
             return self._rebuild(parameters, statistics)
         except InputError:
@@ -168,8 +204,14 @@ class Trainer:
         return np.concatenate(parts)
 
     def _adopt(self, state: State) -> None:
-        self._state = state
-        self._model.params, self._model.statistics = state.params, state.statistics
+        self._state, count = state, len(state.params)
+        arrays = state.moments[-1] if self._optimizer.average else state.params + state.statistics
+        self._model.params, self._model.statistics = arrays[:count], arrays[count:]
+
+    def _loop_of_any_length(self, key: _LoopKey) -> Loop | None:
+        """A loop in use that can take these steps too. XLA's are compiled for one length."""
+        alike = (loop for k, loop in self._loops.items() if k._replace(steps=key.steps) == key)
+        return next((loop for loop in alike if loop.warm_up_steps is not None), None)
 
     def _plain_loop(
         self, kind: StepKind, rows: NDArray[np.int64] | None, settings: NDArray[np.float64]
@@ -206,12 +248,32 @@ class Trainer:
         step = self._model.step(replace(kind, plain=plain))
         return self._runtime.loop(step, self._model.fixed, self._examples, plain=plain)
 
-    def _groups(self, steps: Steps) -> Iterator[tuple[_LoopKey, Group]]:
-        robust = bool(steps.eps.any())
+    def _groups(self, steps: Steps, start: int) -> Iterator[tuple[int, _LoopKey, Group]]:
+        """The calls that take `steps` from `start` on, each with how many are done after it."""
+        robust, first = bool(steps.eps.any()), 0
         mixed = robust and bool(steps.kappa.any())
         for ramping, (rows, settings) in steps.groups(split_ramp=self._loss.follows_the_ramp):
             kind = StepKind(self._optimizer, robust, mixed, self._loss, ramping)
-            yield (kind, (len(settings),) if rows is None else rows.shape), (rows, settings)
+            size, stop = None if rows is None else rows.shape[1], first + len(settings)
+            while start < stop:
+                done = min(stop, (start // self._part_size + 1) * self._part_size)
+                span = slice(start - first, done - first)
+                group = None if rows is None else rows[span], settings[span]
+                yield done, _LoopKey(kind, size, done - start), group
+                start = done
+            first = stop
+
+
+def _multiply_adds(net: Net) -> int:
+    """Those of the products in one example's forward pass, and at least 1."""
+    if isinstance(net, TwoLayerNet):
+        return net.w.size
+    products = ((n.layer, n.shape) for n in net.graph.nodes)
+    return 1 + sum(
+        layer.weight.size * math.prod(shape[1:])
+        for layer, shape in products
+        if isinstance(layer, Dense | Conv)
+    )
 
 
 def _require_room(

@@ -14,7 +14,11 @@ _Rule: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 class State(NamedTuple):
-    """Everything that a training step changes. Each list in `moments` is shaped like `params`."""
+    """Everything that a training step changes.
+
+    Each list in `moments` is shaped like `params`. If the optimiser keeps an average, that is the
+    last of them, and it goes on with the average of `statistics`.
+    """
 
     params: list[Array]
     moments: list[list[Array]]
@@ -46,25 +50,37 @@ class Optimizer:
     """A rule that turns the gradient of a batch's mean loss into a step.
 
     - "sgd": v ← momentum · v + g, then w ← w - lr v.
-    - "adam": Kingma and Ba's, with their constants.
+    - "adam": Kingma and Ba's, with their constants. With `weight_decay` it is Loshchilov and
+      Hutter's AdamW, which first multiplies every trained array by 1 - lr · weight_decay.
     - "proximal": the gradient flow's step, which the two-layer kernels take themselves.
 
     With `grad_clip`, the whole gradient is first scaled down to at most that Euclidean norm.
+
+    With `average`, it also keeps the mean of the weights after each step so far, in which those of
+    k steps ago count `average`ᵏ. The starting weights have no part in it, however short the run.
     """
 
     name: Literal["sgd", "adam", "proximal"] = "sgd"
     momentum: float = 0.0
     grad_clip: float | None = None
+    weight_decay: float = 0.0
+    average: float = 0.0
 
     @property
     def moment_count(self) -> int:
         """How many arrays of state it keeps for each trained array."""
-        return 2 if self.name == "adam" else int(self.momentum > 0)
+        return (2 if self.name == "adam" else int(self.momentum > 0)) + (self.average > 0)
 
     @property
     def is_local(self) -> bool:
         """Whether a weight's step follows from its own gradient alone, so kernels can fuse it."""
         return self.moment_count == 0 and self.grad_clip is None
+
+    def initial_moments(self, params: list[Array], statistics: list[Array]) -> list[list[Array]]:
+        """The `moments` before the first step."""
+        average = [[1 * array for array in params + statistics]] if self.average else []
+        zeros = [[0 * array for array in params] for _ in range(self.moment_count - len(average))]
+        return zeros + average
 
     def update(self, state: State, grads: list[Array], lr: Any) -> State:
         """The state after one step with the gradients `grads`. It may overwrite `state`."""
@@ -74,11 +90,15 @@ class Optimizer:
             grads = [g * factor for g in grads]
         count = state.steps_taken + 1
         if self.name == "adam":
-            rule = _adam(lr, count)
+            rule = _adam(lr, count, self.weight_decay)
         else:
             rule = _momentum(lr, self.momentum) if self.momentum else lambda w, g: (w - lr * g,)
-        updated = map(rule, state.params, grads, *state.moments)
-        params, *moments = map(list, zip(*updated, strict=True))
+        own = state.moments[:-1] if self.average else state.moments
+        params, *moments = map(list, zip(*map(rule, state.params, grads, *own), strict=True))
+        if self.average:
+            share = (1 - self.average) / (1 - self.average**count)
+            pairs = zip(state.moments[-1], params + state.statistics, strict=True)
+            moments.append([mean + share * (latest - mean) for mean, latest in pairs])
         return state._replace(params=params, moments=moments, steps_taken=count)
 
 
@@ -92,7 +112,7 @@ def _momentum(lr: Any, momentum: float) -> _Rule:
     return rule
 
 
-def _adam(lr: Any, count: Array) -> _Rule:
+def _adam(lr: Any, count: Array, weight_decay: float) -> _Rule:
     """Adam's rule for step number `count`, with the moments kept as sums without the 1 - β.
 
     Those factors and the bias corrections are gathered into two scalars, which saves passes over
@@ -111,6 +131,8 @@ def _adam(lr: Any, count: Array) -> _Rule:
         size += floor
         step = first / size
         step *= rate
+        if weight_decay:
+            w *= 1 - lr * weight_decay
         w -= step
         return w, first, second
 

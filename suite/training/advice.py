@@ -41,9 +41,11 @@ def cautions(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
         yield "crown-ibp has beta_end 0 and no ramp, which is plain IBP"
     if isinstance(method, TAPS) and recipe.warmup + recipe.ramp >= recipe.epochs:
         yield "taps has no epoch after the ramp, and until then it is plain IBP"
+    if recipe.optimizer == "adamw" and not recipe.weight_decay:
+        yield "adamw has no weight_decay, which is plain Adam"
     if recipe.milestones and recipe.milestones[0] < recipe.epochs <= recipe.milestones[-1]:
         yield "training ends before the last milestone, which does nothing"
-    if recipe.lr == Recipe.lr and (not two_layer or recipe.optimizer == "adam"):
+    if recipe.lr == Recipe.lr and (not two_layer or recipe.optimizer != "sgd"):
         yield (
             f"the default learning rate of {Recipe.lr:g} suits only SGD on the two-layer network: "
             "try the optimizer adam with lr 0.002"

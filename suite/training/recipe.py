@@ -34,6 +34,7 @@ from ibpbench.settings import (
 from ibpbench.suite.training.objective import built_in, checked_objective, objective_for_a_run
 
 MAX_MILESTONES = 100_000
+MAX_AVERAGE = 0.99999  # past this, float32 rounds away much of what a step adds to the average
 
 
 def _milestones(name: str, given: Any) -> tuple[float, ...] | None:
@@ -114,7 +115,7 @@ class Recipe:
     kappa_end: float = setting(
         0.0, "the weight of the clean loss when the ramp ends", SHARE, needs=[A_RADIUS]
     )
-    optimizer: str = setting("sgd", "the update rule", choice("sgd", "adam"))
+    optimizer: str = setting("sgd", "the update rule", choice("sgd", "adam", "adamw"))
     momentum: float = setting(
         0.0,
         "SGD's momentum",
@@ -142,7 +143,9 @@ class Recipe:
     l1: float = setting(
         0.0, "the weight of the L1 penalty on dense and convolution weights", WEIGHT
     )
-    weight_decay: float = setting(0.0, "the weight of half the sum of their squares", WEIGHT)
+    weight_decay: float = setting(
+        0.0, "the weight of half the sum of their squares; for adamw, its own decay", WEIGHT
+    )
     shi: float = setting(
         0.0,
         "the weight of Shi's regularisers, which fades along the ramp",
@@ -154,6 +157,14 @@ class Recipe:
     )
     flip: bool = setting(False, "mirror half of the training images, at random", SWITCH)
     grad_clip: float | None = setting(None, "the largest norm of a step's gradient", POSITIVE)
+    average: float = setting(
+        0.0, "the result is a moving average of the weights, with this decay for each step", SHARE
+    )
+    statistics: str = setting(
+        "running",
+        "what batch norm stores: running means, or those of one pass over the training set",
+        choice("running", "population"),
+    )
     stop_early: bool = setting(
         False, "stop at the first evaluation that certifies every example", SWITCH
     )
@@ -167,6 +178,8 @@ class Recipe:
         require_taken(type(self), vars(self))
         if self.momentum == 1:
             raise InputError("momentum must be below 1")
+        if self.average > MAX_AVERAGE:
+            raise InputError(f"average must be at most {MAX_AVERAGE}")
 
 
 def training_radius(run: Recipe | Mapping[str, Any]) -> float:
@@ -178,7 +191,13 @@ def training_radius(run: Recipe | Mapping[str, Any]) -> float:
 
 def optimizer_of(recipe: Recipe) -> Optimizer:
     """The update rule that `recipe` asks for."""
-    return Optimizer(recipe.optimizer, recipe.momentum, recipe.grad_clip)  # type: ignore[arg-type]
+    return Optimizer(
+        "sgd" if recipe.optimizer == "sgd" else "adam",
+        recipe.momentum,
+        recipe.grad_clip,
+        recipe.weight_decay if recipe.optimizer == "adamw" else 0.0,
+        recipe.average,
+    )
 
 
 def loss_of(recipe: Recipe, shape: Shape) -> Loss:
@@ -191,4 +210,5 @@ def loss_of(recipe: Recipe, shape: Shape) -> Loss:
             raise InputError(f"crop must be less than the images' sides, {shape[1:]}")
         augmentation = Augmentation(shape, recipe.crop, recipe.flip)
     objective = objective_for_a_run(recipe.objective)
-    return Loss(objective, recipe.l1, recipe.weight_decay, recipe.shi, augmentation)
+    l2 = 0.0 if recipe.optimizer == "adamw" else recipe.weight_decay
+    return Loss(objective, recipe.l1, l2, recipe.shi, augmentation)

@@ -34,7 +34,7 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """The state of a run between two epochs, or of a gradient flow between two legs of steps.
+    """The state of a run between two steps, or of a gradient flow between two legs of steps.
 
     `progress` is plain lists, dictionaries and numbers. A flow's `optimizer_state` holds the
     weights of its coarser trajectory.
@@ -46,7 +46,9 @@ class Checkpoint:
 
     @property
     def position(self) -> str:
-        """Such as "epoch 3" or "flow time 0.25"."""
+        """Such as "epoch 3", "step 56 of epoch 4" or "flow time 0.25"."""
+        if step := self.progress.get("step"):
+            return f"step {step} of epoch {self.progress['epoch'] + 1}"
         if "epoch" in self.progress:
             return f"epoch {self.progress['epoch']}"
         return f"flow time {self.progress['course']['time']:.3g}"

@@ -11,6 +11,7 @@ from ibpbench.backends.execution.footprint import StepShape
 from ibpbench.backends.execution.steps import Steps
 from ibpbench.backends.network.layers import tracked
 from ibpbench.backends.network.networks import Net, Network
+from ibpbench.errors import InputError
 from ibpbench.suite.training.recipe import Recipe, training_radius
 
 _STEP_DECAY_AT = 0.7, 0.9  # shares of the run after which the learning rate is divided by 10
@@ -45,8 +46,24 @@ def drops_last_batch(recipe: Recipe, examples: int, net: Net) -> bool:
     anew, so no example is left out for long.
     """
     size = step_shape(recipe, examples).batch_size
-    has_batch_norm = isinstance(net, Network) and bool(net.graph.arrays(tracked))
-    return has_batch_norm and 0 < examples % size < min(_FEWEST_FOR_STATISTICS, size / 2)
+    return _has_batch_norm(net) and 0 < examples % size < min(_FEWEST_FOR_STATISTICS, size / 2)
+
+
+def population_batches(recipe: Recipe, examples: int, net: Net) -> list[NDArray[np.int64]]:
+    """The batches of a pass for population statistics, or none if `recipe` has running ones.
+
+    They are shuffled, since data may be sorted by class, and none is smaller than a step's.
+    """
+    if recipe.statistics == "running":
+        return []
+    size = step_shape(recipe, examples).batch_size
+    if not _has_batch_norm(net) or size == 1:
+        raise InputError(
+            "statistics needs a batch norm that is not frozen, and a batch_size above 1: "
+            "add that, or leave statistics out"
+        )
+    order = np.random.default_rng([recipe.seed, 0, 3]).permutation(examples)
+    return np.array_split(order, examples // size)
 
 
 def step_shape(recipe: Recipe, examples: int) -> StepShape:
@@ -68,6 +85,10 @@ def ramp_progress(recipe: Recipe, elapsed: NDArray[np.float64]) -> NDArray[np.fl
     if recipe.ramp_shape == "quartic":
         return np.where(t < 1 / 4, 256 / 13 * t**4, (16 * t - 3) / 13)
     return t * t * (3 - 2 * t) if recipe.ramp_shape == "smooth" else t
+
+
+def _has_batch_norm(net: Net) -> bool:
+    return isinstance(net, Network) and bool(net.graph.arrays(tracked))
 
 
 def _decay(kind: str, share: NDArray[np.float64]) -> NDArray[Any]:

@@ -10,7 +10,13 @@ from tests.backends.cases import assert_close
 
 @pytest.mark.parametrize(
     "optimizer",
-    [Optimizer(), Optimizer(momentum=0.9), Optimizer("adam"), Optimizer("adam", grad_clip=3.0)],
+    [
+        Optimizer(),
+        Optimizer(momentum=0.9),
+        Optimizer("adam"),
+        Optimizer("adam", grad_clip=3.0),
+        Optimizer("adam", weight_decay=0.3),
+    ],
     ids=repr,
 )
 def test_twenty_steps(optimizer):
@@ -18,10 +24,10 @@ def test_twenty_steps(optimizer):
     params = [rng.normal(size=(3, 2)), rng.normal(size=4)]
     theirs = [torch.tensor(array) for array in params]
     if optimizer.name == "adam":
-        rule = torch.optim.Adam(theirs, lr=0.1)
+        rule = torch.optim.AdamW(theirs, lr=0.1, weight_decay=optimizer.weight_decay)
     else:
         rule = torch.optim.SGD(theirs, lr=0.1, momentum=optimizer.momentum)
-    moments = [[0 * array for array in params] for _ in range(optimizer.moment_count)]
+    moments = optimizer.initial_moments(params, [])
     state = State(params, moments, np.zeros(()), [], [])
 
     for _ in range(20):

@@ -23,7 +23,7 @@ from ibpbench.suite.sweep.spec.data import SweepData
 from ibpbench.suite.sweep.spec.run_spec import RunSpec
 from ibpbench.suite.training.objective import built_in
 from ibpbench.suite.training.recipe import Recipe
-from ibpbench.suite.training.schedule import epoch_steps, step_shape
+from ibpbench.suite.training.schedule import epoch_steps, population_batches, step_shape
 
 _GPU_CONTEXT = 500_000_000  # an unmeasured allowance for the bytes that a process holds on a GPU
 
@@ -70,7 +70,8 @@ def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
     """The settings that can make a backend refuse a run. One run of each kind is rehearsed."""
     kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.clip, spec.tf32
     loss = spec.loss(data) == PLAIN_IBP, getattr(spec.recipe, "objective", None)
-    return *kernels, *loss, _narrowest(spec).architecture, spec.diagnostics
+    norms = getattr(spec.recipe, "statistics", None), getattr(spec.recipe, "batch_size", 0) == 1
+    return *kernels, *loss, *norms, _narrowest(spec).architecture, spec.diagnostics
 
 
 def _narrowest(spec: RunSpec) -> RunSpec:
@@ -109,6 +110,8 @@ def _rehearse(spec: RunSpec, worker: Worker[SweepData]) -> None:
     if isinstance(recipe, Recipe) and recipe.objective != "ibp":  # only a step shows its faults
         for epoch in sorted({0, recipe.epochs - 1}):  # the ramp's end may change its path
             trainer.advance(epoch_steps(recipe, epoch, examples))
+    if isinstance(recipe, Recipe):
+        population_batches(recipe, len(data), spec.initial_network(data))
     if spec.diagnostics:
         sample = data.take(slice(examples))
         probe_for(spec.diagnostics, spec.initial_network(sample), sample, recipe, backend)

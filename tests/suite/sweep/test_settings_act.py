@@ -29,6 +29,7 @@ VALUES = {
     "seed": 1,
     **dict.fromkeys(["ramp", "warmup"], 1),
     **dict.fromkeys(["kappa", "kappa_end", "momentum", "milestone_factor", "shi"], 0.5),
+    "average": 0.5,
     **dict.fromkeys(["train_eps", "l1", "weight_decay", "grad_clip"], 0.02),
 }
 
@@ -39,7 +40,7 @@ def runs(*names, experiment=None, **flags):
 
 
 def test_every_setting_of_a_recipe_is_tried_below():
-    how_it_is_computed = {"eval_every", "stop_early", "tf32", "plain"}
+    how_it_is_computed = {"eval_every", "stop_early", "tf32", "plain", "statistics"}
     assert declared(ib.Recipe).keys() == {*BASE, *VALUES, *how_it_is_computed}
 
 
@@ -72,6 +73,7 @@ def test_a_setting_is_idle_exactly_if_the_weights_are_the_same_without_it(contex
         {"shi": 0.5},
         {"milestones": 3},
         {"milestone_factor": 0.5},
+        {"statistics": "population"},
         {"momentum": 0.9, "optimizer": "adam"},
         {"train_eps": 0.1, "eps": 0},
     ],
