@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ibpbench.backends.execution.guard import FallbackWarning
 from ibpbench.errors import error_line
@@ -18,7 +18,7 @@ from ibpbench.suite.runs.weights import WeightFiles
 from ibpbench.suite.sweep.spec.data import SweepData
 from ibpbench.suite.sweep.spec.run_spec import RunSpec
 from ibpbench.suite.sweep.spec.settings import OPTIONS
-from ibpbench.suite.sweep.worker.environment import environment_of
+from ibpbench.suite.sweep.worker.environment import Conditions, environment_of
 from ibpbench.suite.sweep.worker.scoring import Scoring
 from ibpbench.suite.training.imported import ImportedObjective
 from ibpbench.suite.training.loop import RunInProgress
@@ -81,16 +81,13 @@ def explain(error: Exception, files: WeightFiles) -> str:
 def _train_and_score(
     job: Job, worker: Worker[SweepData], files: WeightFiles, context: Context
 ) -> RunRecord:
-    spec, environment = job.spec, environment_of(job.spec, worker)
-    run, hardware = _train(job, worker, files, context)
-    environment = replace(environment, hardware=" + ".join(hardware))
-    if run.fallback:  # so that reports keep its timings apart
-        environment = replace(environment, hardware=f"{environment.hardware}, plain path")
+    spec = job.spec
+    run, conditions = _train(job, worker, files, context)
     record = RunRecord(
         key=job.key,
         settings=spec.settings() | {"eval_eps": [], "attack": False},
         data=worker.data.summary,
-        environment=replace(environment, fallback=run.fallback),
+        environment=conditions.environment(run.fallback),
         status=run.status,
         reason="; ".join(filter(None, [_reason(run), _fallback_note(run)])) or None,
         history={name: column.tolist() for name, column in run.history.items()},
@@ -108,14 +105,13 @@ def _train_and_score(
 
 def _train(
     job: Job, worker: Worker[SweepData], files: WeightFiles, context: Context
-) -> tuple[Run, list[str]]:
-    """The trained run, and the hardware of each of its parts if it was resumed elsewhere."""
-    training, shares, hardware = _begin(job.spec, worker, files)
+) -> tuple[Run, Conditions]:
+    training, shares, conditions = _begin(job.spec, worker, files)
     saved_at, has_advanced = time.monotonic(), False
 
     def save() -> None:
         _require_same_files(job.spec)
-        if _save_checkpoint(training, hardware, files):
+        if _save_checkpoint(training, conditions, files):
             context.checkpointed()
 
     for share in shares:
@@ -128,7 +124,7 @@ def _train(
     if has_advanced and job.scoring.search:
         save()
     _require_same_files(job.spec)
-    return training.result(), hardware
+    return training.result(), conditions
 
 
 def _require_same_files(spec: RunSpec) -> None:
@@ -139,7 +135,7 @@ def _require_same_files(spec: RunSpec) -> None:
 
 def _begin(
     spec: RunSpec, worker: Worker[SweepData], files: WeightFiles
-) -> tuple[RunInProgress | FlowInProgress, Iterator[float], list[str]]:
+) -> tuple[RunInProgress | FlowInProgress, Iterator[float], Conditions]:
     """Start or resume a run. Its iterator advances it, and yields the share that is done.
 
     This is a separate function so that the host's copy of the weights is freed when it returns.
@@ -147,29 +143,28 @@ def _begin(
     _free_large_garbage(spec, worker)
     data, backend, recipe = worker.data.train, worker.backend(spec), spec.recipe
     saved = files.read_checkpoint() if files.checkpoint.exists() else None
-    earlier = saved.progress["hardware"] if saved else ()
-    hardware = sorted({*earlier, environment_of(spec, worker).hardware})
+    conditions = Conditions(spec, worker, saved.progress if saved else None)
     if isinstance(recipe, FlowRecipe):
         net, diagnostics, end = spec.initial_network(data), spec.diagnostics, recipe.time
         flow = FlowInProgress(
             net, data, recipe, backend=backend, diagnostics=diagnostics, checkpoint=saved
         )
-        return flow, (reached / end for reached, _ in flow.legs()), hardware
+        return flow, (reached / end for reached, _ in flow.legs()), conditions
     start, probe, epochs = saved or spec.initial_network(data), None, recipe.epochs
     if spec.diagnostics:
         initial = spec.initial_network(data) if isinstance(start, Checkpoint) else start
         probe = probe_for(spec.diagnostics, initial, data, recipe, backend)
     held_out = worker.data.held_out if spec.follow_held_out else None
     training = RunInProgress(start, data, recipe, backend=backend, probe=probe, held_out=held_out)
-    return training, (done / epochs for done in training.parts()), hardware
+    return training, (done / epochs for done in training.parts()), conditions
 
 
 def _save_checkpoint(
-    training: RunInProgress | FlowInProgress, hardware: list[str], files: WeightFiles
+    training: RunInProgress | FlowInProgress, conditions: Conditions, files: WeightFiles
 ) -> bool:
     checkpoint = training.checkpoint()
     if checkpoint:
-        checkpoint.progress["hardware"] = hardware
+        checkpoint.progress.update(conditions.progress())
         files.write_checkpoint(checkpoint)
     return checkpoint is not None
 

@@ -53,6 +53,7 @@ def test_a_killed_worker_fails_one_run_and_the_results_equal_a_serial_sweeps(out
     succeeded = [record for record in read_records(out) if record.status != "failed"]
     assert len(succeeded) == 2
     assert all("shared by 2 workers" in record.environment.hardware for record in succeeded)
+    assert all(record.environment.contended for record in succeeded)
     assert not workers_of()
     assert sweep(flags, out).status == sweep(flags, out.with_name("serial")).status == 0
     assert outcome(out) == outcome(out.with_name("serial"))
