@@ -22,6 +22,7 @@ from ibpbench.backends.execution.interface import Examples, Loop, Settings, Step
 from ibpbench.backends.execution.steps import Group, Steps
 from ibpbench.backends.layered.model import LayeredModel
 from ibpbench.backends.layered.population import population_statistics
+from ibpbench.backends.layered.step import is_worth_fusing
 from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.inputs import Inputs, check_examples_and_labels
 from ibpbench.backends.network.layers import Conv, Dense
@@ -29,6 +30,7 @@ from ibpbench.backends.network.networks import Net, TwoLayerNet, rebuilder
 from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
+from ibpbench.backends.precision import require_bfloat16
 from ibpbench.errors import InputError
 
 # The multiply-adds of the forward passes in one part of an epoch. That is about ten seconds of IBP
@@ -76,6 +78,8 @@ class Trainer:
         boxes = perturbation.at(0.0)
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
+        if loss.bf16:
+            require_bfloat16(backend)
         if optimizer.name == "proximal" and (boxes.clip or not isinstance(net, TwoLayerNet)):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
         step = step or StepShape(len(labels))
@@ -83,6 +87,7 @@ class Trainer:
         self._boxes, self._batch_size = boxes, step.batch_size
         self._runtime, self._optimizer, self._loss = backend.runtime, optimizer, loss
         self._plain, self._tf32 = plain or backend.device == "cpu", tf32
+        self._fused = not plain and is_worth_fusing(net, loss, step.batch_size)
         self._rebuild = rebuilder(net)
         self._part_size = math.ceil(_WORK_IN_A_PART / (step.batch_size * _multiply_adds(net)))
         self.fallback: str | None = None
@@ -234,7 +239,8 @@ class Trainer:
     ) -> Loop | None:
         """The GPU's fast loop, compiled and checked. If the check fails, warn and return None."""
         fast, plain = self._new_loop(kind, plain=False), self._new_loop(kind, plain=True)
-        trial = Trial(self._runtime, self._state, self._optimizer, rows, settings, tf32=self._tf32)
+        rounded = self._tf32 or self._loss.bf16
+        trial = Trial(self._runtime, self._state, self._optimizer, rows, settings, rounded=rounded)
         self.fallback = trial.fault(fast, plain)
         self._adopt(trial.restored())
         if self.fallback is None:
@@ -245,7 +251,8 @@ class Trainer:
         return None
 
     def _new_loop(self, kind: StepKind, *, plain: bool) -> Loop:
-        step = self._model.step(replace(kind, plain=plain))
+        fused = kind.fused and (self._runtime.device == "cpu" or not plain)
+        step = self._model.step(replace(kind, plain=plain, fused=fused))
         return self._runtime.loop(step, self._model.fixed, self._examples, plain=plain)
 
     def _groups(self, steps: Steps, start: int) -> Iterator[tuple[int, _LoopKey, Group]]:
@@ -253,8 +260,9 @@ class Trainer:
         robust, first = bool(steps.eps.any()), 0
         mixed = robust and bool(steps.kappa.any())
         for ramping, (rows, settings) in steps.groups(split_ramp=self._loss.follows_the_ramp):
-            kind = StepKind(self._optimizer, robust, mixed, self._loss, ramping)
             size, stop = None if rows is None else rows.shape[1], first + len(settings)
+            fused = self._fused and size in (None, self._batch_size)  # not for one short batch
+            kind = StepKind(self._optimizer, robust, mixed, self._loss, ramping, fused=fused)
             while start < stop:
                 done = min(stop, (start // self._part_size + 1) * self._part_size)
                 span = slice(start - first, done - first)

@@ -27,6 +27,7 @@ class Ops(Protocol):
     sign: Elementwise
     exp: Elementwise
     log: Elementwise
+    bfloat16: Elementwise
     stop_gradient: Elementwise
 
     def where(self, condition: Array, if_true: Any, if_false: Any, /) -> Array:
@@ -92,3 +93,8 @@ class Ops(Protocol):
         Its first `static` arguments are hashable constants. With `donate`, the result may reuse the
         memory of the argument that follows them.
         """
+
+    def fuse(
+        self, function: Callable[..., Any], static: int, donate: bool, /
+    ) -> Callable[..., Any]:
+        """Like `compile`, but on torch too, where that takes a minute for a large network."""

@@ -16,7 +16,7 @@ _TRIAL_STEPS = 3
 
 # The two paths may differ by this fraction of the change that the steps make. Both are measured in
 # the ℓ₁ norm, so the few weights that a rounding error sends across a kink count for little.
-_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "tf32": 3e-2}
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "rounded": 3e-2}
 # In float32, Adam moves a weight as far for a gradient that is only rounding noise as for a real
 # one, and IBP has many such gradients. `_sizes` ignores those weights, but they affect later steps.
 _ADAM_IN_FLOAT32 = 3e-2
@@ -42,7 +42,8 @@ class Trial:
     """Runs a few training steps on both paths from the same `state`, and compares the results.
 
     `rows` and `settings` are those of a call of a `Loop`. The steps overwrite the device memory of
-    `state`, so the caller must go on from what `restored` returns.
+    `state`, so the caller must go on from what `restored` returns. `rounded` says that
+    products are in TF32 or bfloat16.
     """
 
     def __init__(
@@ -53,12 +54,12 @@ class Trial:
         rows: NDArray[np.int64] | None,
         settings: NDArray[np.float64],
         *,
-        tf32: bool,
+        rounded: bool,
     ) -> None:
         self._runtime, self._state, self._optimizer = runtime, state, optimizer
         self._rows, self._settings = rows, settings
         self._start = copy_to_host(runtime, state)
-        self._tolerance = _TOLERANCES["tf32" if tf32 else runtime.dtype.name]
+        self._tolerance = _TOLERANCES["rounded" if rounded else runtime.dtype.name]
         self._nudge = _NUDGE * self._tolerance
         if optimizer.name == "adam" and runtime.dtype == np.float32:
             self._tolerance = _ADAM_IN_FLOAT32

@@ -47,6 +47,7 @@ class StepKind:
     loss: Loss = PLAIN_IBP
     ramping: bool = False  # whether `progress` is below 1, for a loss that follows the ramp
     plain: bool = False  # whether to do without a GPU's custom kernels
+    fused: bool = False  # whether to pay for compiling the step, where that is optional
 
 
 # (state, the model's `fixed`, a batch, settings) → the next state, perhaps in the old's memory.
@@ -126,6 +127,9 @@ class Runtime(Protocol):
 
     def hardware(self) -> str:
         """The name of the card, or of the processor with the share of it that is in use."""
+
+    def has_bfloat16(self) -> bool:
+        """Whether the device has instructions for products in bfloat16."""
 
     def free_bytes(self) -> int:
         """The device memory that can still be taken."""

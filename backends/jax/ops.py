@@ -30,6 +30,7 @@ softplus: Elementwise = jax.nn.softplus
 sign: Elementwise = jnp.sign
 exp: Elementwise = jnp.exp
 log: Elementwise = jnp.log
+bfloat16: Elementwise = jnp.bfloat16
 stop_gradient: Elementwise = lax.stop_gradient
 where: Callable[..., Any] = jnp.where
 logsumexp: Callable[..., Any] = jax.nn.logsumexp
@@ -104,6 +105,9 @@ def per_example_grads(
 @functools.cache
 def compile(function: Callable[..., Any], static: int, donate: bool) -> Callable[..., Any]:
     return jax.jit(function, static_argnums=range(static), donate_argnums=[static] * donate)
+
+
+fuse = compile
 
 
 def _convolve_one_channel(images: Array, weight: Array, window: Window) -> Array:

@@ -26,6 +26,7 @@ from ibpbench.backends.machine import cards
 from ibpbench.backends.machine.hardware import (
     allowed_cores,
     describe_processor,
+    processor_has_bfloat16,
     threads_asked,
     usable_cores,
 )
@@ -161,6 +162,11 @@ class Runtime:
         if self._on_cpu:
             return describe_processor(threads_asked(_THREAD_VARIABLES))
         return self._device.device_kind
+
+    def has_bfloat16(self) -> bool:
+        if self._on_cpu:
+            return processor_has_bfloat16()
+        return float(self._device.compute_capability) >= 8
 
     def free_bytes(self) -> int:
         return free_host_bytes() if self._on_cpu else self._memory()[0]

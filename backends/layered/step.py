@@ -6,16 +6,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from ibpbench.backends.compute.bfloat16 import with_bfloat16_products
 from ibpbench.backends.compute.ops import Ops
 from ibpbench.backends.compute.optimizers import State
+from ibpbench.backends.execution.footprint import values_per_example
 from ibpbench.backends.execution.interface import Examples, Settings, StepKind
 from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array, tracked, trained
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.batch import Batch
+from ibpbench.backends.objectives.loss import Loss
 
 _SMALLEST_SHARE = 64
+_WORTH_FUSING = 2**25  # values in a step: fewer would not pay back a minute of compiling
+
+
+def is_worth_fusing(net: Net, loss: Loss, batch_size: int) -> bool:
+    """Whether to fuse steps of this size. That changes their rounding, so no clock has a say."""
+    return loss.bf16 and batch_size * values_per_example(net.as_network()) >= _WORTH_FUSING
 
 
 class Fixed(NamedTuple):
@@ -50,7 +60,7 @@ class LayeredStep:
     kind: StepKind
 
     def __call__(self, state: State, fixed: Fixed, batch: Examples, settings: Settings) -> State:
-        compile = self.ops.compile
+        compile = self.ops.fuse if self.kind.fused else self.ops.compile
         if len(batch.y) <= self.block_size or not self._can_cut(state):
             return compile(LayeredStep._in_one_computation, 1, True)(
                 self, state, fixed, batch, settings
@@ -92,6 +102,7 @@ class LayeredStep:
     ) -> tuple[list[Array], list[Array]]:
         """The statistics to store after the step, and the gradient of the mean loss."""
         ops, kind, x = self.ops, self.kind, fixed.floats(self.ops, examples.x)
+        ops = with_bfloat16_products(ops) if kind.loss.bf16 else ops
         eps, _, kappa, progress, noise_key = (ops.cast(value, x) for value in settings)
         kappa = kappa if kind.mixed else None
         if kind.loss.augmentation:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import psutil
 
@@ -17,7 +18,7 @@ def describe_processor(threads: int) -> str:
     share = counted(total, "core") if usable == total else f"{usable} of {total} cores"
     if threads != usable:
         share = f"{counted(threads, 'thread')} on {share}"
-    return f"{_brand()}, {share}"
+    return f"{_processor().get('brand_raw', _processor()['arch'])}, {share}"
 
 
 def allowed_cores() -> list[int]:
@@ -43,9 +44,13 @@ def threads_asked(variables: Iterable[str]) -> int:
     return len(allowed_cores())
 
 
+def processor_has_bfloat16() -> bool:
+    """Whether it has x86's or Arm's instructions for products in bfloat16."""
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_processor().get("flags", ()))
+
+
 @functools.cache
-def _brand() -> str:
+def _processor() -> dict[str, Any]:
     import cpuinfo  # slow to import and to ask
 
-    info = cpuinfo.get_cpu_info()
-    return str(info.get("brand_raw", info["arch"]))
+    return dict(cpuinfo.get_cpu_info())

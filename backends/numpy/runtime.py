@@ -61,6 +61,9 @@ class Runtime:
         threads = threads_asked(next(known, _THREAD_VARIABLES["openblas"]))
         return describe_processor(min(threads, usable_cores()))
 
+    def has_bfloat16(self) -> bool:
+        return False
+
     def free_bytes(self) -> int:
         return free_host_bytes()
 

@@ -32,6 +32,7 @@ class Loss:
     weight_decay: float = 0.0
     shi: float = 0.0
     augmentation: Augmentation | None = None
+    bf16: bool = False  # whether the network's products are in bfloat16
 
     @property
     def criterion(self) -> Criterion:

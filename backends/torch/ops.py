@@ -12,6 +12,7 @@ from ibpbench.backends.compute.ops import Elementwise
 from ibpbench.backends.network.layers import Conv
 from ibpbench.backends.network.windows import Borders, Shape, Window
 from ibpbench.backends.torch.products import product as product
+from ibpbench.backends.torch.tracing import fuse as fuse
 
 relu: Elementwise = torch.relu
 sigmoid: Elementwise = torch.sigmoid
@@ -21,6 +22,7 @@ abs: Elementwise = torch.abs
 sign: Elementwise = torch.sign
 exp: Elementwise = torch.exp
 log: Elementwise = torch.log
+bfloat16: Elementwise = Tensor.bfloat16
 stop_gradient: Elementwise = Tensor.detach
 where: Callable[..., Tensor] = torch.where
 logsumexp: Callable[..., Tensor] = torch.logsumexp

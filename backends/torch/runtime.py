@@ -21,7 +21,12 @@ from ibpbench.backends.execution.interface import (
 )
 from ibpbench.backends.execution.loops import PythonLoop
 from ibpbench.backends.machine import cards
-from ibpbench.backends.machine.hardware import allowed_cores, describe_processor, usable_cores
+from ibpbench.backends.machine.hardware import (
+    allowed_cores,
+    describe_processor,
+    processor_has_bfloat16,
+    usable_cores,
+)
 from ibpbench.backends.machine.memory import free_host_bytes
 from ibpbench.backends.torch.loops import GraphLoop, take
 from ibpbench.backends.torch.precision import products_in
@@ -99,6 +104,11 @@ class Runtime:
         if self._gpu is None:
             return describe_processor(torch.get_num_threads())
         return torch.cuda.get_device_name(self._gpu)
+
+    def has_bfloat16(self) -> bool:
+        if self._gpu is None:
+            return processor_has_bfloat16()
+        return torch.cuda.get_device_capability(self._gpu) >= (8, 0)
 
     def free_bytes(self) -> int:
         if self._gpu is None:

@@ -25,7 +25,7 @@ class Environment:
 
     device: str
     hardware: str
-    precision: str  # of the training products, as probed: "float64", "float32" or "tf32"
+    precision: str  # of the training products: "float64", "float32", "tf32" or "bf16"
     versions: dict[str, str]
     fallback: str | None = None  # as in `Run`
     contended: bool | None = None  # whether others used the device in training, if that is known

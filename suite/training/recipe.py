@@ -168,10 +168,11 @@ class Recipe:
     stop_early: bool = setting(
         False, "stop at the first evaluation that certifies every example", SWITCH
     )
+    bf16: bool = setting(False, "train with bfloat16 products; evaluation never uses them", SWITCH)
     tf32: bool = setting(
         False, "train with a GPU's TF32 products; evaluation never uses them", SWITCH
     )
-    plain: bool = setting(False, "train on a GPU without graphs or custom kernels", SWITCH)
+    plain: bool = setting(False, "train without fusion, or a GPU's graphs and kernels", SWITCH)
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -211,4 +212,4 @@ def loss_of(recipe: Recipe, shape: Shape) -> Loss:
         augmentation = Augmentation(shape, recipe.crop, recipe.flip)
     objective = objective_for_a_run(recipe.objective)
     l2 = 0.0 if recipe.optimizer == "adamw" else recipe.weight_decay
-    return Loss(objective, recipe.l1, l2, recipe.shi, augmentation)
+    return Loss(objective, recipe.l1, l2, recipe.shi, augmentation, bf16=recipe.bf16)

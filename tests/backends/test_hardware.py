@@ -15,7 +15,7 @@ def described(monkeypatch):
     """What a backend says of a processor with 8 cores, of which `usable` are allowed."""
 
     def describe(name, usable, **variables):
-        monkeypatch.setattr(hardware, "_brand", lambda: "Chip")
+        monkeypatch.setattr(hardware, "_processor", lambda: {"arch": "Chip"})
         monkeypatch.setattr(psutil, "cpu_count", lambda: 8)
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(usable)), raising=False)
         for variable in VARIABLES:

@@ -108,6 +108,11 @@ class RunSpec:
         return self.recipe.clip if isinstance(self.recipe, Recipe) else None
 
     @property
+    def bf16(self) -> bool:
+        """Whether training uses bfloat16 products."""
+        return isinstance(self.recipe, Recipe) and self.recipe.bf16
+
+    @property
     def tf32(self) -> bool:
         """Whether training may use TF32 products."""
         return isinstance(self.recipe, Recipe) and self.recipe.tf32

@@ -44,15 +44,15 @@ class Conditions:
 def environment_of(spec: RunSpec, worker: Worker[Any]) -> Environment:
     """Where `worker` computes `spec`. The hardware's name says so if workers share the device."""
     backend = worker.backend(spec)
-    whole = _probed(backend, backend.runtime.hardware(), spec.tf32)
+    whole = _probed(backend, backend.runtime.hardware(), spec.tf32, spec.bf16)
     if (sharers := worker.sharers(spec)) == 1:
         return whole
     return replace(whole, hardware=f"{whole.hardware}, shared by {sharers} workers")
 
 
 @functools.cache
-def _probed(backend: Backend, hardware: str, tf32: bool) -> Environment:
+def _probed(backend: Backend, hardware: str, tf32: bool, bf16: bool) -> Environment:
     versions = {"ibpbench": __version__, "python": platform.python_version()}
     versions |= {name: str(sys.modules[name].__version__) for name in ("numpy", backend.name)}
-    precision = probe_precision(backend, tf32=tf32)
+    precision = "bf16" if bf16 else probe_precision(backend, tf32=tf32)
     return Environment(backend.device, hardware, precision, versions)

@@ -68,7 +68,7 @@ def require_feasible(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> Non
 
 def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
     """The settings that can make a backend refuse a run. One run of each kind is rehearsed."""
-    kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.clip, spec.tf32
+    kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.clip, spec.tf32, spec.bf16
     loss = spec.loss(data) == PLAIN_IBP, getattr(spec.recipe, "objective", None)
     norms = getattr(spec.recipe, "statistics", None), getattr(spec.recipe, "batch_size", 0) == 1
     return *kernels, *loss, *norms, _narrowest(spec).architecture, spec.diagnostics

@@ -220,7 +220,7 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "optimizer": "adam",
         "lr_decay": "step",
         **dict.fromkeys(["kappa", "kappa_end", "momentum", "geometric_from"], 0.5),
-        **dict.fromkeys(["stop_early", "tf32", "batch_norm", "plain", "flip"], True),
+        **dict.fromkeys(["stop_early", "bf16", "tf32", "batch_norm", "plain", "flip"], True),
         "follow_held_out": True,
         "objective": "pgd",
         "normalize": {"mean": 0.5, "std": 2},

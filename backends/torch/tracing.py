@@ -1,0 +1,106 @@
+"""Fusing the elementwise work of a function, by tracing it once and handing that to Inductor.
+
+A step is already written to be traced, for JAX. So it is recorded whole, with its attack, its
+gradients and its update, and Dynamo need not understand the Python that walks the graph.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from ibpbench.errors import error_line
+
+_OPTIONS = {
+    "deterministic": True,  # never choose a kernel by timing it
+    "layout_optimization": False,  # images already have their channels last
+    # Recomputing a float32 map from the products' bfloat16 is cheaper than storing it.
+    "realize_reads_threshold": 24,
+    "realize_opcount_threshold": 150,
+    "realize_acc_reads_threshold": 32,
+}
+_REPEATS = 64  # of a value, from which it is stored rather than recomputed
+
+
+class _Slot(NamedTuple):
+    """What a compilation assumes of one tensor among its arguments."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def fuse(function: Callable[..., Any], static: int, donate: bool) -> Callable[..., Any]:
+    """See `Ops.fuse`."""
+
+    def call(*arguments: Any) -> Any:
+        leaves, structure = pytree.tree_flatten(arguments)
+        like = next(x for x in leaves if isinstance(x, Tensor))
+        leaves = [like.new_full((), x) if isinstance(x, float) else x for x in leaves]
+        slots = [
+            _Slot(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
+            for x in leaves
+        ]
+        fused = _fused(function, structure, tuple(slots), torch.get_num_threads())
+        return fused(*(x for x in leaves if isinstance(x, Tensor)))
+
+    return call
+
+
+@lru_cache(maxsize=16)
+def _fused(
+    function: Callable[..., Any], structure: pytree.TreeSpec, leaves: tuple[Any, ...], threads: int
+) -> Callable[..., Any]:
+    """`function` of the tensors for the slots in `leaves`. Kernels are made for `threads`."""
+    from torch import _inductor  # slow to import
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def unfused(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        filled = [next(given) if isinstance(x, _Slot) else x for x in leaves]
+        return function(*pytree.tree_unflatten(filled, structure))
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        nonlocal result
+        outputs, result = pytree.tree_flatten(unfused(*tensors))
+        return outputs
+
+    result: Any = None
+    slots = [x for x in leaves if isinstance(x, _Slot)]
+    examples: Any = [
+        torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device) for x in slots
+    ]
+    try:
+        traced = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+        _store_what_is_broadcast(traced)
+        kernels = _inductor.compile(traced, examples, _OPTIONS)
+    except Exception as error:  # compilers and users' objectives have no class of error in common
+        message = f"training goes on without fusion, which raised {error_line(error)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return unfused
+    return lambda *tensors: pytree.tree_unflatten(kernels(*tensors), result)
+
+
+def _store_what_is_broadcast(traced: GraphModule) -> None:
+    """Have each value that is broadcast computed once, such as a batch norm's scale.
+
+    Inductor would otherwise take its root and its quotient again for every element of a map.
+    """
+    from torch._inductor.inductor_prims import force_stride_order
+
+    for node in traced.graph.nodes:
+        if not isinstance(value := node.meta.get("val"), Tensor) or node.op != "call_function":
+            continue
+        results = [user.meta.get("val") for user in node.users]
+        if any(isinstance(x, Tensor) and x.numel() >= _REPEATS * value.numel() for x in results):
+            with traced.graph.inserting_after(node):
+                stored = traced.graph.call_function(force_stride_order, (node, value.stride()))
+            node.replace_all_uses_with(stored)
+            stored.update_arg(0, node)
+    traced.recompile()
