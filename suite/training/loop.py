@@ -1,4 +1,4 @@
-"""The one training loop. Progress bars and checkpoints watch it by iterating over its parts."""
+"""The one training loop. Progress bars and checkpoints watch it by iterating over its epochs."""
 
 import copy
 import math
@@ -80,7 +80,7 @@ def train(
     )
     review(recipe, two_layer=isinstance(net, TwoLayerNet))
     with progress_bar("training", recipe.epochs, "epoch", unit_scale=True) as bar:
-        for done in training.parts():
+        for done in training.epochs():
             bar.update(done - bar.n)
     return training.result()
 
@@ -140,11 +140,7 @@ class RunInProgress:
             self._recent = progress.get("class_losses", [])
             self._earlier_fallback = progress.get("fallback")
 
-    def epochs(self) -> Iterator[int]:
-        """Train to the end, yielding the number of epochs done after each."""
-        return (self.epoch for _ in self.parts() if not self._step)
-
-    def parts(self) -> Iterator[float]:
+    def epochs(self) -> Iterator[float]:
         """Train to the end, yielding the epochs done after each part of one, such as 2.25."""
         if not self.history.rows:
             self._observe(train_eps=0.0)
@@ -175,7 +171,7 @@ class RunInProgress:
         return Checkpoint(net, self._trainer.optimizer_state(), progress)
 
     def result(self) -> Run:
-        """The run, once `parts` has ended."""
+        """The run, once `epochs` has ended."""
         recipe, net = self._recipe, self._measured().network()
         trend = LossTrend(_own_loss(self.history.rows[0]), self._late_loss, self._recent)
         at_target = recipe.eps == 0 or recipe.warmup + recipe.ramp <= self.epoch

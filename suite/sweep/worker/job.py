@@ -156,7 +156,7 @@ def _begin(
         probe = probe_for(spec.diagnostics, initial, data, recipe, backend)
     held_out = worker.data.held_out if spec.follow_held_out else None
     training = RunInProgress(start, data, recipe, backend=backend, probe=probe, held_out=held_out)
-    return training, (done / epochs for done in training.parts()), conditions
+    return training, (done / epochs for done in training.epochs()), conditions
 
 
 def _save_checkpoint(

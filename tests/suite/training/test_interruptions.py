@@ -32,7 +32,7 @@ def check_resuming(net, recipe, backend, folder, monkeypatch):
     uncut = ib.train(net, IMAGES, recipe, backend=TORCH)
     monkeypatch.setattr(trainer, "_WORK_IN_A_PART", 3 * 3 * trainer._multiply_adds(net))
     unbroken = RunInProgress(net, IMAGES, recipe, backend=backend)
-    checkpoints = {done: unbroken.checkpoint() for done in unbroken.parts()}
+    checkpoints = {done: unbroken.checkpoint() for done in unbroken.epochs()}
     assert list(checkpoints) == [0.6, 1, 1.6, 2]
     expected, files = unbroken.result(), WeightFiles(folder)
     assert_close(arrays(expected.net), arrays(uncut.net), 1e-8)
@@ -40,7 +40,7 @@ def check_resuming(net, recipe, backend, folder, monkeypatch):
     for done in 0.6, 2:
         files.write_checkpoint(checkpoints[done])
         resumed = RunInProgress(files.read_checkpoint(), IMAGES, recipe, backend=backend)
-        assert list(resumed.parts()) == [later for later in checkpoints if later > done]
+        assert list(resumed.epochs()) == [later for later in checkpoints if later > done]
         run = resumed.result()
         np.testing.assert_equal(arrays(run.net), arrays(expected.net))
         np.testing.assert_equal(run.history["loss"], expected.history["loss"])
