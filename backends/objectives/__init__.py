@@ -1,6 +1,16 @@
 """The built-in training objectives, and the `Batch` that an objective of your own receives."""
 
 from ibpbench.backends.objectives.batch import Batch
-from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.objectives.methods import (
+    CCIBP,
+    IBP,
+    PGD,
+    SABR,
+    STAPS,
+    TAPS,
+    CrownIBP,
+    ExpIBP,
+    MtlIBP,
+)
 
-__all__ = ["IBP", "PGD", "SABR", "TAPS", "Batch", "CrownIBP", "MtlIBP"]
+__all__ = ["CCIBP", "IBP", "PGD", "SABR", "STAPS", "TAPS", "Batch", "CrownIBP", "ExpIBP", "MtlIBP"]

@@ -1,6 +1,6 @@
 """Projected gradient descent (PGD) inside a training step, on the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ibpbench.backends.compute.ops import Box, Elementwise, Ops
 from ibpbench.backends.network.layers import Array
@@ -9,32 +9,41 @@ from ibpbench.backends.network.layers import Array
 def attack(
     ops: Ops, margins_at: Elementwise, box: Box, start: Array, steps: int, step_size: float
 ) -> Array:
-    """For each of n boxes, the point with the greatest cross-entropy that PGD finds.
+    """For each of n boxes, the point with the greatest cross-entropy that one run of PGD finds.
 
-    `margins_at` maps points (n, ...) to their margins (n, rivals). The other arguments are those of
-    `worst_point`.
+    `margins_at` maps points (n, ...) to their margins (n, rivals). See `worst_point` for the rest.
     """
-    # This rises with the cross-entropy, but its gradient does not vanish on easy examples.
-    effort = steps, step_size
-    return worst_point(ops, lambda x: ops.logsumexp(-margins_at(x), 1), box, start, *effort)
+    return worst_point(ops, attack_loss(ops, margins_at), box, [start], [step_size] * steps)
+
+
+def attack_loss(ops: Ops, margins_at: Elementwise) -> Elementwise:
+    """A loss that rises with the cross-entropy, but keeps its gradient on easy examples."""
+    return lambda x: ops.logsumexp(-margins_at(x), 1)
+
+
+def step_sizes(steps: int, step_size: float, decay: float) -> list[float]:
+    """`step_size` for the first 70% of the steps, rounded up, and `decay` times it for the rest."""
+    return [step_size * (1 if 10 * step < 7 * steps else decay) for step in range(steps)]
 
 
 def worst_point(
-    ops: Ops, loss: Elementwise, box: Box, start: Array, steps: int, step_size: float
+    ops: Ops, loss: Elementwise, box: Box, starts: Iterable[Array], sizes: Sequence[float]
 ) -> Array:
     """Maximise `loss` in each of n boxes by PGD, and return the best iterate of each, (n, ...).
 
-    `loss` maps points (n, ...) to one value each. PGD starts at lower + start (upper - lower). Each
-    step moves by `step_size` times the box's half-width along the sign of the gradient, and is
-    projected back onto the box. No gradient flows through the result.
+    `loss` maps points (n, ...) to one value each. PGD runs from lower + start (upper - lower) for
+    each of the `starts`. Each step moves by one of the `sizes` times the box's half-width along the
+    sign of the gradient, and is projected back onto the box. No gradient flows through the result.
     """
     lower, upper = map(ops.stop_gradient, box)
-    stride = (upper - lower) * (step_size / 2)
+    width = upper - lower
 
-    def move(x: Array, gradient: Array) -> Array:
-        return (x + stride * ops.sign(gradient)).clip(lower, upper)
+    def move(x: Array, gradient: Array, step_size: float) -> Array:
+        return (x + width * (step_size / 2) * ops.sign(gradient)).clip(lower, upper)
 
-    iterates = _iterates(ops, loss, lower + start * (upper - lower), move, steps)
+    iterates = (
+        each for start in starts for each in _run(ops, loss, lower + start * width, move, sizes)
+    )
     worst, most = next(iterates)
     for x, found in iterates:
         is_worse = found > most
@@ -43,8 +52,8 @@ def worst_point(
     return ops.stop_gradient(worst)
 
 
-def _iterates(
-    ops: Ops, loss: Elementwise, x: Array, move: Callable[[Array, Array], Array], steps: int
+def _run(
+    ops: Ops, loss: Elementwise, x: Array, move: Callable[..., Array], sizes: Sequence[float]
 ) -> Iterator[tuple[Array, Array]]:
     """Yield the starting points and the points after each step, each time with their loss (n,)."""
 
@@ -52,8 +61,8 @@ def _iterates(
         each = loss(points[0])
         return each.sum(), ops.stop_gradient(each)
 
-    for _ in range(steps):
+    for size in sizes:
         (_, found), (gradient,) = ops.value_and_grad(total, [x])
         yield x, found
-        x = move(x, gradient)
-    yield x, loss(x)
+        x = move(x, gradient, size)
+    yield x, ops.stop_gradient(loss(x))

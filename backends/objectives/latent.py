@@ -1,5 +1,7 @@
 """TAPS's margins: PGD inside the box that IBP gives for a hidden layer."""
 
+from collections.abc import Sequence
+
 from ibpbench.backends.bounds.margins import differences
 from ibpbench.backends.compute.forward import forward
 from ibpbench.backends.compute.ops import Box, Ops
@@ -7,6 +9,7 @@ from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array, Dense
 from ibpbench.backends.objectives.attack import worst_point
 from ibpbench.backends.objectives.batch import Batch
+from ibpbench.backends.objectives.layer_names import layer_index
 from ibpbench.errors import InputError
 
 
@@ -21,16 +24,24 @@ def classifier_start(graph: Graph, dense_layers: int) -> int:
     return starts[-dense_layers]
 
 
-def latent_margins(
-    batch: Batch, split: int, connector: float, steps: int, step_size: float
-) -> Array:
-    """(n, rivals): each margin at the point of a hidden box where PGD finds it lowest.
+def classifier_after(graph: Graph, layer: str) -> int:
+    """The index of the node after the one called `layer`, which must lie on the trunk."""
+    index = layer_index(graph, layer)
+    if index not in [node.index for node in graph.trunk()[:-1]]:
+        raise InputError(f"taps cannot split at {layer}, the last layer or one in a residual block")
+    return index + 1
 
-    That box is IBP's bound on the input of the node with the index `split`. There is one attack
-    for each example and rival.
+
+def latent_margins(
+    batch: Batch, split: int, hidden: Box, connector: float, restarts: int, sizes: Sequence[float]
+) -> Array:
+    """(n, rivals): each margin at the point of a `hidden` box where PGD finds it lowest.
+
+    That box bounds the input of the node with the index `split`. There is one attack for each
+    example and rival, which runs `restarts` times with these step `sizes`.
     """
     ops, classifier = batch.ops, batch.graph.onwards(split)
-    lower, upper = batch.propagation.boxes[split - 1]
+    lower, upper = hidden
     count, rivals = len(lower), classifier.outputs - 1
     searches = ops.arange(count * rivals, lower)  # one for each example and rival
     owner, aim = searches // rivals, searches % rivals
@@ -41,8 +52,8 @@ def latent_margins(
         return ops.where(is_aim, differences(ops, forward(ops, graph, z), labels), 0).sum(1)
 
     constant = classifier.map_arrays(ops.stop_gradient)
-    noise = batch.noise(box[0].shape)
-    z = worst_point(ops, lambda z: -aimed_margin(constant, z), box, noise, steps, step_size)
+    starts = (batch.noise(box[0].shape) for _ in range(restarts))
+    z = worst_point(ops, lambda z: -aimed_margin(constant, z), box, starts, sizes)
     return aimed_margin(classifier, _connected(ops, z, box, connector)).reshape(count, rivals)
 
 

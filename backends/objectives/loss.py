@@ -1,12 +1,15 @@
 """The whole loss of a training step: an objective, the clean loss beside it, and penalties."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.head import with_head
 from ibpbench.backends.network.layers import Array
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import IBP, CrownIBP, Method
@@ -25,6 +28,7 @@ class Loss:
         κ clean + (1 - κ) objective + l1 Σ|W| + weight_decay ΣW² / 2 + shi (1 - progress) R
 
     W runs over `penalised_weights`, R is `shi_penalty`, and `progress` is that of the ε ramp.
+    Any `class_weights` multiply each example's term in the clean loss and in the objective.
     """
 
     objective: Objective = field(default_factory=IBP)
@@ -33,6 +37,7 @@ class Loss:
     shi: float = 0.0
     augmentation: Augmentation | None = None
     bf16: bool = False  # whether the network's products are in bfloat16
+    class_weights: tuple[float, ...] | None = None
 
     @property
     def criterion(self) -> Criterion:
@@ -67,6 +72,20 @@ class Loss:
             return ramping or self.objective.beta_end > 0
         return self.is_users_own
 
+    def frozen_graph(self, net: Net) -> Graph | None:
+        """The objective's `frozen_network`, if it has one, checked against the trained `net`."""
+        frozen = getattr(self.objective, "frozen_network", None)
+        if frozen is None:
+            return None
+        ours, theirs = (
+            f"{math.prod(each.input_shape)} inputs and {max(2, each.outputs)} classes"
+            + (f" {each.classes}" if net.classes and frozen.classes else "")
+            for each in (net, frozen)
+        )
+        if ours != theirs:
+            raise InputError(f"the frozen_network has {theirs}, but the trained one has {ours}")
+        return with_head(frozen.as_network().graph)
+
     def radius(self, eps: Array, ramping: bool) -> Array:
         """The ε of a step. Shi's penalty sets a floor, as its ratios are rounding noise near 0."""
         return eps.clip(min=_LEAST_RADIUS_FOR_SHI) if self.shi and ramping else eps
@@ -77,6 +96,10 @@ class Loss:
         The weight penalties are taken on `graph`, in which no batch norm is folded. `robust` is
         false if ε is 0, and `kappa` is None if the clean loss has no part.
         """
+        if self.class_weights and len(self.class_weights) != batch.graph.outputs:
+            given, classes = len(self.class_weights), batch.graph.outputs
+            raise InputError(f"class_weights must have {classes} values, one a class, not {given}")
+        batch.class_weights = self.class_weights or ()
         if robust or self.is_users_own:
             loss = _checked(self.objective(batch))
         else:

@@ -1,7 +1,7 @@
 """The built-in training objectives. Each maps a `Batch` to its mean loss.
 
-The cross-entropy of the margins m is log(1 + Σ_k exp(-m_k)). An attack takes `steps` steps of PGD,
-each of `step_size` times the box's half-width.
+The cross-entropy of the margins m is log(1 + Σ_k exp(-m_k)). The settings `steps`, `step_size`,
+`restarts` and `decay` are those of `Batch.attack`.
 """
 
 from abc import ABC, abstractmethod
@@ -9,15 +9,30 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
+from ibpbench.backends.compute.ops import Box
+from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array
+from ibpbench.backends.objectives.attack import step_sizes
 from ibpbench.backends.objectives.batch import Batch
-from ibpbench.backends.objectives.latent import classifier_start, latent_margins
-from ibpbench.checks import fraction, non_negative, positive, whole_number
+from ibpbench.backends.objectives.fusion import fused_losses
+from ibpbench.backends.objectives.latent import classifier_after, classifier_start, latent_margins
+from ibpbench.checks import fraction, non_negative, positive, require_type, switch, whole_number
+from ibpbench.errors import InputError
+
+_LEAST_LOSS = 1e-12  # a loss can round to 0, where its powers have no gradient
 
 
-def _setting(default: float, check: Callable[[str, object], Any]) -> Any:
-    """A field with its own check, so that a subclass may give the name another meaning."""
-    return field(default=default, metadata={"check": check})
+def _setting(default: Any, check: Callable[[str, object], Any], *, added: bool = False) -> Any:
+    """A field with its own check, so that a subclass may give the name another meaning.
+
+    Runs were stored before an `added` one, so a run's key leaves out its default.
+    """
+    return field(default=default, metadata={"check": check, "added": added})
+
+
+def _layer_name(name: str, value: object) -> object:
+    require_type(name, value, str | None, 'the name of a layer, such as "relu3"')
+    return value
 
 
 @dataclass(frozen=True)
@@ -31,9 +46,28 @@ class Method(ABC):
             if check := spec.metadata.get("check"):
                 object.__setattr__(self, spec.name, check(spec.name, getattr(self, spec.name)))
 
+    @classmethod
+    def added_defaults(cls) -> dict[str, Any]:
+        """The settings that a stored run may leave out, with the values that they then have."""
+        return {spec.name: spec.default for spec in fields(cls) if spec.metadata.get("added")}
+
     @abstractmethod
     def __call__(self, batch: Batch) -> Array:
         """The mean loss of `batch`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attacking(Method):
+    """An objective that runs PGD."""
+
+    steps: int = _setting(5, whole_number)
+    step_size: float = _setting(0.4, positive)
+    restarts: int = _setting(1, whole_number, added=True)
+    decay: float = _setting(1.0, positive, added=True)
+
+    def _attack(self, batch: Batch, box: Box | None = None) -> Array:
+        effort = self.steps, self.step_size
+        return batch.attack(*effort, restarts=self.restarts, decay=self.decay, box=box)
 
 
 @dataclass(frozen=True)
@@ -47,15 +81,13 @@ class IBP(Method):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(Method):
+class PGD(Attacking):
     """Adversarial training: the cross-entropy at PGD's adversarial example (Madry et al., 2018)."""
 
     name = "pgd"
-    steps: int = _setting(5, whole_number)
-    step_size: float = _setting(0.4, positive)
 
     def __call__(self, batch: Batch) -> Array:
-        return batch.loss(batch.margins_at(batch.attack(self.steps, self.step_size)))
+        return batch.loss(batch.margins_at(self._attack(batch)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,80 +95,166 @@ class CrownIBP(Method):
     """The cross-entropy of a mix of CROWN-IBP's and IBP's margin bounds (Zhang et al., 2020).
 
     The margins are β m_CROWN-IBP + (1 - β) m_IBP, where β falls from 1 to `beta_end` along the
-    ramp.
+    ramp. With `loss_fusion` (Xu et al., 2020), the bounds that are mixed are on Σ_k exp(-m_k),
+    which takes one backward row in place of one for each class.
     """
 
     name = "crown-ibp"
     beta_end: float = _setting(0.0, fraction)
+    loss_fusion: bool = _setting(False, switch, added=True)
 
     def __call__(self, batch: Batch) -> Array:
-        margins = batch.margin_bounds()
-        if batch.ramping or self.beta_end:
-            beta = 1 - batch.progress * (1 - self.beta_end)
-            margins = beta * batch.margin_bounds(bound="crown-ibp") + (1 - beta) * margins
-        return batch.loss(margins)
+        if not (batch.ramping or self.beta_end):
+            return IBP()(batch)
+        beta = 1 - batch.progress * (1 - self.beta_end)
+        if self.loss_fusion:
+            return batch.mean(fused_losses(batch, beta))
+        interval = batch.margin_bounds()
+        return batch.loss(beta * batch.margin_bounds(bound="crown-ibp") + (1 - beta) * interval)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SABR(Method):
+class SABR(Attacking):
     """The IBP loss on a small box round PGD's adversarial example (Müller et al., 2023).
 
-    That box is `shrink` times as wide as the ε-box, and is moved so that it lies inside it.
+    That box is `shrink` times as wide as the ε-box, and is moved so that it lies inside it. The
+    upper bound of each unstable ReLU is multiplied by `relu_shrink`. With `shi_on_small_box`, Shi's
+    regularisers read these bounds, which spares them a pass over the ε-box.
     """
 
     name = "sabr"
     shrink: float = _setting(0.6, fraction)
-    steps: int = _setting(5, whole_number)
-    step_size: float = _setting(0.4, positive)
+    relu_shrink: float = _setting(1.0, fraction, added=True)
+    shi_on_small_box: bool = _setting(False, switch, added=True)
 
     def __call__(self, batch: Batch) -> Array:
-        lower, upper = batch.box
-        radius = (upper - lower) * (self.shrink / 2)
-        centre = batch.attack(self.steps, self.step_size).clip(lower + radius, upper - radius)
-        return batch.loss(batch.margin_bounds((centre - radius, centre + radius)))
+        box = _small_box(batch, self._attack(batch), self.shrink)
+        propagation = batch.propagated(box, self.relu_shrink)
+        if self.shi_on_small_box:
+            batch.regularised = propagation
+        return batch.loss(propagation.margins(batch.y, "ibp"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class MtlIBP(Method):
-    """(1 - `alpha`) times PGD's loss, plus `alpha` times IBP's (De Palma et al., 2024).
+class Expressive(Attacking):
+    """A loss from PGD's at `alpha` = 0 to IBP's at 1 (De Palma et al., 2024).
 
-    By default the attack is one step, which reaches a corner of the ε-box.
+    The attack's box has the radius `attack_scale` ε. By default one step reaches a corner of it.
     """
 
-    name = "mtl-ibp"
     alpha: float = _setting(0.5, fraction)
     steps: int = _setting(1, whole_number)
     step_size: float = _setting(2.0, positive)
+    attack_scale: float = _setting(1.0, positive, added=True)
+
+    def _attacked_margins(self, batch: Batch) -> Array:
+        box = None if self.attack_scale == 1 else batch.box_at(self.attack_scale * batch.eps)
+        return batch.margins_at(self._attack(batch, box))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtlIBP(Expressive):
+    """(1 - `alpha`) times PGD's loss, plus `alpha` times IBP's. See `Expressive`."""
+
+    name = "mtl-ibp"
 
     def __call__(self, batch: Batch) -> Array:
-        adversarial = PGD(steps=self.steps, step_size=self.step_size)(batch)
+        adversarial = batch.loss(self._attacked_margins(batch))
         return (1 - self.alpha) * adversarial + self.alpha * IBP()(batch)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TAPS(Method):
+class CCIBP(Expressive):
+    """The cross-entropy of (1 - `alpha`) PGD's margins + `alpha` IBP's. See `Expressive`."""
+
+    name = "cc-ibp"
+
+    def __call__(self, batch: Batch) -> Array:
+        attacked = self._attacked_margins(batch)
+        return batch.loss((1 - self.alpha) * attacked + self.alpha * batch.margin_bounds())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpIBP(Expressive):
+    """PGD's mean loss to the power 1 - `alpha`, times IBP's to `alpha`. See `Expressive`."""
+
+    name = "exp-ibp"
+
+    def __call__(self, batch: Batch) -> Array:
+        adversarial = batch.loss(self._attacked_margins(batch)).clip(min=_LEAST_LOSS)
+        return adversarial ** (1 - self.alpha) * IBP()(batch).clip(min=_LEAST_LOSS) ** self.alpha
+
+
+@dataclass(frozen=True, kw_only=True)
+class TAPS(Attacking):
     """The IBP loss times the loss of PGD in a hidden layer's IBP box (Mao et al., 2023).
 
-    PGD attacks the last `dense_layers` dense layers. Its point passes gradient to a face of the
-    hidden box if it lies within `connector` times the box's width of that face. The gradient
-    through PGD's loss is multiplied by `gradient_scale`. During the ramp the loss is IBP's alone.
+    PGD attacks the last `dense_layers` dense layers, or else all that follows the layer `split`,
+    such as "relu3". Its point passes gradient to a face of the hidden box if it lies within
+    `connector` times the box's width of that face. The gradient through PGD's loss is multiplied
+    by `gradient_scale`. During the ramp the loss is IBP's alone. `relu_shrink` is as in `SABR`, and
+    holds for Shi's regularisers too.
     """
 
     name = "taps"
     dense_layers: int = _setting(2, whole_number)
+    split: str | None = _setting(None, _layer_name, added=True)
     connector: float = _setting(0.5, positive)
     gradient_scale: float = _setting(4.0, non_negative)
-    steps: int = _setting(5, whole_number)
-    step_size: float = _setting(0.4, positive)
+    relu_shrink: float = _setting(1.0, fraction, added=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.split is not None and self.dense_layers != TAPS.dense_layers:
+            raise InputError(f"{self.name} takes split or dense_layers, and not both")
+
+    def first_attacked(self, graph: Graph) -> int:
+        """The index of the first node that PGD attacks in `graph`, which is not folded."""
+        if self.split is None:
+            return classifier_start(graph, self.dense_layers)
+        return classifier_after(graph, self.split)
 
     def __call__(self, batch: Batch) -> Array:
-        split = classifier_start(batch.graph, self.dense_layers)  # first, to be refused early
+        first = self.first_attacked(batch.unfolded)  # now, to be refused early
+        propagation = batch.regularised = batch.propagated(self._box(batch), self.relu_shrink)
+        interval_loss = batch.loss(propagation.margins(batch.y, "ibp"))
         if batch.ramping:
-            return IBP()(batch)
-        effort = self.steps, self.step_size
-        loss = batch.loss(latent_margins(batch, split, self.connector, *effort))
+            return interval_loss
+        effort = self.restarts, step_sizes(self.steps, self.step_size, self.decay)
+        hidden = propagation.boxes[first - 1]
+        loss = batch.loss(latent_margins(batch, first, hidden, self.connector, *effort))
         value = batch.ops.stop_gradient(loss)
-        return (value + self.gradient_scale * (loss - value)) * IBP()(batch)
+        return (value + self.gradient_scale * (loss - value)) * interval_loss
+
+    def _box(self, batch: Batch) -> Box | None:
+        """The box that IBP starts from, if it is not the ε-box."""
+        return None
 
 
-METHODS: dict[str, type[Method]] = {m.name: m for m in (IBP, PGD, CrownIBP, SABR, MtlIBP, TAPS)}
+@dataclass(frozen=True, kw_only=True)
+class STAPS(TAPS):
+    """`TAPS` on the small box of `SABR`, which Shi's regularisers read too (Mao et al., 2023).
+
+    The attack that places that box has the same `steps` and `restarts` as the one in the hidden
+    box, but a constant `input_step_size`.
+    """
+
+    name = "staps"
+    shrink: float = _setting(0.6, fraction)
+    input_step_size: float = _setting(0.4, positive)
+
+    def _box(self, batch: Batch) -> Box:
+        point = batch.attack(self.steps, self.input_step_size, restarts=self.restarts)
+        return _small_box(batch, point, self.shrink)
+
+
+def _small_box(batch: Batch, point: Array, shrink: float) -> Box:
+    lower, upper = batch.box
+    radius = (upper - lower) * (shrink / 2)
+    centre = point.clip(lower + radius, upper - radius)
+    return centre - radius, centre + radius
+
+
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (IBP, PGD, CrownIBP, SABR, MtlIBP, CCIBP, ExpIBP, TAPS, STAPS)
+}

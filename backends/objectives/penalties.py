@@ -25,7 +25,7 @@ def shi_penalty(batch: Batch) -> Array:
     that of the first dense or convolution layer's. Its balance term is positive where the active
     units outweigh the inactive ones by more than a factor of two, or the other way round.
     """
-    ops, graph, boxes = batch.ops, batch.graph, batch.propagation.boxes
+    ops, graph, boxes = batch.ops, batch.graph, (batch.regularised or batch.propagation).boxes
     entering = [boxes[node.sources[0]] for node in graph.of_kind(ReLU)]
     if not entering:
         return 0.0

@@ -5,8 +5,10 @@ The losses here share no code with it. What a loss holds constant, such as an at
 computed once at the starting weights, so that central differences give the gradient that is meant.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from string import digits
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,22 +19,23 @@ from ibpbench.backends.network.graph import Graph, Node
 from ibpbench.backends.network.head import split_head
 from ibpbench.backends.network.layers import BatchNorm, Conv, Dense, Layer
 from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.network.stacks import KINDS
 from ibpbench.backends.numpy.linear import least_values
-from ibpbench.backends.numpy.rules import (
-    Box,
-    Floats,
-    apply,
-    forward,
-    intervals,
-    propagate,
-    pull_back,
-)
+from ibpbench.backends.numpy.rules import Box, Floats, apply, forward, interval, pull_back
 from ibpbench.backends.objectives.loss import Loss
-from ibpbench.backends.objectives.methods import IBP, PGD, SABR, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.objectives.methods import (
+    IBP,
+    PGD,
+    SABR,
+    STAPS,
+    TAPS,
+    Attacking,
+    CrownIBP,
+    Expressive,
+)
 from ibpbench.suite.check.problems import Problem
 
 _Function: TypeAlias = Callable[[Graph], float]
-_Attacking: TypeAlias = PGD | SABR | MtlIBP | TAPS
 
 
 def defined_loss(p: Problem, loss: Loss, progress: float, key: int) -> Callable[[Problem], float]:
@@ -40,127 +43,185 @@ def defined_loss(p: Problem, loss: Loss, progress: float, key: int) -> Callable[
 
     The network must have several outputs, and end in a dense layer with a bias.
     """
-    x = p.x.reshape(-1, *p.net.input_shape)
-    box, start = Perturbation(p.eps, p.clip).box(x), _at_statistics_of(x, p.net.as_network().graph)
-    objective = _Batch(start, box, p.y, key).objective(loss.objective, progress)
+    batch = _Batch(p, loss.class_weights, key)
+    objective = batch.objective(loss.objective, progress)
 
     def total(moved: Problem) -> float:
-        graph = _at_statistics_of(x, moved.net.as_network().graph)
+        graph = _at_statistics_of(batch.x, moved.net.as_network().graph)
         weights = graph.arrays(lambda k: ["weight"] * isinstance(k, Dense | Conv))
         sizes = sum(np.sum(loss.l1 * abs(w) + loss.weight_decay / 2 * w**2) for w in weights)
-        shi = loss.shi and loss.shi * (1 - progress) * _shi(graph, box)
+        shi = loss.shi and loss.shi * (1 - progress) * _shi(graph, batch.regularised(graph))
         return objective(graph) + float(sizes) + shi
 
     return total
 
 
 class _Batch:
-    """The ε-boxes of examples with labels `y`, and the `graph` that attacks are made on."""
+    """The examples of a problem and their ε-boxes. Attacks are made at its weights."""
 
-    def __init__(self, graph: Graph, box: Box, y: NDArray[np.int64], key: int) -> None:
-        self._graph, self._box, self._key = graph, box, key
-        identity = np.eye(graph.outputs)
+    def __init__(self, p: Problem, class_weights: Sequence[float] | None, key: int) -> None:
+        self.x = p.x.reshape(-1, *p.net.input_shape)
+        self._graph, self._p = _at_statistics_of(self.x, p.net.as_network().graph), p
+        self._box = Perturbation(p.eps, p.clip).box(self.x)
+        self.regularised = partial(_boxes, self._box, 1.0)
+        self._weights = np.array(class_weights)[p.y] if class_weights else 1.0
+        self._key, self._draws = key, 0
+        identity = np.eye(self._graph.outputs)
         # (n, rivals, classes): the weights that take the logits to each margin
-        self._rows = np.stack([np.delete(identity[k] - identity, k, axis=0) for k in y])
+        self._rows = np.stack([np.delete(identity[k] - identity, k, axis=0) for k in p.y])
 
     def objective(self, method: object, progress: float) -> _Function:
+        boxes = partial(_boxes, self._box, 1.0)
         match method:
             case IBP():
-                return lambda graph: _mean_loss(self._bounds(graph, self._box))
+                return self._ibp(boxes)
             case CrownIBP():
-                return self._crown_ibp(1 - progress + progress * method.beta_end)
+                bound = self._fused if method.loss_fusion else self._crown_ibp
+                return partial(bound, 1 - progress + progress * method.beta_end)
             case PGD():
-                point = self._attacked(method)
-                return lambda graph: _mean_loss(_margins(graph, self._rows, point))
+                point = self._pgd(self._graph, self._rows, self._box, method)
+                return lambda graph: self._loss(_margins(graph, self._rows, point))
             case SABR():
-                lower, upper = self._box
-                width = method.shrink * (upper - lower)
-                corner = np.clip(self._attacked(method) - width / 2, lower, upper - width)
-                return lambda graph: _mean_loss(self._bounds(graph, (corner, corner + width)))
-            case MtlIBP():
-                pgd = self.objective(PGD(steps=method.steps, step_size=method.step_size), progress)
-                ibp, alpha = self.objective(IBP(), progress), method.alpha
-                return lambda graph: (1 - alpha) * pgd(graph) + alpha * ibp(graph)
+                boxes = partial(_boxes, self._small_box(method, method.shrink), method.relu_shrink)
+                self.regularised = boxes if method.shi_on_small_box else self.regularised
+                return self._ibp(boxes)
+            case Expressive():
+                wide = Perturbation(method.attack_scale * self._p.eps, self._p.clip).box(self.x)
+                return partial(
+                    self._expressive, method, self._pgd(self._graph, self._rows, wide, method)
+                )
             case TAPS():
-                ibp = self.objective(IBP(), progress)
-                return ibp if progress < 1 else self._taps(method, ibp)
+                box = self._box
+                if isinstance(method, STAPS):
+                    placing = replace(method, step_size=method.input_step_size, decay=1)
+                    box = self._small_box(placing, method.shrink)
+                boxes = self.regularised = partial(_boxes, box, method.relu_shrink)
+                return self._ibp(boxes) if progress < 1 else self._taps(method, boxes)
         raise AssertionError(f"{method} has no definition here")
 
-    def _bounds(self, graph: Graph, box: Box) -> Floats:
-        """IBP's margins: each is least at a corner of the box that enters the last layer."""
-        body, head = split_head(graph)
-        lower, upper = propagate(body, box)
-        weights = self._rows @ head.weight
-        corners = np.where(weights > 0, lower[:, None], upper[:, None])
-        return (weights * corners).sum(axis=2) + self._rows @ head.bias
+    def _loss(self, margins: Floats) -> float:
+        return float(np.mean(self._weights * np.log1p(np.exp(-margins).sum(axis=1))))
 
-    def _crown_ibp(self, beta: float) -> _Function:
+    def _ibp(self, boxes: Callable[[Graph], list[Box]]) -> _Function:
+        return lambda graph: self._loss(_least(graph, self._rows, boxes(graph)))
+
+    def _crown_ibp(self, beta: float, graph: Graph) -> float:
         count, rivals, classes = self._rows.shape
         lower, upper = np.repeat(self._box, rivals, axis=1)
-        rows = self._rows.reshape(-1, classes)
+        linear = least_values(graph, (lower, upper), self._rows.reshape(-1, classes))
+        interval = _least(graph, self._rows, _boxes(self._box, 1.0, graph))
+        return self._loss(beta * linear.reshape(count, rivals) + (1 - beta) * interval)
 
-        def loss(graph: Graph) -> float:
-            linear = least_values(graph, (lower, upper), rows).reshape(count, rivals)
-            return _mean_loss(beta * linear + (1 - beta) * self._bounds(graph, self._box))
+    def _fused(self, beta: float, graph: Graph) -> float:
+        boxes = _boxes(self._box, 1.0, graph)
+        low, high = _least(graph, self._rows, boxes), -_least(graph, -self._rows, boxes)
+        fall = (np.exp(-low) - np.exp(-high)) / (high - low)  # each chord's slope, negated
+        least = least_values(graph, self._box, np.einsum("nk,nkc->nc", fall, self._rows))
+        linear = (np.exp(-low) + fall * low).sum(axis=1) - least
+        total = beta * linear + (1 - beta) * np.exp(-low).sum(axis=1)
+        return float(np.mean(self._weights * np.log1p(total)))
 
-        return loss
+    def _expressive(self, method: Expressive, point: Floats, graph: Graph) -> float:
+        attacked, alpha = _margins(graph, self._rows, point), method.alpha
+        bounded = _least(graph, self._rows, _boxes(self._box, 1.0, graph))
+        pgd, ibp = self._loss(attacked), self._loss(bounded)
+        return {
+            "mtl-ibp": pgd + alpha * (ibp - pgd),
+            "exp-ibp": pgd * (ibp / pgd) ** alpha,
+            "cc-ibp": self._loss(attacked + alpha * (bounded - attacked)),
+        }[method.name]
 
-    def _attacked(self, method: _Attacking) -> Floats:
-        return _pgd(self._graph, self._rows, self._box, method, self._key)
+    def _small_box(self, method: Attacking, shrink: float) -> Box:
+        lower, upper = self._box
+        point, width = (
+            self._pgd(self._graph, self._rows, self._box, method),
+            shrink * (upper - lower),
+        )
+        corner = np.clip(point - width / 2, lower, upper - width)
+        return corner, corner + width
 
-    def _taps(self, method: TAPS, ibp: _Function) -> _Function:
+    def _taps(self, method: TAPS, boxes: Callable[[Graph], list[Box]]) -> _Function:
         dense = [node.index for node in self._graph.trunk() if isinstance(node.layer, Dense)]
-        split, (count, rivals, classes) = dense[-method.dense_layers], self._rows.shape
+        if method.split:
+            kind = method.split.rstrip(digits)
+            split = 1 + self._graph.of_kind(KINDS[kind])[int(method.split[len(kind) :]) - 1].index
+        else:
+            split = dense[-method.dense_layers]
+        ibp, (count, rivals, classes) = self._ibp(boxes), self._rows.shape
         rows = self._rows.reshape(count * rivals, 1, classes)  # a search for each margin
 
         def hidden(graph: Graph) -> Floats:
-            return np.repeat(propagate(graph.before(split), self._box), rivals, axis=1)
+            return np.repeat(boxes(graph)[split - 1], rivals, axis=1)
 
         lower, upper = faces = hidden(self._graph)
-        z = _pgd(self._graph.onwards(split), rows, (lower, upper), method, self._key)
+        z = self._pgd(self._graph.onwards(split), rows, (lower, upper), method, hidden=True)
         reach = method.connector * np.where(upper > lower, upper - lower, 1)
         shares = np.where(upper > lower, np.maximum(0, 1 - abs(z - faces) / reach), 0.5)
 
         def attacked(graph: Graph) -> float:
             moved = z + (shares * (hidden(graph) - faces)).sum(axis=0)
-            return _mean_loss(_margins(graph.onwards(split), rows, moved).reshape(count, rivals))
+            return self._loss(_margins(graph.onwards(split), rows, moved).reshape(count, rivals))
 
         # The product rule, with the first factor's share scaled.
         first, second = method.gradient_scale * ibp(self._graph), attacked(self._graph)
         return lambda graph: first * attacked(graph) + second * ibp(graph)
 
+    def _pgd(
+        self, graph: Graph, rows: Floats, box: Box, method: Attacking, *, hidden: bool = False
+    ) -> Floats:
+        """For each box, the visited point at which its margins have the greatest cross-entropy."""
+        (lower, upper), points = box, []
+        last = -1 if hidden else 1  # a hidden box's noise is drawn with the channels last
+        shape = np.moveaxis(lower, 1, last).shape
+        for _ in range(method.restarts):
+            self._draws += 1
+            start = _noise(self._key, self._draws, lower.size).reshape(shape)
+            points.append(lower + np.moveaxis(start, last, 1) * (upper - lower))
+            for left in range(method.steps, 0, -1):
+                pulls = np.exp(-_margins(graph, rows, points[-1]))
+                gradient = pull_back(graph, points[-1], -np.einsum("nk,nkc->nc", pulls, rows))
+                size = method.step_size * (method.decay if left <= 3 * method.steps // 10 else 1)
+                step = size * (upper - lower) / 2 * np.sign(gradient)
+                points.append(np.clip(points[-1] + step, lower, upper))
+        worst = np.argmax([np.exp(-_margins(graph, rows, x)).sum(axis=1) for x in points], axis=0)
+        return np.stack(points)[worst, np.arange(len(lower))]
 
-def _pgd(graph: Graph, rows: Floats, box: Box, method: _Attacking, key: int) -> Floats:
-    """For each box, the visited point at which its margins have the greatest cross-entropy."""
-    lower, upper = box
-    points = [lower + _noise(key, lower.size).reshape(lower.shape) * (upper - lower)]
-    for _ in range(method.steps):
-        pulls = np.exp(-_margins(graph, rows, points[-1]))
-        gradient = pull_back(graph, points[-1], -np.einsum("nk,nkc->nc", pulls, rows))
-        step = method.step_size * (upper - lower) / 2 * np.sign(gradient)
-        points.append(np.clip(points[-1] + step, lower, upper))
-    worst = np.argmax([np.exp(-_margins(graph, rows, x)).sum(axis=1) for x in points], axis=0)
-    return np.stack(points)[worst, np.arange(len(lower))]
+
+def _boxes(box: Box, relu_shrink: float, graph: Graph) -> list[Box]:
+    """IBP's box for each value, with the upper bounds of the unstable ReLUs shrunk."""
+
+    def rule(node: Node, *boxes: Box) -> Box:
+        if not isinstance(node.layer, ReLU):
+            return interval(node.layer, *boxes)
+        ((lower, upper),) = boxes
+        unstable = (lower < 0) & (upper > 0)
+        return interval(node.layer, (lower, np.where(unstable, relu_shrink * upper, upper)))
+
+    return list(graph.walk(rule, box))
 
 
-def _noise(key: int, count: int) -> Floats:
-    """The first values that an objective draws in the step with this `key`."""
+def _least(graph: Graph, rows: Floats, boxes: list[Box]) -> Floats:
+    """IBP's margins: each is least at a corner of the box that enters the last layer."""
+    (lower, upper), head = boxes[-2], split_head(graph)[1]
+    weights = rows @ head.weight
+    corners = np.where(weights > 0, lower[:, None], upper[:, None])
+    return (weights * corners).sum(axis=2) + rows @ head.bias
+
+
+def _noise(key: int, draw: int, count: int) -> Floats:
+    """The values of an objective's first, second or later `draw` in the step with this `key`."""
 
     def hashed(x: NDArray[Any]) -> NDArray[Any]:
         for shift, factor in (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1):
             x = (x ^ (x >> shift)) * np.uint32(factor)
         return x
 
-    start = hashed(hashed(np.array([key], np.uint32)) ^ 1)
+    start = hashed(hashed(np.array([key], np.uint32)) ^ draw)
     return (hashed(start + np.arange(count, dtype=np.uint32)) >> 8) / 2**24
 
 
 def _margins(graph: Graph, rows: Floats, x: Floats) -> Floats:
     return (rows * forward(graph, x)[:, None]).sum(axis=2)
-
-
-def _mean_loss(margins: Floats) -> float:
-    return float(np.log1p(np.exp(-margins).sum(axis=1)).mean())
 
 
 def _at_statistics_of(x: Floats, graph: Graph) -> Graph:
@@ -177,9 +238,9 @@ def _at_statistics_of(x: Floats, graph: Graph) -> Graph:
     return graph.with_layers(changes)
 
 
-def _shi(graph: Graph, box: Box) -> float:
+def _shi(graph: Graph, boxes: list[Box]) -> float:
     """Tightness and balance at τ = 1/2, averaged over the ReLU layers."""
-    boxes, terms = list(intervals(graph, box)), []
+    terms = []
     low, high = boxes[graph.of_kind(Dense | Conv)[0].sources[0]]
     for lower, upper in (boxes[node.sources[0]] for node in graph.of_kind(ReLU)):
         ratios = [np.mean(high - low) / np.mean(upper - lower)]

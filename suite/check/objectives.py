@@ -17,7 +17,7 @@ from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.loss import Loss
-from ibpbench.backends.objectives.methods import METHODS, Method
+from ibpbench.backends.objectives.methods import METHODS, PGD, SABR, TAPS, CrownIBP, Method
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.definitions import defined_loss
@@ -29,11 +29,17 @@ _NOISE_KEY = 12345
 
 def _varied(method: type[Method]) -> Method:
     """No weight is 1/2, which would hide a swap of x and 1 - x. Attacks take one step."""
-    weights = cycle((0.3, 0.7, 0.6))
-    return method(**{f.name: 1 if f.type is int else next(weights) for f in fields(method)})
+    weights, numbers = cycle((0.3, 0.7, 0.6)), [f for f in fields(method) if f.type in (int, float)]
+    return method(**{f.name: 1 if f.type is int else next(weights) for f in numbers})
 
 
 VARIED_METHODS = {name: _varied(method) for name, method in METHODS.items()}
+# The settings that those leave at rest, each with the ramp's progress at which it acts.
+OPTIONS = {
+    "restarts and decay": (Loss(PGD(steps=4, restarts=2, decay=0.3)), 0.4),
+    "loss fusion": (Loss(CrownIBP(loss_fusion=True), class_weights=(0.5, 2.0, 1.5)), 0.4),
+    "shi on the small box": (Loss(SABR(steps=1, shi_on_small_box=True), shi=0.5), 0.4),
+}
 
 
 @dataclass(frozen=True)
@@ -62,12 +68,13 @@ class SingleStep:
 
 @cache
 def single_steps() -> dict[str, SingleStep]:
-    """Each objective, and then the penalties on a network with batch norm."""
+    """Each objective and option, and then the penalties on a network with batch norm."""
     cnn, residual = problems.tiny_cnn().first(8), problems.residual().first(8)
     steps = {
-        f"{name} step": SingleStep(cnn, Loss(method), 1.0 if name == "taps" else 0.4)
+        f"{name} step": SingleStep(cnn, Loss(method), 1.0 if isinstance(method, TAPS) else 0.4)
         for name, method in VARIED_METHODS.items()  # within the ramp, TAPS is IBP
     }
+    steps |= {f"step with {name}": SingleStep(cnn, *step) for name, step in OPTIONS.items()}
     penalised = Loss(l1=0.01, weight_decay=0.1, shi=0.5)
     return steps | {"step with penalties": SingleStep(residual, penalised)}
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from ibpbench.backends.network.layers import Array
+from ibpbench.backends.network.networks import Net
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.errors import InputError, require_known
+from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.training.imported import ImportedObjective
 
 
@@ -19,6 +21,7 @@ class _OwnObjective:
     """
 
     function: Objective
+    frozen_network: Net | None
 
     def __call__(self, batch: Batch) -> Array:
         return self.function(batch)
@@ -45,10 +48,16 @@ def checked_objective(objective: Any) -> str | Objective:
 def objective_for_a_run(objective: str | Objective) -> Objective:
     """The function of a batch that a checked `objective` stands for."""
     if isinstance(objective, ImportedObjective):
-        return _OwnObjective(objective.build())
+        return _own(objective.build())
     if isinstance(objective, str):
         return METHODS[objective]()
-    return objective if is_built_in(objective) else _OwnObjective(objective)
+    return objective if is_built_in(objective) else _own(objective)
+
+
+def _own(function: Objective) -> _OwnObjective:
+    """Its attribute `frozen_network` is a network, or the path of a saved one."""
+    frozen = getattr(function, "frozen_network", None)
+    return _OwnObjective(function, frozen if isinstance(frozen, Net | None) else load_model(frozen))
 
 
 def built_in(objective: object) -> Method | None:

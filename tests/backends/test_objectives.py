@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.objectives import IBP, PGD, TAPS, CrownIBP, MtlIBP
+from ibpbench.backends.objectives import IBP, PGD, STAPS, TAPS, CrownIBP, ExpIBP, MtlIBP
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS
 from ibpbench.suite.check import problems
 from ibpbench.suite.check.definitions import defined_loss
 from ibpbench.suite.check.differences import differences
-from ibpbench.suite.check.objectives import VARIED_METHODS, SingleStep
+from ibpbench.suite.check.objectives import OPTIONS, VARIED_METHODS, SingleStep
 from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.schedule import epoch_steps
 from tests.backends.cases import assert_close
@@ -36,6 +36,10 @@ PENALTIES = {"l1": 0.003, "weight_decay": 0.02, "shi": 0.5}
 # The loss, and the ramp's progress.
 STEPS = {
     **{name: (Loss(method), 1.0) for name, method in VARIED_METHODS.items()},
+    **OPTIONS,
+    "class weights": (Loss(ExpIBP(), class_weights=(0.2, 3, 1)), 1.0),
+    "staps in the ramp, with shi": (Loss(STAPS(steps=1, relu_shrink=0.7), shi=0.5), 0.4),
+    "taps that decays": (Loss(TAPS(steps=4, decay=0.3)), 1.0),
     "crown-ibp in the ramp": (Loss(CrownIBP()), 0.4),
     "taps in the ramp": (Loss(TAPS()), 0.4),
     "taps through two layers": (Loss(TAPS(steps=2)), 1.0),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ibpbench.backends.objectives.batch import Objective
-from ibpbench.backends.objectives.methods import METHODS
+from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.sweep.spec.standalone import standalone
 from ibpbench.suite.training.imported import ImportedObjective
@@ -48,15 +48,22 @@ def objectives_from(entry: Any, folder: Path) -> list[Objective]:
 
 
 def objective_settings(objective: str | Objective) -> dict[str, Any]:
-    """The settings that a run saves for `objective`, with its defaults in case those change."""
+    """The settings that a run saves for `objective`, with its defaults in case those change.
+
+    It leaves out the `added_defaults` of a built-in one or of its subclass, as stored runs do.
+    """
     if isinstance(objective, ImportedObjective):
         name, settings = objective.name, objective.settings
         code = {"objective_code": objective.code.digest}
+        kind = getattr(objective.code.load(objective.module), objective.attribute)
     else:
         method = built_in(objective)
         assert method, "a sweep's own objectives come through `objectives_from`"
         name, settings, code = method.name, asdict(method), {}
-    return {"objective": name, **{f"objective.{n}": v for n, v in settings.items()}, **code}
+        kind = type(method)
+    added = kind.added_defaults() if isinstance(kind, type) and issubclass(kind, Method) else {}
+    own = {f"objective.{n}": v for n, v in settings.items() if (n, v) not in added.items()}
+    return {"objective": name, **own, **code}
 
 
 def _variants(table: Mapping[str, Any]) -> list[dict[str, Any]]:
