@@ -26,7 +26,9 @@ def figures() -> dict[str, Figure]:
     """Each figure, under the stem of its file's name."""
     return {
         "errors": _errors(),
-        "eigenvalues": _eigenvalues(),
+        "eigenvalues": _curves(
+            "lambda_min", "least eigenvalue of H(t)", "Each line has its noise floor in grey."
+        ),
         "loss": _curves("loss", "mean IBP loss"),
         "width": _rates(),
         "theorem": lazy_regime(),
@@ -42,17 +44,6 @@ def _errors() -> Figure:
     ]
     figure = size_chart(SizeAxis(groups, "width")).figure
     figure.texts[0].set_text("At ε = 0.04, Adam with a ramp does what width cannot")
-    return figure
-
-
-def _eigenvalues() -> Figure:
-    figure = _curves(
-        "lambda_min", "least eigenvalue of H(t)", "Each line has its noise floor in grey."
-    )
-    for axes in figure.axes:
-        axes.set_yscale("symlog", linthresh=1e-3, linscale=0.6)
-        axes.set_yticks([0, 0.001, 0.01, 0.1, 1, 10], ["0", "0.001", "0.01", "0.1", "1", "10"])
-        axes.set_ylim(-3e-4, 10)
     return figure
 
 

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--show",
             "FIGURE",
             "print a table of just these, such as test.clean, test.attack, test.ibp@0.1, "
-            "test.complete, seconds, to_zero, collapsed, seeds, least.lambda_min or a setting",
+            "test.complete, pace, epochs_to@1%%, collapsed, seeds, least.lambda_min or a setting",
         ),
         ("--rows", "SETTING", "a row for each value of these (default: all that vary)"),
         ("--columns", "SETTING", "a column for each value of these"),

@@ -36,7 +36,9 @@ def html(text: str) -> str:
 
 def latex(text: str) -> str:
     """`text` with no command in it, and our own symbols in a form that pdfLaTeX knows."""
-    return re.sub(r"^-(?=\d)", "$-$", plain(text).translate(_LATEX))
+    text = re.sub(r"^-(?=\d)", "$-$", plain(text).translate(_LATEX))
+    text = re.sub(r"(?<=\\lambda)\$\\_(min|max)\b", r"_{\\\1}$", text)
+    return text.replace(r"\lambda$0", r"\lambda_0$").replace(r"H$\infty$", r"$H^\infty$")
 
 
 def spreadsheet(text: str) -> str:

@@ -19,6 +19,9 @@ PAGE_WIDTH = 120
 _WIDEST_TEXT = PAGE_WIDTH + 8  # a little over reads better than a second table of one column
 # The digits of Computer Modern that fit in 5.5 inches, the width of the text at NeurIPS and ICLR.
 _LATEX_SIZES = {"normalsize": 79, "small": 85, "footnotesize": 92, "scriptsize": 98}
+# Then it is scaled to the line, or set in the least type if graphicx is not loaded.
+_SCALED = r"ifdefined\resizebox\footnotesize\else\tiny\def\resizebox#1#2{}\fi"
+_LATEX_SIZES[_SCALED] = 130
 _WITHOUT_BOOKTABS = (
     r"\ifdefined\toprule\else\let\toprule\hline\let\midrule\hline\let\bottomrule\hline"
     r"\def\cmidrule(#1)#2{}\fi"
@@ -66,8 +69,7 @@ class Table:
             headers = [escaping.markdown(" ".join(lines)) for lines in self._headings()]
             grids = [self._tabulate(self._cells(escaping.markdown), headers, "pipe")]
         else:
-            headers = ["<br>".join(map(escaping.html, lines)) for lines in self._headings()]
-            grids = [self._tabulate(self._cells(escaping.html), headers, "unsafehtml")]
+            grids = [part._html() for part in self._parts(len, _WIDEST_TEXT)]
         title = paragraphs([self.title] if self.title else [], form)
         return "\n\n".join(filter(None, [title, *grids, paragraphs(self.notes, form)]))
 
@@ -114,15 +116,18 @@ class Table:
         body = [row for block in blocks for row in (*gap, *block)][len(gap) :]
         return self._tabulate([*heads, rule, *body], (), "plain")
 
+    def _html(self) -> str:
+        headers = ["<br>".join(map(escaping.html, lines)) for lines in self._headings()]
+        return self._tabulate(self._cells(escaping.html), headers, "unsafehtml")
+
     def _latex(self, size: str) -> str:
         headers = list(map(_stacked, self.headers))
         grid = self._tabulate(self._cells(escaping.latex), headers, "latex_raw")
         begin, head, body, end = re.sub(" +", " ", grid).split(r"\hline")
         above = _multicolumns(self.spans) if any(self.spans) else ""
-        return (
-            rf"\smallskip{{\{size}\setlength{{\tabcolsep}}{{4pt}}\noindent"
-            rf"{begin}\toprule{above}{head}\midrule{body}\bottomrule{end}\par}}\smallskip"
-        )
+        grid = rf"{begin}\toprule{above}{head}\midrule{body}\bottomrule{end}"
+        grid = rf"\resizebox{{\linewidth}}{{!}}{{{grid}}}" if size == _SCALED else grid
+        return rf"\smallskip{{\{size}\setlength{{\tabcolsep}}{{4pt}}\noindent{grid}\par}}\smallskip"
 
 
 def paragraphs(texts: Sequence[str], form: str = "table") -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import zlib
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -76,6 +76,8 @@ def decode(text: bytes) -> RunRecord:
 def _migrated(run: dict[str, Any]) -> dict[str, Any]:
     """`run` as this release would have stored it. Migrating it again changes nothing."""
     environment = run["environment"]
+    if ", shared by " in environment["hardware"]:  # all that formats 1 and 2 knew of contention
+        environment = {"contended": True} | environment
     # The first release's flows took steps of one length, so their timings compare with no others.
     if "step" in run["history"] and "steps" not in run["history"]:
         hardware = environment["hardware"].removesuffix(_FIXED_STEP) + _FIXED_STEP
@@ -91,7 +93,7 @@ def _number(value: float, *, clock: bool = False) -> float | str:
 
 
 def _known(kind: type[_Part], values: dict[str, Any]) -> _Part:
-    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    names = kind.__annotations__
     return kind(**{name: value for name, value in values.items() if name in names})
 
 

@@ -25,7 +25,7 @@ from ibpbench.suite.formats.native import (
 from ibpbench.suite.runs.encoding import MALFORMED, DamagedError
 from ibpbench.suite.training.run import Checkpoint
 
-FORMAT = 1  # of checkpoints
+FORMAT = 2  # of checkpoints; version 1 was never within an epoch
 _KEY = "ibpbench.checkpoint"
 _OPTIMIZER = "optimizer."
 _TRAINING_SET = "training_set."  # followed by the digest; the tensor is the size
@@ -51,7 +51,7 @@ class WeightFiles:
 
     @property
     def checkpoint(self) -> Path:
-        """The network, the optimiser and the history, between two epochs."""
+        """The network, the optimiser and the history, between two steps."""
         return self.folder / "checkpoint.safetensors"
 
     def write_final(self, net: Net, training_set: TrainingSet | None = None) -> None:

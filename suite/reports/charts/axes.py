@@ -1,26 +1,30 @@
 """What goes in one panel: points, curves, and axes that suit them."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator, NullLocator
 
 from ibpbench.suite.render.style import DPI
 from ibpbench.suite.reports.query import measures
 from ibpbench.suite.reports.query.groups import Group
 
-_LEAST_SHARE = 1e-4  # below this, a logarithmic axis of errors turns linear
+# A logarithmic axis turns linear below this error, or below this ratio to its greatest value.
+_LEAST_SHARE, _LEAST_RATIO = 1e-4, 1e-12
+_DIGIT_INCHES = 0.085
 
 
-def error_axis(axes: Axes, label: str) -> None:
-    """Make the y axis one of percentages, once it has its data. Like-labelled panels share it.
+def value_axis(axes: Axes, label: str, *, share: bool = False) -> None:
+    """Lay out the y axis once it has its data, in percent for a `share`. Like panels share it.
 
-    It is linear if the positive errors are within a factor of 20. Otherwise it is logarithmic,
-    with a linear stretch at the bottom so that 0 can be on it.
+    It is linear if the positive values are within a factor of 20. Otherwise it is logarithmic,
+    with a linear stretch at the bottom so that 0 can be on it. Its ticks enclose every curve.
     """
     axes.set_ylabel(label)
     labels = axes.get_xlabel(), label
@@ -31,38 +35,34 @@ def error_axis(axes: Axes, label: str) -> None:
     low, high = min(box.y0 for box in data), max(box.y1 for box in data)
     least = min(box.minposy for box in data)
     if high <= 20 * least:
-        low, high = (low, high) if high > 0 else (0.0, 0.01)  # every error is 0, or none was drawn
-        margin = 0.08 * ((high - low) or high)
+        low, high = (low, high) if high > 0 else (0.0, 0.01)  # every value is 0, or none was drawn
+        low = low if share and not math.isclose(low, high, rel_tol=1e-4) else min(low, 0)
         axes.set_yscale("linear")
-        limits = low - margin, high + margin
-        ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(*limits)
+        ticks = list(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high))
     else:
-        floor = 10.0 ** math.floor(math.log10(max(least, _LEAST_SHARE)))
-        axes.set_yscale("symlog", linthresh=floor, linscale=0.5)
-        limits = low / 1.4 if low >= floor else -floor / 4, 1.4 * high
-        steps = (1, 3) if high < 300 * floor else (1,)
-        ticks = [0, *(step * floor * 10**power for power in range(5) for step in steps)]
-    axes.yaxis.set_major_locator(FixedLocator([t for t in np.round(ticks, 10) if 0 <= t <= 1]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * abs(share):g}%"))
+        first = math.floor(math.log10(max(least, _LEAST_SHARE if share else _LEAST_RATIO * high)))
+        last = max(first, math.ceil(math.log10(high)))
+        steps, stride = (1, 3) if high < 300 * 10**first else (1,), 1 + (last - first) // 8
+        axes.set_yscale("symlog", linthresh=10**first, linscale=stride / 2)
+        ticks = [
+            0,
+            *(s * 10**power for power in range(first, last + stride, stride) for s in steps),
+        ]
+    start = max(0, bisect_right(ticks, low + 1e-9 * abs(low)) - 1)
+    ticks = ticks[start : bisect_left(ticks, high * (1 - 1e-9)) + 1]
+    texts = [f"{100 * tick:g}%" if share else f"{tick:g}" for tick in ticks]
+    axes.yaxis.set_major_locator(FixedLocator(ticks))
+    axes.yaxis.set_major_formatter(FixedFormatter(texts))
     axes.yaxis.set_minor_locator(NullLocator())
-    axes.set_ylim(limits)
+    scale = axes.yaxis.get_transform()
+    ends = scale.transform([ticks[0], ticks[-1]])
+    axes.set_ylim(scale.inverted().transform(ends + 0.05 * (ends - ends[::-1])))
+    for each in alike:
+        inches = 0.2 + _DIGIT_INCHES * max(map(len, texts))
+        each.yaxis.set_label_coords(-inches * DPI / each.bbox.width, 0.5)
 
 
-def value_axis(axes: Axes, label: str) -> None:
-    """Label the y axis, once it has data: logarithmic if that is positive and spans a decade."""
-    low, high = axes.dataLim.intervaly
-    if 0 < 10 * low < high:
-        axes.set_yscale("log")
-        steps = (1, 2, 5) if high < 100 * low else (1,)
-        axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=6))
-        axes.yaxis.set_minor_locator(NullLocator())
-    else:
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        if 0 <= low <= high > 0:
-            axes.set_ylim(-0.04 * high, 1.06 * high)
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.yaxis.set_label_coords(-0.68 * DPI / axes.bbox.width, 0.5)  # these ticks can be long
-    axes.set_ylabel(label)
+error_axis = partial(value_axis, share=True)
 
 
 def progress_axis(axes: Axes, groups: Sequence[Group]) -> None:

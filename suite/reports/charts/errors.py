@@ -14,6 +14,7 @@ from ibpbench.suite.render.table import percent
 from ibpbench.suite.reports.charts.axes import draw_points, error_axis, shifts, value_axis
 from ibpbench.suite.reports.charts.histories import draw_column
 from ibpbench.suite.reports.charts.panels import (
+    REAL,
     Chart,
     Legend,
     Series,
@@ -23,13 +24,13 @@ from ibpbench.suite.reports.charts.panels import (
 )
 from ibpbench.suite.reports.charts.sizes import SizeAxis, main_axis
 from ibpbench.suite.reports.query.groups import differing, runs_of, split_by
-from ibpbench.suite.reports.query.measures import final, is_flow, pace
+from ibpbench.suite.reports.query.measures import contention, final, is_flow, pace
 from ibpbench.suite.reports.query.scores import Metric, common_radii, held_out, metrics, on_split
 from ibpbench.suite.reports.query.settings import phrase, shown
 
 _OWN_RADIUS = "Each training error is at the legend's ε. At radius 0, an error is the clean one."
 # Settings that leave the work of an epoch alone. Their lines share a panel, but are never averaged.
-_SAME_WORK = ("lr", "lr_decay", "ramp_shape", "epochs", "eval_every", "train_eps", "backend")
+_SAME_WORK = ("lr", "lr_per_width", "lr_decay", "ramp_shape", "epochs", "eval_every", "train_eps")
 _SHADES = SymLogNorm(1e-3, linscale=0.6, vmin=0, vmax=1)
 _RING: dict[str, Any] = {"marker": "o", "ms": 11, "color": "0.3", "fillstyle": "none", "lw": 0}
 
@@ -58,7 +59,7 @@ def overview_chart(groups: Sequence[Series]) -> Chart:
 
     return chart(
         "overview",
-        "Error by training",
+        "Error by training" + REAL,
         _OWN_RADIUS,
         groups,
         [partial(_draw_against_size, axis), curves, *([robustness] if radii else [])],
@@ -71,7 +72,7 @@ def overview_chart(groups: Sequence[Series]) -> Chart:
 
 def size_chart(axis: SizeAxis) -> Chart:
     """The final error against width, depth or model, with a line for each training."""
-    name, heading = f"error-by-{axis.name}", axis.titled("Final error")
+    name, heading = f"error-by-{axis.name}", axis.titled("Final error") + REAL
     draws, ring = [partial(_draw_against_size, axis)], _ring(axis.groups)
     return chart(name, heading, _OWN_RADIUS, axis.groups, draws, axis.inside, keys=ring)
 
@@ -96,7 +97,7 @@ def map_chart(axis: SizeAxis) -> Chart:
 
     return chart(
         f"map-by-{axis.name}",
-        axis.titled(f"Final {name} at each row's ε"),
+        axis.titled(f"Final {name} at each row's ε") + REAL,
         "A cell counts its runs that went wrong, unless all did. A blank one was not run.",
         axis.groups,
         [draw],
@@ -118,7 +119,7 @@ def methods_chart(groups: Sequence[Series]) -> Chart | None:
 
     return chart(
         "methods",
-        "Methods compared",
+        "Methods compared" + REAL,
         "The legend gives the ε of training. The true robust error lies between that of an attack "
         "and any certified one.",
         groups,
@@ -141,8 +142,13 @@ def speed_chart(groups: Sequence[Series]) -> Chart | None:
 
     where = "" if "hardware" in differing(timed) else f" on {timed[0].settings['hardware']}"
     caption = "Training alone. Lines of one colour differ in ε, the learning rate or the schedule."
-    heading, inside = axis.titled(f"Speed by backend{where}"), [*axis.inside, *_SAME_WORK]
-    return chart("speed", heading, caption, timed, [draw], inside)
+    heading, inside = (
+        axis.titled(f"Speed by backend{where}"),
+        [*axis.inside, *_SAME_WORK, "backend"],
+    )
+    return chart(
+        "speed", heading, " ".join([caption, *contention(runs_of(parts))]), timed, [draw], inside
+    )
 
 
 def agreement_chart(groups: Sequence[Series]) -> Chart | None:
@@ -153,13 +159,13 @@ def agreement_chart(groups: Sequence[Series]) -> Chart | None:
 
     def draw(column: str, name: str, axes: Axes, part: Sequence[Series]) -> None:
         axis.draw(axes, part, lambda group: group.gaps(final(column)))
-        (value_axis if column == "loss" else error_axis)(axes, f"gap in {name}")
+        value_axis(axes, f"gap in {name}", share=column != "loss")
 
     caption = (
         "In float32 a pre-activation near 0 can fall on either side, and then runs drift apart."
     )
     draws = [partial(draw, *training_error(paired)), partial(draw, "loss", "mean IBP loss")]
-    heading = axis.titled("Final gap between backends")
+    heading = axis.titled("Final gap between backends") + REAL
     return chart("agreement", heading, caption, paired, draws, axis.inside)
 
 

@@ -6,14 +6,8 @@ from functools import partial
 from matplotlib.axes import Axes
 
 from ibpbench.suite.render.style import COLOURS
-from ibpbench.suite.reports.charts.axes import (
-    draw_history,
-    draw_points,
-    error_axis,
-    progress_axis,
-    value_axis,
-)
-from ibpbench.suite.reports.charts.panels import Chart, Series, chart, styled, training_error
+from ibpbench.suite.reports.charts.axes import draw_history, draw_points, progress_axis, value_axis
+from ibpbench.suite.reports.charts.panels import REAL, Chart, Series, chart, styled, training_error
 from ibpbench.suite.reports.query import diagnostics, measures
 from ibpbench.suite.reports.query.diagnostics import GRAM, LAYER_LEGEND, LAYER_QUANTITIES, titled
 from ibpbench.suite.reports.query.groups import Group, differing, partition, recorded, runs_of
@@ -38,7 +32,7 @@ def curves_chart(groups: Sequence[Series]) -> Chart:
             panels.setdefault(training_error(same), same)
     draws = [partial(draw_column, *error, only=same) for error, same in panels.items()]
     caption = "Each error is at its training's ε, also during a ramp."
-    return chart("learning-curves", heading, caption, groups, draws, inside, markers=False)
+    return chart("learning-curves", heading + REAL, caption, groups, draws, inside, markers=False)
 
 
 def recorded_charts(groups: Sequence[Series]) -> Iterator[Chart]:
@@ -72,7 +66,7 @@ def draw_column(
         if column == "lambda_min":
             draw_history(axes, group, "noise_floor", _FLOOR)
     progress_axis(axes, groups)
-    (error_axis if measures.is_share(column) else value_axis)(axes, label.replace("\n", " "))
+    value_axis(axes, label.replace("\n", " "), share=measures.is_share(column))
 
 
 def _along_training(
@@ -83,6 +77,7 @@ def _along_training(
         columns = recorded(groups) & labels.keys()
         draws = [partial(draw_column, *item) for item in labels.items() if item[0] in columns]
         heading = titled(f"{title} along training", columns, runs_of(groups))
+        heading += REAL * ("held_out_certified_error" in columns)
         keys = {"noise floor": _FLOOR} if "lambda_min" in columns else {}
         yield chart(name, heading, caption, groups, draws, markers=False, keys=keys)
 
@@ -93,7 +88,7 @@ def _layer_chart(groups: Sequence[Series], layers: list[int]) -> Chart:
             values = [group.values(measures.latest(f"layer{n}_{quantity}")) for n in layers]
             draw_points(axes, layers, values, group.style())
         axes.set(xticks=layers[:: 1 + len(layers) // 9], xlabel="ReLU layer")
-        (error_axis if measures.is_share(quantity) else value_axis)(axes, _LAYERS[quantity])
+        value_axis(axes, _LAYERS[quantity], share=measures.is_share(quantity))
 
     heading = titled("Final intervals by layer", ["layer1_width"], runs_of(groups))
     return chart("layers", heading, LAYER_LEGEND, groups, [partial(draw, q) for q in _LAYERS])

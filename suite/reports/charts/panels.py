@@ -16,6 +16,7 @@ from ibpbench.suite.reports.query import measures
 from ibpbench.suite.reports.query.groups import Group, differing, split_by
 from ibpbench.suite.reports.query.settings import NETWORK, TRAINING, phrase
 from ibpbench.suite.reports.tables.columns import seed_range
+from ibpbench.text import some
 
 _MAX_PANELS = 20  # more would be illegible, and slow to draw
 _NEVER_IMPLIED = (
@@ -23,9 +24,11 @@ _NEVER_IMPLIED = (
     *("method", "backend", "hardware", "dtype", "device", "model", "width"),
 )
 # Inches. Placing panels by hand takes half the time of a layout engine, which measures every tick.
-_LEFT, _RIGHT, _BOTTOM, _LINE = 0.9, 0.1, 0.6, 0.19
+_LEFT, _RIGHT, _BOTTOM, _LINE = 1.0, 0.1, 0.6, 0.19
 _CHARACTERS_PER_INCH = 12
 _FOOTNOTE: dict[str, Any] = {"fontsize": 8, "color": "0.35"}
+
+REAL = " (certified in real arithmetic)"  # for the heading of a figure with certified errors
 
 Legend: TypeAlias = dict[str, dict[str, Any]]  # keywords for `Axes.plot`, by their labels
 
@@ -135,7 +138,8 @@ def training_error(groups: Sequence[Group]) -> tuple[str, str]:
 
 def provenance(groups: Sequence[Group]) -> str:
     """The data and the seeds behind a figure of `groups`."""
-    data = ", ".join(dict.fromkeys(group.settings["data"] for group in groups))
+    classes = {group.settings["data"]: group.runs[0].data.classes for group in groups}
+    data = "; ".join(f"{name}, classes {some(names, ', ')}" for name, names in classes.items())
     seeds = seed_range(groups)
     spread = "One seed" if seeds == "1" else f"Means of {seeds} seeds; any bar or band spans them"
     return f"Data: {data}. {spread}."

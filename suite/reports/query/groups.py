@@ -34,6 +34,7 @@ OF_ONE_RUN: dict[str, Callable[[RunRecord], Hashable]] = {
     "device": lambda run: run.environment.device.partition(":")[0],  # whichever GPU it was
     "hardware": lambda run: run.environment.hardware,
 }
+ENGINE = ("hardware", "backend")  # times compare only between runs that agree on these
 
 _Item = TypeVar("_Item")
 _Group = TypeVar("_Group", bound="Group")
@@ -135,7 +136,11 @@ def recorded(groups: Iterable[Group]) -> set[str]:
 
 def group_runs(records: Iterable[RunRecord]) -> list[Group]:
     """`records` in the order of a table's rows. A run that is given twice counts once."""
-    records = sorted(records, key=lambda run: not succeeded(run))  # prefer a repeat that worked
+    # Of a run's repeats, one that worked is preferred, and then one whose times can be believed.
+    trust = False, None, True
+    records = sorted(
+        records, key=lambda r: (not succeeded(r), trust.index(r.environment.contended))
+    )
     if not records:
         raise InputError("there are no runs to report")
     all_settings = list(_settings(records))
@@ -221,10 +226,26 @@ def _settings(records: Sequence[RunRecord]) -> Iterator[Settings]:
     # Batch norm goes unsaid only where no model has it, and none had it taken away.
     if any(s.get("batch_norm") is False or with_batch_norm(s).get("batch_norm") for s in saved):
         saved = list(map(with_batch_norm, saved))
-    named = (*_APART, "objective", "objective_code", "data")  # the last three get names below
+    named = {*_APART, "objective", "objective_code", "data"}  # the last three get names below
+    is_scaled = _scale_the_rate(saved)
     for run, settings, labelled in zip(records, saved, labels(saved), strict=True):
         own = {n: frozen(v) for n, v in settings.items() if n not in named and OWN not in n}
+        if is_scaled and own.pop("lr", None):
+            own["lr_per_width"] = rates(settings)["lr_per_width"]
         yield own | labelled | {"data": settings["data"]} | {n: OF_ONE_RUN[n](run) for n in apart}
+
+
+def rates(settings: Settings) -> dict[str, float | None]:
+    """A run's learning rate in both of its forms, of which only "lr" is saved."""
+    lr, width = settings.get("lr"), settings.get("width")
+    return {"lr": lr, "lr_per_width": float(f"{lr / width:.10g}") if lr and width else None}
+
+
+def _scale_the_rate(all_settings: Sequence[Settings]) -> bool:
+    """Whether "lr_per_width" takes fewer values than "lr", and tells the same runs apart."""
+    tried = {(s.get("width"), *rates(s).values()) for s in all_settings if s.get("lr")}
+    scaled = {(width, factor) for width, _, factor in tried if width}
+    return len(scaled) == len(tried) and len({f for _, f in scaled}) < len({t[1] for t in tried})
 
 
 def named_settings(records: Sequence[RunRecord]) -> Iterator[Settings]:

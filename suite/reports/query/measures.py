@@ -1,7 +1,7 @@
 """Functions that read one figure from a saved run, or return None if the run lacks it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from typing import TypeAlias
 
@@ -18,6 +18,10 @@ STATUSES = {
     "failed": "stopped by an error, so the run is in no figure",
 }
 OWN_ERROR = "own_error"
+_CONTENTION = {
+    True: "Times are left out for contended runs, which shared the processor with other work.",
+    None: "It is not known whether every run had the processor to itself, so times may mislead.",
+}
 
 
 def succeeded(run: RunRecord) -> bool:
@@ -45,7 +49,10 @@ def curve(run: RunRecord, column: str) -> list[float]:
     """A column of the history, or nothing if the run lacks it.
 
     "own_error" and "own_loss" are those on which the run was judged. IBP's are recorded only once.
+    A contended run has no times, so that no table or figure can compare them.
     """
+    if run.environment.contended and column.endswith("seconds"):
+        return []
     fallback = {OWN_ERROR: "certified_error", "own_loss": "loss"}.get(column, column)
     return run.history.get(column) or run.history.get(fallback, [])
 
@@ -65,10 +72,14 @@ def latest(column: str) -> Measure:
     return lambda run: next(filterfalse(math.isnan, run.history.get(column, [])[rows][::-1]), None)
 
 
-def first_zero(run: RunRecord) -> float | None:
-    """The first recorded epoch, or flow time, at which the run's own training error was 0."""
-    errors = curve(run, OWN_ERROR)
-    return positions(run)[errors.index(0)] if 0 in errors else None
+def reaching(level: float, clock: Callable[[RunRecord], list[float]] = positions) -> Measure:
+    """The `clock` at the first evaluation whose own training error was at most `level`."""
+
+    def measure(run: RunRecord) -> float | None:
+        rows = zip(clock(run), curve(run, OWN_ERROR), strict=False)
+        return next((when for when, error in rows if round(error - level, 12) <= 0), None)
+
+    return measure
 
 
 def pace(run: RunRecord) -> float | None:
@@ -82,8 +93,14 @@ def pace(run: RunRecord) -> float | None:
 
 def total_minutes(run: RunRecord) -> float | None:
     """The time of training, compilation and evaluation together."""
-    clocks = [values[-1] for name, values in run.history.items() if name.endswith("seconds")]
+    clocks = [end for n in run.history if n.endswith("seconds") for end in curve(run, n)[-1:]]
     return sum(clocks) / 60 if clocks else None
+
+
+def contention(runs: Iterable[RunRecord]) -> list[str]:
+    """What a reader of these runs' times must know."""
+    states = {run.environment.contended for run in runs if succeeded(run)}
+    return [text for state, text in _CONTENTION.items() if state in states]
 
 
 def missed_tol(run: RunRecord) -> bool:
@@ -97,5 +114,4 @@ def missed_tol(run: RunRecord) -> bool:
 
 def step_error(run: RunRecord) -> float | None:
     """The largest estimate of a flow's relative error."""
-    column = run.history.get("step_error", [])
-    return max((value for value in column if not math.isnan(value)), default=None)
+    return max(filterfalse(math.isnan, curve(run, "step_error")), default=None)

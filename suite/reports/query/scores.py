@@ -8,6 +8,8 @@ from ibpbench.suite.reports.query.measures import SPLITS, Measure
 from ibpbench.suite.reports.query.settings import bound_title
 from ibpbench.suite.runs.record import RunRecord
 
+# Unlike `certify`, a sweep leaves out the rounding of the network's own arithmetic.
+_REAL = "(real): certified for the network in real arithmetic."
 _KINDS = ("clean", "certified", "attack", "undecided")
 
 
@@ -34,11 +36,12 @@ class Metric(NamedTuple):
 
         return measure
 
-    def caveat(self, run: RunRecord) -> str:
-        """A sentence, if this is a certified error of `run` that the prover did not check."""
-        scores = [s for s in run.scores if (s.split, s.certifier) == (self.split, self.certifier)]
-        unproved = self == _IN_HISTORY or not all(score.rigorous for score in scores)
-        return f"The {self.title} {on_split(self.split)} does not allow for rounding." * unproved
+    def notes(self, runs: Iterable[RunRecord]) -> list[str]:
+        """What a certified error means, and a warning if the prover did not check it in `runs`."""
+        plain = (s for run in runs for s in run.scores if s.split == self.split and not s.rigorous)
+        if self == _IN_HISTORY or any(score.certifier == self.certifier for score in plain):
+            return [_REAL, f"The {self.title} {on_split(self.split)} does not allow for rounding."]
+        return [_REAL] if self.certifier else []
 
     @property
     def title(self) -> str:
@@ -86,10 +89,8 @@ def whole_split(split: str) -> str:
 
 def on_split(split: str, figure: str = "error") -> str:
     """Such as "test error", or "test error (sample of 500)" for a sample."""
-    whole = whole_split(split)
-    return f"{whole} {figure}".rstrip() + f" (sample of {split.removeprefix(whole)})" * (
-        split != whole
-    )
+    size = split.removeprefix(whole := whole_split(split))
+    return f"{whole} {figure}" + f" (sample of {size})" * bool(size)
 
 
 def _order(split: str) -> tuple[int, int, str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.radius import radius
-from ibpbench.suite.reports.query.groups import OF_ONE_RUN, named_settings
+from ibpbench.suite.reports.query.groups import OF_ONE_RUN, named_settings, rates
 from ibpbench.suite.reports.query.settings import Settings, frozen, shown, sort_key, with_batch_norm
 from ibpbench.suite.reports.query.trainings import CODE_DIGITS, labels
 from ibpbench.suite.runs.record import RunRecord
@@ -52,7 +52,7 @@ def condition(text: str, flag: str) -> tuple[str, str]:
 def _searchable(run: RunRecord, settings: Settings, labelled: Settings) -> Settings:
     """The values that a table would show for `run`, so that a condition agrees with its rows."""
     outcome = {"status": run.status} | {name: read(run) for name, read in OF_ONE_RUN.items()}
-    return {**with_batch_norm(settings), **labelled, **outcome}
+    return {**with_batch_norm(settings), **labelled, **outcome, **rates(settings)}
 
 
 def matches(name: str, value: Any, text: str) -> bool:

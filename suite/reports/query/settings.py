@@ -106,8 +106,7 @@ def phrase(settings: Settings, names: Iterable[str], *, all_values: bool = False
 
 def bound_title(bound: str) -> str:
     """Such as "CROWN-IBP" for "crown-ibp"."""
-    title = bound.replace("ibp", "IBP").replace("crown", "CROWN")
-    return title.replace("alpha", "α")
+    return bound.replace("ibp", "IBP").replace("crown", "CROWN").replace("alpha", "α")
 
 
 def with_batch_norm(settings: Settings) -> Settings:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.render.table import Table
@@ -12,13 +14,14 @@ from ibpbench.suite.reports.query.groups import (
     differing,
     flattened,
     group_runs,
+    rates,
     runs_of,
     split_by,
 )
 from ibpbench.suite.reports.query.selection import condition, matches
 from ibpbench.suite.reports.query.settings import TRAINING, Settings, phrase, radius_label, shown
 from ibpbench.suite.reports.tables.columns import Column, seed_range, setting_column, table_of
-from ibpbench.suite.reports.tables.convergence import SEEDS, STATUS
+from ibpbench.suite.reports.tables.convergence import SEEDS, STATUS, for_each_engine, hardware_marks
 from ibpbench.suite.reports.tables.quantities import Quantity, quantity
 from ibpbench.suite.reports.tables.summary import cases, lost_classes
 from ibpbench.suite.reports.tables.tuning import best
@@ -55,6 +58,8 @@ class Request:
 def chosen_groups(records: Sequence[RunRecord], request: Request) -> tuple[list[Group], Request]:
     """The table's groups, which with `best` are the winners, and `request` with its rows."""
     groups = flattened(group_runs(records))
+    for name in {"lr", "lr_per_width"} & {*request.layout, *request.show}:  # a group has only one
+        groups = [g.with_settings({name: rates(g.runs[0].settings)[name]}) for g in groups]
     for name in request.layout:
         require_known("setting", name, [*_setting_names(groups), *OF_ONE_RUN, *_ALONG_A_RUN])
     if not request.best:
@@ -73,16 +78,16 @@ def compact_table(records: Sequence[RunRecord], request: Request) -> Table:
     baseline = dict(_baseline_value(text, groups, request) for text in request.baseline)
     columns = {"status": STATUS, "seeds": SEEDS} | {s: _count(s) for s in measures.STATUSES}
     columns |= {name: setting_column(name) for name in _setting_names(groups)}
-    figures = {
-        name: _figure(name, groups, request, list(columns))
-        for name in request.show
-        if name not in columns
-    }
-    for name, figure in figures.items():
-        columns[name] = _against(baseline, figure, groups, request)
-    timed = any(figure.is_time for figure in figures.values())
+    wanted, timed = [], False
+    for name in request.show:
+        if name in columns:
+            wanted.append(columns[name])
+            continue
+        figure = _figure(name, groups, request, list(columns))
+        column_of, timed = partial(_against, baseline, figure, request), timed or figure.is_time
+        apart = figure.is_time and list(for_each_engine(groups, column_of, request.layout))
+        wanted += apart or [column_of(groups)]
     notes = [*_notes(groups, request, baseline, timed=timed), *cases(whole, lost_classes)]
-    wanted = [columns[name] for name in request.show]
     return table_of(groups, request.rows, wanted, request.columns, notes)
 
 
@@ -130,7 +135,7 @@ def _baseline_value(text: str, groups: Sequence[Group], request: Request) -> tup
 
 
 def _against(
-    baseline: Settings, figure: Quantity, groups: Sequence[Group], request: Request
+    baseline: Settings, figure: Quantity, request: Request, groups: Sequence[Group]
 ) -> Column:
     """The column of `figure`. Away from the `baseline`, it has differences paired by seed."""
     column = figure.column(groups, request.spread)
@@ -138,10 +143,11 @@ def _against(
 
     def cell(group: Group) -> object:
         base = placed.get(group.with_settings(baseline).place(request.layout))
-        if base is group or not (values := figure.values(group)):
+        if base is group or not (values := group.by_seed(figure.measure)):
             return column.cell(group)
-        others = figure.values(base) if base else {}
-        if not base or not (pairs := [values[s] - others[s] for s in values if s in others]):
+        others = base.by_seed(figure.measure) if base else {}
+        pairs = [fmean(values[seed]) - fmean(others[seed]) for seed in values if seed in others]
+        if not base or not pairs:
             return "no baseline"
         seeds = len({run.settings["seed"] for run in runs_of([group, base])})
         count = f" ({len(pairs)} of {seeds} seeds)" * (len(pairs) < seeds)
@@ -166,9 +172,8 @@ def _notes(
         yield f"Each has the settings with the lowest {', then '.join(request.best)}."
     if hidden := _varied(groups, [*request.layout, *request.show]):
         yield f"The cells also differ in {', '.join(hidden)}."
-    if timed:
-        kinds = {run.environment.hardware for run in filter(measures.succeeded, runs)}
-        yield f"Timed on: {'; '.join(sorted(kinds))}."
+    if timed and "hardware" not in request.layout:
+        yield from (f"Timed on{mark}: {kind}." for kind, mark in hardware_marks(groups).items())
     collapsed = {run.key for run in runs if run.status == "collapsed"}
     if collapsed and "collapsed" not in request.show:
         yield f"The figures include {counted(len(collapsed), 'collapsed run')}."

@@ -1,14 +1,14 @@
 """The default table: a preset of columns, for groups of one data set and method."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from ibpbench.suite.render.table import percent
 from ibpbench.suite.reports.query import measures
-from ibpbench.suite.reports.query.groups import Group, runs_of, split_by
+from ibpbench.suite.reports.query.groups import ENGINE, Group, runs_of, split_by
 from ibpbench.suite.reports.query.scores import Metric, common_radii, held_out, metrics
 from ibpbench.suite.reports.tables.columns import ABSENT, Column
-from ibpbench.suite.reports.tables.quantities import Quantity, error_quantity, judged_by, to_zero
+from ibpbench.suite.reports.tables.quantities import Quantity, error_quantity, judged_by, to_level
 from ibpbench.suite.runs.record import UNKNOWN
 
 _ERRORS = {
@@ -21,7 +21,6 @@ _JUDGED = (
     "judged error: what each run was trained for, which gives its status and its time to 0%. That "
     "is IBP's bound unless the cell names another, or a brief attack, which proves nothing."
 )
-_TO_ZERO = "to 0%: the first evaluation with no training error at own ε (>N: none within N)."
 _STEP_ERROR = "step error: the largest estimate of the flow's relative error."
 _GAP = "Errors are means over backends. gap: the most that two differ in any error, on one seed."
 
@@ -50,15 +49,18 @@ def default_columns(groups: Sequence[Group]) -> Iterator[Column]:
         yield SEEDS._replace(notes=["±: the standard deviation over seeds, shown unless it is 0."])
     for metric, figure in errors:
         narrow = figure.header.replace(" error", "\nerror").replace("\nat ", "\n")
+        narrow = narrow.replace(" (real", "\n(real")
         header, (_, cell, notes) = narrow + "\nown ε" * figure.at_own_radius, figure.column(groups)
         yield Column(header, cell, [_ERRORS[metric.kind].format(metric), *notes])
     if any(map(judged_by, groups)):
         own = Quantity("judged\ntrain error", measures.own_error, is_share=True, basis=judged_by)
         yield own.column(groups)._replace(notes=[_JUDGED])
-    yield to_zero(runs).column(groups)._replace(notes=[_TO_ZERO])
+    yield to_level(0, runs).column(groups)
     if flow:
         yield Column("step\nerror", _step_error, [_STEP_ERROR])
-    yield from _timings(groups, "seconds" if flow else "s per\nepoch")
+    pace = Quantity("seconds" if flow else "s per\nepoch", measures.pace, is_time=True, digits=2)
+    if any(group.count(pace.measure) for group in groups):
+        yield from (column._replace(notes=()) for column in for_each_engine(groups, pace.column))
     if any(gap(group) != ABSENT for group in groups):
         yield Column("backend\ngap", gap, [_GAP])
 
@@ -84,18 +86,19 @@ def _step_error(group: Group) -> str:
     return f"{max(estimates):.1e}" if estimates else ABSENT
 
 
-def _timings(groups: Sequence[Group], unit: str) -> Iterator[Column]:
-    """A column for each backend on each kind of hardware, since times are never pooled."""
-    names, marks = ["hardware", "backend"], hardware_marks(groups)
-    parts = {group: {part.place(names): part for part in group.split(names)} for group in groups}
-    timed = [
-        part for found in parts.values() for part in found.values() if part.count(measures.pace)
-    ]
-    pace = Quantity("", measures.pace, digits=2).column(groups)
+def for_each_engine(
+    groups: Sequence[Group],
+    column_of: Callable[[Sequence[Group]], Column],
+    besides: Sequence[str] = (),
+) -> Iterator[Column]:
+    """A column of times for each backend on each kind of hardware, since they are never pooled.
 
-    def cell(place: tuple[object, ...], group: Group) -> object:
-        return pace.cell(parts[group][place]) if place in parts[group] else ABSENT
-
-    for first, *_ in split_by(timed, names):
-        engine = first.settings["backend"] + marks.get(first.settings["hardware"], "")
-        yield Column(f"{engine}\n{unit}", partial(cell, first.place(names)))
+    Of those two, any that is among the settings `besides` is left to the table's layout.
+    """
+    names, marks = [name for name in ENGINE if name not in besides], hardware_marks(groups)
+    wholes = {part: group for group in groups for part in group.split(names) if part.seed_count()}
+    for parts in split_by(wholes, names):
+        (header, cell, notes), engine = column_of(parts), {n: parts[0].settings[n] for n in names}
+        title = engine.get("backend", "") + marks.get(engine.get("hardware", ""), "")
+        cells = defaultdict(lambda: ABSENT, {wholes[part]: cell(part) for part in parts})
+        yield Column(f"{title}\n{header}".strip(), cells.__getitem__, notes)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ibpbench.suite.render.table import Table
 from ibpbench.suite.reports.query import measures
-from ibpbench.suite.reports.query.groups import group_runs
+from ibpbench.suite.reports.query.groups import group_runs, rates
 from ibpbench.suite.reports.query.settings import decimal
 from ibpbench.suite.reports.query.trainings import criterion
 from ibpbench.suite.runs.record import RunRecord, certifier_name
@@ -44,17 +44,18 @@ def _objects(records: Iterable[RunRecord]) -> list[dict[str, Any]]:
 
 def _object(run: RunRecord) -> dict[str, Any]:
     flow, ended = measures.is_flow(run), run.status != "failed"
-    settings = {"ramp": 0.0} | run.settings
+    settings = {"ramp": 0.0} | run.settings | ({} if flow else rates(run.settings))
     extra = [name for name in run.history if name not in _NOT_DIAGNOSTICS]
     return {
         **{name: settings.get(name) for name in _FIRST},
         "status": run.status,
         **{name: measures.final(name)(run) if ended else None for name in _OUTCOMES},
-        **{name: measures.final(name)(run) for name in _CLOCKS},
+        **{name: measures.latest(name)(run) for name in _CLOCKS},
+        "contended": run.environment.contended,
         "judged_by": criterion(run.settings),
         "seconds_per_epoch": None if flow else measures.pace(run),
-        "epochs_to_zero": None if flow else measures.first_zero(run),
-        "time_to_zero": measures.first_zero(run) if flow else None,
+        "epochs_to_zero": None if flow else measures.reaching(0)(run),
+        "time_to_zero": measures.reaching(0)(run) if flow else None,
         "step_error": measures.step_error(run),
         "tol_missed": measures.missed_tol(run) if flow else None,
         "reason": run.reason,

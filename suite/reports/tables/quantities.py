@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import filterfalse
 from statistics import fmean
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.radius import radius
 from ibpbench.suite.reports.query import diagnostics, measures
-from ibpbench.suite.reports.query.groups import OF_ONE_RUN, Group, runs_of
+from ibpbench.suite.reports.query.groups import Group, runs_of
 from ibpbench.suite.reports.query.measures import SPLITS, Measure, succeeded
 from ibpbench.suite.reports.query.scores import Metric, metrics, on_split, whole_split
 from ibpbench.suite.reports.query.settings import bound_title, radius_label
@@ -22,6 +24,7 @@ _CLOCKS = {
     "pace": ("seconds\nan epoch", measures.pace),
     "minutes": ("minutes\nin all", measures.total_minutes),
 }
+_TO_A_LEVEL = {"epochs_to": "epoch", "time_to": "time", "seconds_to": "seconds"}
 _OVER_HISTORY: dict[str, Callable[[list[float]], float]] = {
     "first": lambda values: values[0],
     "last": lambda values: values[-1],
@@ -43,7 +46,7 @@ class Quantity:
     of_whole_run: bool = False  # so it has no value at one evaluation
     basis: Callable[[Group], str] = lambda _: ""  # what else it rests on, as "on 256 examples"
     absent: Callable[[Group], str] = lambda _: ABSENT  # what to write where no run has it
-    caveat: Callable[[RunRecord], str] = lambda _: ""  # for the notes
+    notes: Callable[[list[RunRecord]], list[str]] = lambda _: []
     digits: int = 3
 
     def column(self, groups: Sequence[Group], spread: str = "deviation") -> Column:
@@ -54,32 +57,22 @@ class Quantity:
         def cell(group: Group) -> str:
             if not group.seed_count():
                 return ", ".join(group.statuses())
-            values, have, count = self.values(group), group.count(self.measure), len(group.runs)
-            text = self.written(list(values.values()), spread) if values else self.absent(group)
+            if self.is_time and all(run.environment.contended for run in group.runs):
+                return "contended"
+            seeds = group.by_seed(self.measure).values()
+            have, count = sum(map(len, seeds)), len(group.runs)
+            text = self.written(list(map(fmean, seeds)), spread) if have else self.absent(group)
             text += f" ({have} of {count} runs)" * (0 < have < count)
             return text if shared else f"{text} {self.basis(group)}".rstrip()
 
-        caveats = {self.caveat(run) for run in runs_of(groups) if succeeded(run)}
-        return Column(f"{self.header}\n{shared}".rstrip(), cell, sorted(caveats - {""}))
-
-    def values(self, group: Group) -> dict[int, float]:
-        """The figure of each seed of `group`."""
-        self.require_comparable_times([group])
-        return {seed: fmean(same) for seed, same in group.by_seed(self.measure).items()}
+        runs = list(filter(succeeded, runs_of(groups)))
+        notes = [*self.notes(runs), *measures.contention(runs if self.is_time else [])]
+        header = f"{self.header}\n{shared}".rstrip().replace(" examples", "\nexamples")
+        return Column(header, cell, notes)
 
     def written(self, values: Sequence[float], spread: str, *, signed: bool = False) -> str:
         """The text of a value for each seed."""
         return over_seeds(values, spread, share=self.is_share, signed=signed, digits=self.digits)
-
-    def require_comparable_times(self, groups: Sequence[Group]) -> None:
-        """Refuse a time if `groups` ran on several backends or kinds of hardware."""
-        timed = [run for group in groups for run in group.timed if self.is_time and succeeded(run)]
-        for name in "backend", "hardware":
-            if len(set(map(OF_ONE_RUN[name], timed))) > 1:
-                raise InputError(
-                    f"times do not compare between runs that differ in {name}: add it to --rows "
-                    "or --columns, or keep one value with --where"
-                )
 
 
 def quantity(
@@ -107,8 +100,12 @@ def quantity(
     if name in _CLOCKS:
         return Quantity(*_CLOCKS[name], is_time=True)
     if name == "to_zero":
-        return to_zero(runs)
-    known = [*errors, *_CLOCKS, "to_zero", *columns, *others]
+        return to_level(0, runs)
+    if stem in _TO_A_LEVEL:
+        if _TO_A_LEVEL[stem] not in columns:
+            raise InputError(f"no run has {name}: steps have epochs_to, and flows time_to")
+        return to_level(_level(at), runs, _TO_A_LEVEL[stem])
+    known = [*errors, *_CLOCKS, "to_zero", *_TO_A_LEVEL, *columns, *others]
     require_known("figure", stem if stem in columns else name, dict.fromkeys(known))
     return _history(name, stem, runs, _OVER_HISTORY["last"], _number(at))
 
@@ -119,7 +116,7 @@ def error_quantity(metric: Metric, eps: float | None = None, *, accuracy: bool =
     error, title = metric.at(eps), kind.replace("attack", "PGD")
     if certifier:
         bound, *details = certifier.replace(" rigorous", "").split()
-        title = bound_title(bound) + (f" ({' '.join(details)})" if details else "")
+        title = f"{bound_title(bound)} ({', '.join(['real', *details])})"
     accuracy = accuracy and kind != "undecided"
     noun = "accuracy" if accuracy else "undecided" if kind == "undecided" else "error"
     header = title + "\n" + on_split(split, noun).replace(" (", "\n(")
@@ -134,20 +131,24 @@ def error_quantity(metric: Metric, eps: float | None = None, *, accuracy: bool =
         is_share=True,
         of_test_set=whole_split(split) == "test",
         at_own_radius=eps is None and kind != "clean",
-        caveat=metric.caveat,
+        notes=metric.notes,
     )
 
 
-def to_zero(runs: Sequence[RunRecord]) -> Quantity:
-    """The first evaluation with no training error. Runs that had none within N show ">N"."""
+def to_level(level: float, runs: Sequence[RunRecord], column: str = "") -> Quantity:
+    """A `column`, by default the epoch or flow time, when the training error first met `level`."""
+    clock = partial(measures.curve, column=column) if column else measures.positions
 
     def beyond(group: Group) -> str:
-        ends = [end for run in group.runs if succeeded(run) for end in measures.positions(run)[-1:]]
+        ends = [end for run in group.runs if succeeded(run) for end in clock(run)[-1:]]
         return f">{number(min(ends))}" if ends else ABSENT
 
-    units = sorted({"flow time" if measures.is_flow(run) else "epochs" for run in runs})
-    found = Quantity(f"{' or '.join(units)}\nto 0%", measures.first_zero, absent=beyond)
-    return replace(found, at_own_radius=True, of_whole_run=True, basis=judged_by)
+    timed, goal = column == "seconds", f"to {100 * level:g}%"
+    units = {"flow time" if measures.is_flow(run) else "epochs" for run in runs if clock(run)}
+    header = f"{'seconds' if timed else ' or '.join(sorted(units))}\n{goal}"
+    note = f"{goal}: when the training error at own ε first fell so low (>N: not within N)."
+    found = Quantity(header, measures.reaching(level, clock), is_time=timed, notes=lambda _: [note])
+    return replace(found, at_own_radius=True, of_whole_run=True, basis=judged_by, absent=beyond)
 
 
 def judged_by(group: Group) -> str:
@@ -177,6 +178,13 @@ def _number(text: str) -> float | None:
         raise InputError(f"@ takes a radius, an epoch or a flow time, not {text!r}") from None
 
 
+def _level(text: str) -> float:
+    with suppress(ValueError):  # a bare 1 is refused, since it may well mean 1%
+        if 0 <= (level := radius(text.replace("%", "/100"))) < 1:
+            return level
+    raise InputError(f"give an error below 100% after @, as in epochs_to@1%, and not {text!r}")
+
+
 def _history(
     name: str,
     column: str,
@@ -200,14 +208,15 @@ def _history(
         own = column.startswith("own_")
         return judged_by(group) if own else diagnostics.sample([column], group.runs)
 
-    if position is not None and all(measure(run) is None for run in runs):
+    is_time = column.endswith("seconds")  # which a contended run recorded, but does not give
+    if position is not None and not is_time and all(measure(run) is None for run in runs):
         raise InputError(f"no run has {name}: none recorded {column} at {position:g}")
     header = name.replace("@", " at ") if "@" in name else name.replace(".", "\n")
     return Quantity(
         header.replace("lambda_", "λ_"),
         measure,
         is_share=measures.is_share(column),
-        is_time=column.endswith("seconds"),
+        is_time=is_time,
         of_test_set="held_out" in column and any(not run.data.validation_size for run in runs),
         at_own_radius=not column.endswith(("clean_error", "seconds", "epoch", "time")),
         basis=basis,

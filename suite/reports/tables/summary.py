@@ -146,6 +146,7 @@ def _machines(groups: Sequence[Group]) -> Iterator[str]:
             for r in by_hardware[hardware]
         }
         yield f"Hardware{mark}: {hardware}, with {', '.join(sorted(engines))}"
+    yield from measures.contention(timed)
     if repeats := len(timed) - len(runs_of(groups)):
         yield f"Repeats on other hardware ({repeats}) add timings, and nothing to the errors."
 

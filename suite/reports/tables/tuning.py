@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ibpbench.errors import InputError
-from ibpbench.suite.reports.query.groups import Group, differing, split_by
+from ibpbench.suite.reports.query.groups import ENGINE, OF_ONE_RUN, Group, differing, split_by
 from ibpbench.suite.reports.query.measures import succeeded
 from ibpbench.suite.reports.query.settings import phrase
 from ibpbench.suite.reports.tables.quantities import Quantity, quantity
@@ -36,16 +36,21 @@ def _require_fair(name: str, figure: Quantity, rivals: Sequence[Group]) -> None:
             f"--best {name} would choose settings on the test set: sweep with --validation N, and "
             "choose by a figure such as validation.ibp"
         )
-    if len(rivals) > 1 and figure.is_time:
-        figure.require_comparable_times(rivals)
+    timed = [run for group in rivals for run in group.timed if figure.is_time and succeeded(run)]
+    if any(run.environment.contended for run in timed):
+        raise InputError(
+            f"--best {name} cannot compare contended runs: time them on a quiet machine"
+        )
     fixed = ["data", "clip", *["eps"] * figure.at_own_radius, *["method"] * figure.of_whole_run]
     unequal = [setting for setting in differing(rivals) if setting in fixed]
+    if len(rivals) > 1:
+        unequal += [n for n in ENGINE if len(set(map(OF_ONE_RUN[n], timed))) > 1]
     if len(bases := {figure.basis(group) for group in rivals if group.seed_count()}) > 1:
         unequal.append(f"how {name} is measured ({', '.join(sorted(filter(None, bases)))})")
     if unequal:
         raise InputError(
-            f"--best cannot compare runs that differ in {unequal[0]}: add that setting to --rows, "
-            "or keep one value with --where"
+            f"--best cannot compare runs that differ in {unequal[0]}: keep one value with "
+            "--where" + ", or add that setting to --rows" * (unequal[0] not in ENGINE)
         )
 
 

@@ -95,7 +95,7 @@ OPTIONS = DATA_OPTIONS | {
     ),
     "keep_weights": Setting(True, "save the trained networks, to score or certify later", SWITCH),
     "checkpoint_seconds": Setting(
-        60.0, "time between checkpoints; 0 for every epoch", Kind(non_negative, "S")
+        60.0, "time between checkpoints; 0 for as often as possible", Kind(non_negative, "S")
     ),
 }
 

@@ -192,7 +192,7 @@ def test_where_leaves_runs_out(report, condition, seeds):
 def test_latex_says_in_print_that_it_shows_paired_differences(report):
     flags = "--show train.ibp --columns batch-size --baseline batch_size=8 --format latex"
     text = report([record((1, 0.25)), record((1, 0.5), batch_size=8)], flags=flags.split())
-    assert re.search(r"(?m)^[^%]*IBP train error", text)
+    assert re.search(r"(?m)^[^%]*IBP \(real\) train error", text)
     assert re.search(r"(?m)^[^%]*difference from batch\\_size 8, paired by seed", text)
 
 

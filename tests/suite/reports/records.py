@@ -17,9 +17,8 @@ def record(errors=(0.5, 0.1, 0.0), *, status=None, columns=None, data=DATA, **ch
     certified error is r higher again.
     """
     seconds, reason = changes.pop("seconds", 1.0), changes.pop("reason", None)
-    place = Environment(
-        changes.pop("device", "cpu"), changes.pop("hardware", "Chip"), "float32", {}
-    )
+    where = changes.pop("device", "cpu"), changes.pop("hardware", "Chip")
+    place = Environment(*where, "float32", {}, contended=changes.pop("contended", False))
     settings = _settings(changes, epochs=max(1, len(errors) - 1))
     flow, count = settings["method"] == "flow", len(errors)
     history = {

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ibpbench.errors import InputError
+from ibpbench.suite.reports.query.selection import select
 from ibpbench.suite.reports.tables.compact import Request, compact_table
 from ibpbench.suite.reports.tables.summary import convergence_text
 from ibpbench.suite.runs.record import Score
@@ -31,7 +32,7 @@ def verified(run, error, timeout):
 def test_one_figure_by_rows_and_columns():
     runs = [*seeds(0.1, 0.3, width=8), *seeds(0.5, width=8, eps=0.1), *seeds(0, width=64)]
     table = asked(runs, "train.ibp", rows="width", columns="eps")
-    assert (table.title, table.headers) == ("IBP train error", ["width", "ε = 0", "ε = 0.1"])
+    assert (table.title, table.headers) == ("IBP (real) train error", ["width", "ε = 0", "ε = 0.1"])
     assert table.rows == [["8", "20.00±14.14%", "50.00%"], ["64", "0%", ""]]
     assert "Over 1 to 2 seeds" in str(table)
 
@@ -81,7 +82,10 @@ def test_each_figure(figure, text):
 def test_accuracy_and_the_ways_to_show_a_spread():
     runs = seeds(0.1, 0.3)
     table = asked(runs, "train.ibp", accuracy=True)
-    assert (table.headers, table.rows) == (["IBP\ntrain accuracy\nat ε=0"], [["80.00±14.14%"]])
+    assert (table.headers, table.rows) == (
+        ["IBP (real)\ntrain accuracy\nat ε=0"],
+        [["80.00±14.14%"]],
+    )
     assert cells(runs, "train.ibp", spread="range") == [["10.00% to 30.00%"]]
     assert cells(runs, "train.ibp", spread="none") == [["20.00%"]]
 
@@ -136,9 +140,32 @@ def test_a_cell_never_averages_over_a_setting(other, name):
 @pytest.mark.parametrize(("name", "value"), [("backend", "jax"), ("hardware", "Another")])
 def test_times_are_never_pooled(name, value):
     runs = [record(seconds=4), record(seconds=1, **{name: value})]
-    with pytest.raises(InputError, match=f"differ in {name}"):
-        asked(runs, "pace")
+    assert cells(runs, "pace train.clean") == [["1", "4", "0%"]]
     assert cells(runs, "pace", columns=name) == [["1", "4"]]
+    slower = [record(seconds=6, lr=20.0), record(seconds=2, lr=20.0, **{name: value})]
+    assert cells(runs + slower, "pace", baseline="lr=10")[1] == ["20", "+1", "+2"]
+
+
+def test_epochs_flow_time_and_seconds_to_any_error():
+    run = record((0.5, 0.07, 0.2, 0.007, 0.004), seconds=3)
+    figures = "epochs_to@7% epochs_to@0.069 seconds_to@0.7% epochs_to@0.1% seconds_to@0%"
+    assert cells([run], figures) == [["1", "3", "9", ">4", ">12"]]
+    flow = record((0.5, 0.1, 0.01), method="flow", columns={"time": [0, 0.25, 0.5]})
+    assert cells([flow, run], "time_to@1% epochs_to@1%", rows="method") == [
+        ["flow", "0.5", "-"],
+        ["steps", "-", "3"],
+    ]
+
+
+def test_a_rate_that_is_scaled_with_the_width_is_one_setting():
+    runs = [record((1, f / w), width=w, lr=f * w) for w in (3, 6) for f in (0.1, 0.2)]
+    assert cells(runs, "lr", rows="width", columns="lr_per_width")[1][1] == "0.6000000000000001"
+    assert cells(runs, "chosen", best="train.ibp", rows="width")[0] == ["3", "lr_per_width 0.1"]
+    assert asked(runs, "seeds").headers == ["width", "lr_per_width", "seeds"]
+    assert len(cells(runs, "seeds", rows="lr", best="loss")) == 3
+    assert select(runs, ["lr_per_width=0.1"]) == runs[::2]
+    assert "lr_per_width 0.1" in " ".join(convergence_text(runs[::2]).split())
+    assert "lr_per_width" not in convergence_text([record(width=3), record(width=6)])
 
 
 def test_runs_that_went_wrong_are_owned_up_to():
@@ -190,6 +217,9 @@ def test_a_row_for_each_epoch():
         ("test.ibp@0.3", {}, "--eval-eps 0.3"),
         ("test.ibp@x", {}, "@ takes a radius"),
         ("loss@99", {}, "none recorded loss at 99"),
+        ("epochs_to@1", {}, "as in epochs_to@1%"),
+        ("seconds_to", {}, "as in epochs_to@1%"),
+        ("time_to@1%", {}, "steps have epochs_to"),
         ("to_zero", {"rows": "epoch"}, "of a whole run"),
         ("loss/first.loss", {"rows": "epoch"}, "of a whole run"),
         ("seeds", {"rows": "widht"}, "did you mean 'width'"),
@@ -279,7 +309,7 @@ def test_by_default_each_box_has_its_own_best():
 
 def test_a_diagnostic_says_how_many_examples_it_saw():
     few, many = with_eigenvalue(256), with_eigenvalue(4096, lr=20.0)
-    assert "on 256 examples" in asked([few], "least.lambda_min/first.lambda_min").headers[0]
+    assert "on 256\nexamples" in asked([few], "least.lambda_min/first.lambda_min").headers[0]
     assert "on 256 examples" in convergence_text([few])
     assert cells([few, many], "lambda_min", rows="lr") == [
         ["10", "2 on 256 examples"],

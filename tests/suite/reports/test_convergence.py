@@ -8,7 +8,7 @@ from ibpbench.suite.reports.query.groups import group_runs
 from ibpbench.suite.reports.tables.summary import convergence_text, tables
 from tests.suite.reports.records import DATA, default_sweep, record
 
-TRAIN, TEST = "IBP train error own ε", "IBP test error own ε"
+TRAIN, TEST = "IBP (real) train error own ε", "IBP (real) test error own ε"
 
 
 def table(records):
@@ -37,7 +37,7 @@ def test_every_column_of_a_row():
         TEST: ["21.00%"],
         "PGD test error own ε": ["15.75%"],
         "epochs to 0%": ["1"],
-        "IBP test error ε=0.04": ["25.00%"],
+        "IBP (real) test error ε=0.04": ["25.00%"],
         "PGD test error ε=0.04": ["18.75%"],
         "jax s per epoch": ["2"],
         "torch s per epoch": ["4"],
@@ -107,7 +107,7 @@ def test_other_data_under_the_same_name_has_its_own_table():
 
 def test_a_run_given_twice_counts_once_with_all_its_scores():
     runs = [record(eval_eps=[0.01]), record(eval_eps=[0.02], attack=True)]
-    assert table(runs)["IBP test error ε=0.01"] == ["2.00%"]
+    assert table(runs)["IBP (real) test error ε=0.01"] == ["2.00%"]
     assert table(runs)["PGD test error ε=0.02"] == ["2.25%"]
     assert " 1 run on " in prose(runs)
 
@@ -146,7 +146,7 @@ def test_failed_and_diverged_runs_stay_visible_and_out_of_the_means():
 def test_a_figure_that_only_some_runs_have_says_so():
     found = table([record((1, 0, 0), eval_eps=[0.01]), record((1, 1, 0.5), seed=1)])
     assert found["epochs to 0%"] == ["1 (1 of 2 runs)"]
-    assert found["IBP test error ε=0.01"] == ["2.00% (1 of 2 runs)"]
+    assert found["IBP (real) test error ε=0.01"] == ["2.00% (1 of 2 runs)"]
     assert table([record((1, 1, 0.5))])["epochs to 0%"] == [">2"]
 
 
@@ -184,8 +184,8 @@ def test_a_run_that_ends_during_its_ramp_is_a_problem():
 def test_a_study_at_one_radius_says_it_once():
     runs = [record(eps=0.01, eval_eps=[0.01], lr=lr) for lr in (1.0, 2.0)]
     assert "seed 0: IBP ε=0.01" in prose(runs)
-    assert "IBP test error ε=0.01" not in table(runs)
-    assert "IBP test error ε=0.01" in table([*runs, record(eval_eps=[0.01])])
+    assert "IBP (real) test error ε=0.01" not in table(runs)
+    assert "IBP (real) test error ε=0.01" in table([*runs, record(eval_eps=[0.01])])
 
 
 def test_each_objectives_endings_are_counted():

@@ -12,9 +12,9 @@ from ibpbench.errors import InputError
 from ibpbench.suite.render.style import literal, new_figure, series_style
 from ibpbench.suite.reports.charts import errors as error_charts
 from ibpbench.suite.reports.charts import histories as history_charts
-from ibpbench.suite.reports.charts.axes import error_axis
+from ibpbench.suite.reports.charts.axes import error_axis, value_axis
 from ibpbench.suite.reports.charts.figures import charts, write_overview
-from ibpbench.suite.reports.charts.panels import chart, styled
+from ibpbench.suite.reports.charts.panels import PanelGrid, chart, styled
 from ibpbench.suite.reports.charts.sizes import main_axis, size_axes
 from ibpbench.suite.reports.query.groups import group_runs
 from ibpbench.suite.runs.store import read_records
@@ -56,7 +56,7 @@ def test_every_figure_says_what_it_shows_and_one_width_is_no_axis():
     runs = [record(eps=e, backend=b, columns=columns) for e in (0, 0.1) for b in ("jax", "torch")]
     for each in charts(group_runs(runs)):
         text = " ".join(found.get_text() for found in each.figure.findobj(Text))
-        assert "Data: digits" in text
+        assert "Data: digits, classes 2, 5." in text
         assert "standard ε=0" in text or each.name == "speed"
         assert ("on 256 examples" in text) == (each.name == "gram-diagnostics")
         assert "width" not in [axes.get_xlabel() for axes in each.figure.axes]
@@ -166,7 +166,7 @@ def test_the_papers_width_figure_is_one_panel_with_a_line_for_each_radius():
     )
     (axes,) = figure.axes
     assert [len(line) for line in heights(axes) if len(line) > 1] == [4, 3, 3, 4]
-    assert "each with its own lr" in figure.get_suptitle()
+    assert figure.get_suptitle() == "Final error (certified in real arithmetic)"
 
 
 @pytest.mark.parametrize(
@@ -193,10 +193,11 @@ def test_only_a_setting_that_is_free_and_can_change_the_result_makes_panels(
     ("errors", "scale", "ticks"),
     [
         ([0.14, 0.18], "linear", ["14%", "15%", "16%", "17%", "18%"]),
-        ([0, 0.5, 1], "linear", ["0%", "50%", "100%"]),
-        ([0.02, 0.9], "symlog", ["3%", "10%", "30%", "100%"]),
+        ([0, 0.5, 1], "linear", ["0%", "20%", "40%", "60%", "80%", "100%"]),
+        ([0.02, 0.9], "symlog", ["1%", "3%", "10%", "30%", "100%"]),
         ([0, 0.002, 1], "symlog", ["0%", "0.1%", "1%", "10%", "100%"]),
-        ([0, 0], "linear", ["0%", "0.5%", "1%"]),
+        ([0, 0], "linear", ["0%", "0.2%", "0.4%", "0.6%", "0.8%", "1%"]),
+        ([0.1 + 0.2, 0.3], "linear", ["0%", "10%", "20%", "30%"]),
     ],
 )
 def test_an_error_axis_suits_the_errors(errors, scale, ticks):
@@ -207,6 +208,19 @@ def test_an_error_axis_suits_the_errors(errors, scale, ticks):
     shown = [t.get_text() for t in axes.get_yticklabels() if low <= t.get_position()[1] <= high]
     assert (axes.get_yscale(), shown) == (scale, ticks)
     assert low < min(errors) <= max(errors) < high
+
+
+@pytest.mark.parametrize("axis", [error_axis, value_axis])
+@pytest.mark.parametrize("ends", [(0.0032, 0.9), (0.00011, 0.00013), (1e-9, 0.7), (0.0312, 0.0313)])
+def test_ticks_enclose_every_curve_and_keep_clear_of_the_label(axis, ends):
+    (axes,) = PanelGrid("", [""], {}, "").panels
+    axes.plot(ends)
+    axis(axes, "label")
+    axes.figure.draw_without_rendering()
+    ticks, (low, high) = axes.get_yticks(), axes.get_ylim()
+    assert low < ticks[0] <= 1.000001 * ends[0] < ends[1] <= 1.000001 * ticks[-1] < high
+    label = axes.yaxis.label.get_window_extent()
+    assert 0 < label.x0 < label.x1 < min(t.get_window_extent().x0 for t in axes.get_yticklabels())
 
 
 def test_panels_of_one_kind_share_their_error_axis_and_others_do_not():

@@ -106,8 +106,8 @@ def test_each_bound_has_its_own_figures():
     runs = [also_by_crown_ibp(record((1, 0.19), **shared)), record((1, 0.19), seed=1, **shared)]
     found = table(runs)
     assert (found[TRAIN], found[TEST]) == (["19.00%"], ["20.00%"])
-    assert found["CROWN-IBP train error own ε"] == ["9.50% (1 of 2 runs)"]
-    assert found["CROWN-IBP test error own ε"] == ["10.00% (1 of 2 runs)"]
+    assert found["CROWN-IBP (real) train error own ε"] == ["9.50% (1 of 2 runs)"]
+    assert found["CROWN-IBP (real) test error own ε"] == ["10.00% (1 of 2 runs)"]
     assert found["PGD test error own ε"] == ["15.00%"]
     row = next(csv.DictReader(io.StringIO(csv_text(runs))))
     errors = row["test_certified_error"], row["test_crown_ibp_certified_error@0.1"]
@@ -120,7 +120,7 @@ def test_each_bound_has_its_own_figures():
 def test_a_run_in_two_folders_keeps_the_scores_of_both_bounds():
     run = record((1, 0.19), eps=0.1)
     found = table([run, also_by_crown_ibp(run)])
-    assert (found[TEST], found["CROWN-IBP test error own ε"]) == (["20.00%"], ["10.00%"])
+    assert (found[TEST], found["CROWN-IBP (real) test error own ε"]) == (["20.00%"], ["10.00%"])
 
 
 def test_methods_with_their_own_settings_share_panels_but_a_bound_and_an_attack_do_not():

@@ -19,7 +19,7 @@ from tests.suite.reports.test_figures import drawn, heights
 
 
 def sampled(split="test50", timeout=5.0, **settings):
-    """A run with 11% clean and 21% IBP test error, and other errors on a sample."""
+    """A run with 11% clean and 21% IBP (real) test error, and other errors on a sample."""
     run = record((1, 0.2), eps=0.1, eval_eps=[0.3], attack=True, **settings)
     scores = list(run.scores)
     for eps, more in (0.1, 0), (0.3, 0.5):
@@ -36,11 +36,11 @@ def sampled(split="test50", timeout=5.0, **settings):
     ("figure", "header", "text"),
     [
         ("clean", "clean {} error (sample of 50)", "2.00%"),
-        ("ibp", "IBP {} error (sample of 50)", "40.00%"),
+        ("ibp", "IBP (real) {} error (sample of 50)", "40.00%"),
         ("attack@0.3", "PGD {} error (sample of 50) at ε=0.3", "56.00%"),
-        ("complete", "complete (5s) {} error (sample of 50)", "10.00%"),
-        ("undecided", "complete (5s) {} undecided (sample of 50)", "4.00%"),
-        ("undecided@0.3", "complete (5s) {} undecided (sample of 50) at ε=0.3", "14.00%"),
+        ("complete", "complete (real, 5s) {} error (sample of 50)", "10.00%"),
+        ("undecided", "complete (real, 5s) {} undecided (sample of 50)", "4.00%"),
+        ("undecided@0.3", "complete (real, 5s) {} undecided (sample of 50) at ε=0.3", "14.00%"),
     ],
 )
 def test_each_figure_of_a_sample(whole, figure, header, text):
@@ -75,14 +75,14 @@ def test_only_a_sample_of_the_test_set_may_not_choose_settings():
 def test_the_convergence_table_has_columns_for_the_sample():
     found = table([sampled()])
     assert {
-        name: cells for name, (cells,) in found.items() if "IBP test" in name or "5s" in name
+        name: cells for name, (cells,) in found.items() if "IBP (real) test" in name or "5s" in name
     } == {
         TEST: "21.00%",
-        "IBP test error ε=0.3": "51.00%",
-        "IBP test error (sample of 50) own ε": "40.00%",
-        "IBP test error (sample of 50) ε=0.3": "90.00%",
-        "complete (5s) test error (sample of 50) own ε": "10.00%",
-        "complete (5s) test error (sample of 50) ε=0.3": "60.00%",
+        "IBP (real) test error ε=0.3": "51.00%",
+        "IBP (real) test error (sample of 50) own ε": "40.00%",
+        "IBP (real) test error (sample of 50) ε=0.3": "90.00%",
+        "complete (real, 5s) test error (sample of 50) own ε": "10.00%",
+        "complete (real, 5s) test error (sample of 50) ε=0.3": "60.00%",
     }
 
 

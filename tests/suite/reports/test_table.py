@@ -76,6 +76,15 @@ def test_commands_stay_text_in_latex():
     assert r"\textbackslash{}input\{x\} 5\% a\_b \& \$ {[}1{]} $\varepsilon$$\pm$" in text
 
 
+def test_latex_sets_our_subscripts_as_mathematics():
+    assert r"$\lambda_{\min}$ $\lambda_0$ x\_min" in paragraphs(["λ_min λ0 x_min"], "latex")
+
+
+def test_a_web_page_splits_a_wide_table_and_hides_no_column():
+    page = Table(["name", *"h" * 20], [["label", *["1234567890"] * 20]], labels=1).render("html")
+    assert (page.count("<table"), page.count("label"), page.count("1234567890")) == (2, 2, 20)
+
+
 def test_latex_typesets_the_title_and_the_notes():
     table = Table(["n", "a", "b"], [["x", "-1.5%", 2]], "Title", ["Note."], ["", "50%", "50%"])
     text = table.render("latex")
@@ -86,12 +95,12 @@ def test_latex_typesets_the_title_and_the_notes():
 
 @pytest.mark.parametrize(
     ("count", "size", "tables"),
-    [(6, "normalsize", 1), (7, "footnotesize", 1), (8, "scriptsize", 2), (20, "scriptsize", 3)],
+    [(6, "normalsize", 1), (7, "footnotesize", 1), (10, "fi", 1), (20, "scriptsize", 3)],
 )
 def test_latex_shrinks_and_then_splits_to_fit_the_page(count, size, tables):
     cells = [f"{1_000_000_000 + index}" for index in range(count)]  # 50 pt at the normal size
     text = Table(["name", *"h" * count], [["label", *cells]]).render("latex")
-    assert re.findall(r"\{\\(\w+)\\setlength", text) == [size] * tables
+    assert re.findall(r"\\(\w+)\\setlength", text) == [size] * tables
     assert text.count("label") == tables
     assert re.findall(r"\d{10}", text) == cells
 

@@ -68,6 +68,16 @@ def test_a_damaged_file_is_named_and_the_rest_are_read(tmp_path, damage):
         assert read_records(tmp_path) == [RECORD]
 
 
+@pytest.mark.parametrize(("hardware", "known"), [("A", None), ("A, shared by 2 workers", True)])
+def test_format_2_is_known_to_be_contended_only_if_workers_shared_it(tmp_path, hardware, known):
+    path = write_record(RECORD, tmp_path)
+    run = json.loads(path.read_text())["run"]
+    run["environment"] = {"device": "cpu", "hardware": hardware, "precision": "", "versions": {}}
+    checksum = zlib.crc32(json.dumps(run, sort_keys=True, separators=(",", ":")).encode())
+    path.write_text(json.dumps({"format": 2, "crc32": checksum, "run": run}))
+    assert read_records(tmp_path)[0].environment.contended is known
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "one.run.json").write_text('{"format": 4}')
     with pytest.raises(InputError, match=r"one\.run\.json: it has format 4.*upgrade"):

@@ -240,7 +240,7 @@ def test_another_bound_scores_the_held_out_split_beside_ibp(out, forbid_training
     assert added.loss == pytest.approx(np.log1p(np.exp(-margins)).mean(), rel=1e-12)
     assert added.loss < kept[-1].loss
     assert added.clean_error == kept[-1].clean_error
-    assert json.loads(results(out)[0].read_text())["format"] == 2
+    assert json.loads(results(out)[0].read_text())["format"] == 3
     assert "to be scored" not in sweep(f"{flags} --bound crown-ibp", out).err
     assert sweep(flags, out).out == first.out
 
