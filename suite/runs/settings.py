@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ibpbench.backends.objectives.methods import METHODS as OBJECTIVES
+from ibpbench.backends.objectives.methods import Method
 from ibpbench.backends.registry import BACKENDS
 from ibpbench.settings import (
     POSITIVE,
@@ -80,7 +82,8 @@ _UNSAVED = "device", "lr_per_width", "seeds"  # as the environment, `lr` and `se
 def frozen_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each setting that a stored run of this kind may leave out."""
     others = [kind for kind in _KINDS_OF_RUN if not kind.is_met(settings)]
-    return {
+    objective = OBJECTIVES.get(settings.get("objective", ""), Method)
+    return {f"objective.{name}": value for name, value in objective.added_defaults().items()} | {
         name: setting.frozen_default
         for name, setting in AXES.items()
         if name not in _UNSAVED and not (setting.only and setting.only[0] in others)

@@ -48,22 +48,20 @@ def objectives_from(entry: Any, folder: Path) -> list[Objective]:
 
 
 def objective_settings(objective: str | Objective) -> dict[str, Any]:
-    """The settings that a run saves for `objective`, with its defaults in case those change.
-
-    It leaves out the `added_defaults` of a built-in one or of its subclass, as stored runs do.
-    """
+    """The settings that a run saves for `objective`, with its defaults in case those change."""
     if isinstance(objective, ImportedObjective):
         name, settings = objective.name, objective.settings
         code = {"objective_code": objective.code.digest}
         kind = getattr(objective.code.load(objective.module), objective.attribute)
+        if isinstance(kind, type) and issubclass(kind, Method):  # as its stored runs' keys have it
+            settings = {
+                n: v for n, v in settings.items() if (n, v) not in kind.added_defaults().items()
+            }
     else:
         method = built_in(objective)
         assert method, "a sweep's own objectives come through `objectives_from`"
         name, settings, code = method.name, asdict(method), {}
-        kind = type(method)
-    added = kind.added_defaults() if isinstance(kind, type) and issubclass(kind, Method) else {}
-    own = {f"objective.{n}": v for n, v in settings.items() if (n, v) not in added.items()}
-    return {"objective": name, **own, **code}
+    return {"objective": name, **{f"objective.{n}": v for n, v in settings.items()}, **code}
 
 
 def _variants(table: Mapping[str, Any]) -> list[dict[str, Any]]:

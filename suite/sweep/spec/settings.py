@@ -19,6 +19,7 @@ from ibpbench.settings import SWITCH, Kind, Need, Setting, choice, count
 from ibpbench.suite.certification.search import verifier
 from ibpbench.suite.certification.search.limits import DEFAULT_TIMEOUT
 from ibpbench.suite.radius import radius
+from ibpbench.suite.reports.query.selection import condition
 from ibpbench.suite.runs.settings import AXES
 
 MAX_RUNS = 100_000
@@ -39,6 +40,11 @@ def _radii(name: str, given: Any) -> tuple[float, ...]:
     return tuple(sorted({non_negative(name, _quotient(value)) for value in values}))
 
 
+def _conditions(name: str, given: Any) -> tuple[tuple[str, str], ...]:
+    texts = given if isinstance(given, list) else [given]
+    return tuple(condition(str(text), name) for text in texts)
+
+
 _BOUND = choice("ibp", "crown-ibp", *RIGOROUS_BOUNDS)
 _A_SEARCH = Need(
     f"a bound among {', '.join(RIGOROUS_BOUNDS)}",
@@ -55,6 +61,11 @@ DATA_OPTIONS = {
     **{name: Setting(None, "", Kind(check)) for name, check in OPTION_CHECKS.items()},
 }
 OPTIONS = DATA_OPTIONS | {
+    "only": Setting(
+        None,
+        "keep only the runs with these settings, such as objective=ibp eps=0.3",
+        Kind(_conditions, "NAME=VALUE", "words"),
+    ),
     "eval_eps": Setting(
         None,
         "score every run at these radii too (default: all the sweep's own)",

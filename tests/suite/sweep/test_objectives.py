@@ -9,6 +9,7 @@ import pytest
 import ibpbench as ib
 from ibpbench.datasets.load import load_splits
 from ibpbench.suite.cli.main import main
+from ibpbench.suite.runs.settings import without_defaults
 from ibpbench.suite.runs.store import read_records
 from ibpbench.suite.sweep.progress import Progress
 from ibpbench.suite.sweep.spec.experiment import load_experiment
@@ -53,7 +54,7 @@ def objective_of(settings):
 
 def test_each_list_in_a_table_is_an_axis():
     specs = specs_of('["pgd", {name = "sabr", shrink = [0.4, 0.6], steps = 2}, "ideas.py:Blend"]')
-    *ours, own = (objective_of(spec.settings()) for spec in specs)
+    *ours, own = (objective_of(without_defaults(spec.settings())) for spec in specs)
     sabr = {"objective": "sabr", "objective.steps": 2, "objective.step_size": 0.4}
     assert ours == [
         {"objective": "pgd", "objective.steps": 5, "objective.step_size": 0.4},

@@ -151,3 +151,11 @@ def test_a_files_train_eps_goes_only_with_its_own_eps():
     assert radii(eps=0.1, train_eps=0.11) == [(0.1, 0.11)]
     Path("study.toml").write_text("train_eps = 0.2")
     assert runs("train_eps", experiment="study.toml", eps=0.1) == [(0.2,)]
+
+
+def test_only_picks_runs_of_an_experiment():
+    grid = {"eps": [0.1, "2/255"], "objective": ["ibp", "pgd", "sabr"]}
+    only = ["objective=ibp", "eps=2/255", "objective=sabr"]
+    assert runs("objective", "eps", **grid, only=only) == [("ibp", 2 / 255), ("sabr", 2 / 255)]
+    with pytest.raises(ib.InputError, match="no run with objective=taps"):
+        runs(**grid, only="objective=taps")
