@@ -16,7 +16,7 @@ from ibpbench.suite.reports.query import measures
 from ibpbench.suite.reports.query.groups import Group
 
 # A logarithmic axis turns linear below this error, or below this ratio to its greatest value.
-_LEAST_SHARE, _LEAST_RATIO = 1e-4, 1e-12
+_LEAST_SHARE, _LEAST_RATIO = 1e-4, 1e-16
 _DIGIT_INCHES = 0.085
 
 
@@ -42,11 +42,11 @@ def value_axis(axes: Axes, label: str, *, share: bool = False) -> None:
     else:
         first = math.floor(math.log10(max(least, _LEAST_SHARE if share else _LEAST_RATIO * high)))
         last = max(first, math.ceil(math.log10(high)))
-        steps, stride = (1, 3) if high < 300 * 10**first else (1,), 1 + (last - first) // 8
-        axes.set_yscale("symlog", linthresh=10**first, linscale=stride / 2)
+        steps, stride = (1, 3) if high < 300 * 10.0**first else (1,), 1 + (last - first) // 8
+        axes.set_yscale("symlog", linthresh=10.0**first, linscale=stride / 2)
         ticks = [
             0,
-            *(s * 10**power for power in range(first, last + stride, stride) for s in steps),
+            *(s * 10.0**power for power in range(first, last + stride, stride) for s in steps),
         ]
     start = max(0, bisect_right(ticks, low + 1e-9 * abs(low)) - 1)
     ticks = ticks[start : bisect_left(ticks, high * (1 - 1e-9)) + 1]
