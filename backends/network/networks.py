@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from ibpbench.backends.machine.memory import require_memory
 from ibpbench.backends.network.activations import ReLU
 from ibpbench.backends.network.graph import Graph
-from ibpbench.backends.network.layers import Dense, Layer, Shape, example_shape, tracked, trained
+from ibpbench.backends.network.layers import (
+    Conv,
+    Dense,
+    Layer,
+    Shape,
+    example_shape,
+    tracked,
+    trained,
+)
 from ibpbench.backends.network.stacks import Residual, Stack, lowered, nested
 from ibpbench.checks import finite_array, require_type, whole_number
 from ibpbench.errors import InputError
@@ -61,7 +69,9 @@ class Network:
         """The type that it is run in: as stated, or else its weights' narrowest, or float32."""
         if self.stated_precision:
             return np.dtype(getattr(ml_dtypes, self.stated_precision, self.stated_precision))
-        types = {array.dtype for array in self.parameters}
+        layers = (node.layer for node in self.graph.nodes)
+        weights = (layer.weight for layer in layers if isinstance(layer, Dense | Conv))
+        types = {array.dtype for array in (*self.parameters, *weights)}
         return min(types, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float32))
 
     @property

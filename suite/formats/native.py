@@ -32,6 +32,11 @@ Tensors: TypeAlias = dict[str, NDArray[Any]]
 VERSION = 3  # 2 had no classes or graphs, and 1 fewer layers too; all are read the same way
 _KEY = "ibpbench.network"
 _PREFIX = "network."
+# What a network's source said of how it is run, which its certificates rest on
+_HOW_RUN = {
+    "stated_precision": ("float16", "bfloat16", "float32", "float64"),
+    "squashing": ("Softmax", "LogSoftmax", "Sigmoid"),
+}
 
 
 class NewerFormatError(InputError):
@@ -41,12 +46,13 @@ class NewerFormatError(InputError):
 def pack(net: Net) -> tuple[Tensors, dict[str, str]]:
     """The tensors and metadata that hold `net`. Contiguous arrays are not copied."""
     description, arrays = _described(net)
+    description |= {name: value for name in _HOW_RUN if (value := getattr(net, name, None))}
     metadata = _metadata(VERSION, description | {"classes": net.classes}, arrays)
     return {_PREFIX + name: array for name, array in arrays.items()}, metadata
 
 
 def network_digest(net: Net) -> str:
-    """The SHA-256 of the layers and weights, but not the classes, in hexadecimal.
+    """The SHA-256 of the layers and weights, and of nothing else, in hexadecimal.
 
     The keys of stored runs hold it, so it must never change, whatever becomes of `VERSION`.
     """
@@ -73,7 +79,11 @@ def unpack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> 
             raise NewerFormatError(too_new(version, VERSION))
         if stored_checksum != checksum(description, arrays):
             raise InputError("it is damaged: the network does not match its checksum")
-        return _build(description, arrays).with_classes(description.get("classes"))
+        net = _build(description, arrays).with_classes(description.get("classes"))
+        for name in _HOW_RUN.keys() & description.keys():
+            require_known(name, description[name], _HOW_RUN[name])
+            setattr(net, name, description[name])
+        return net
     except InputError:
         raise
     except RecursionError:

@@ -85,6 +85,8 @@ class Disturbances:
         """
         size = magnitude(box)
         if self._squashing == "Sigmoid":
+            if self._graph.outputs == 1:  # it is compared with 0, however far its box reaches
+                box = np.zeros_like(size), np.zeros_like(size)
             return self._to_part_sigmoids(-box[0]), self._to_part_sigmoids(box[1])
         if self._squashing:
             size = SOFTMAX_ERROR * (size + self._graph.outputs)

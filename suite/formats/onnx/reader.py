@@ -42,6 +42,8 @@ def read_onnx(path: Path) -> Network:
     try:
         opset, scores = _opset(model), find_scores(model.graph, constants)
         net = _Walk(model.graph, opset, constants, scores).network()
+        if scores.label_follows_softmax:  # which may tie, even if the scores do not pass through it
+            net.squashing = net.squashing or "Softmax"
         return net.with_classes(stated_classes(model, scores) or net.classes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -27,19 +27,21 @@ class Scores(NamedTuple):
     tensor: str
     two_from_one: bool
     classes: list[Any]
+    label_follows_softmax: bool
 
 
 def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Scores:
     """The one output, or the one of two whose ArgMax the other is, as scikit-learn writes it."""
     makers = {node.output[0]: node for node in graph.node if node.output and node.input}
-    names, classes = [value.name for value in graph.output], []
+    names, classes, follows_softmax = [value.name for value in graph.output], [], False
     labels = [
         name for name in names if _is(makers, _trace(makers, name, _KEEP_LABELS)[-1], "ArgMax")
     ]
     if len(names) == 2 and len(labels) == 1:
         names.remove(labels[0])
         *steps, chosen = _trace(makers, labels[0], _KEEP_LABELS)
-        ranked = _trace(makers, makers[chosen].input[0], _KEEP_ORDER)[-1]
+        *kept, ranked = _trace(makers, makers[chosen].input[0], _KEEP_ORDER)
+        follows_softmax = not all(_is(makers, name, *_KEEP_SCORES) for name in kept)
         same_scores = ranked == _trace(makers, names[0], _KEEP_ORDER)[-1]
         if not same_scores or _axis(makers[chosen]) not in (1, -1):
             raise InputError("its label output is not the ArgMax of its other output")
@@ -52,7 +54,7 @@ def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Sco
         )
     tensor = _trace(makers, names[0], _KEEP_SCORES)[-1]
     logit = _logit_of_pair(makers, tensor, constants)
-    return Scores(logit or tensor, logit is not None, classes)
+    return Scores(logit or tensor, logit is not None, classes, follows_softmax)
 
 
 def stated_classes(model: ModelProto, scores: Scores) -> tuple[str, ...] | None:

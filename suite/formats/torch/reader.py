@@ -65,12 +65,21 @@ def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
     graph = _merged(tracer.builder.finished(output))
     net = Network(graph.input_shape, [graph] if graph.nodes else [Flatten()])
     net.squashing = "Softmax" if dropped_softmax else None
-    types = {tensor.dtype for tensor in private.parameters() if tensor.is_floating_point()}
-    if halves := types & {torch.float16, torch.bfloat16}:  # their arrays were widened
-        net.stated_precision = "bfloat16" if torch.bfloat16 in halves else "float16"
+    net.stated_precision = _precision(private, tracer.casts)
     names = {id(t): name for name, t in (*private.named_parameters(), *private.named_buffers())}
     differences = training_differences(tracer, output, names)
     return Reading(net, [each.outputs for each in passes], dropped_softmax, differences)
+
+
+def _precision(module: nn.Module, casts: set[torch.dtype]) -> str:
+    """The narrowest type that `module` holds or casts to. The traced arrays may all be wider."""
+    held = {t.dtype for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()}
+    types = (held or {torch.float32}) | casts
+    narrow = {dtype for dtype in types if dtype.itemsize < 4}
+    if narrow not in (set(), {torch.float16}, {torch.bfloat16}):  # no one bound covers these
+        names = " and ".join(sorted(map(str, narrow)))
+        raise InputError(f"the module rounds to {names}: keep to float16, or to bfloat16")
+    return str(min(types, key=lambda dtype: dtype.itemsize)).removeprefix("torch.")
 
 
 @contextmanager

@@ -47,6 +47,7 @@ class Tracer(TorchFunctionMode):
         self.constants: dict[int, list[Tensor]] = {}  # those behind each node, by its index
         self.tied: dict[int, dict[str, int]] = {}  # the ids of those that are its own arrays
         self.detached: set[int] = set()  # values after a `detach`, or under `no_grad`
+        self.casts: set[torch.dtype] = set()  # the types that a real run rounds its values to
         self._batch = len(x)
         # Holding each tensor keeps its id from being used again. None marks an unknown origin.
         self._known: dict[int, tuple[Tensor, Origin | None]] = {id(x): (x, Origin(0))}
@@ -87,12 +88,15 @@ class Tracer(TorchFunctionMode):
                 return cast
             if not cast.is_floating_point():
                 raise InputError(f"it rounds to {cast.dtype}")
+            self.casts.add(cast.dtype)
             return self._keep(x.clone(), self.origin(x)) if kwargs.get("copy") else x
         if name in ("softmax", "log_softmax"):
             dim = [*args[1:], kwargs.get("dim")][0]
             if x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1):
                 raise InputError("it is not over each example's vector of two or more outputs")
-            return self._keep(func(*args, **kwargs), Origin(self._value(x), x.clone()))
+            scores = func(*args, **kwargs)
+            self.casts.add(scores.dtype)
+            return self._keep(scores, Origin(self._value(x), x.clone()))
         if name not in RULES:
             raise InputError("no layer computes it")
         in_place = kwargs.get("inplace") or func.__name__ == f"{name}_"

@@ -178,6 +178,83 @@ def test_a_module_keeps_its_precision(dtype):
     assert (result.verdicts == "certified").tolist() == wins.tolist()
 
 
+class Mixed(torch.nn.Module):
+    """The logits (1, 1 + x), from weights of the type `dtype`, between two other steps."""
+
+    def __init__(self, dtype, before=torch.clone, after=torch.clone):
+        super().__init__()
+        self.before, self.after = before, after
+        self.weight = torch.nn.Parameter(torch.tensor([[0], [1]], dtype=dtype))
+
+    def forward(self, x):
+        x = self.before(x)
+        return self.after(torch.nn.functional.linear(x, self.weight.to(x.dtype)) + 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(is dropped|will not train)")
+@pytest.mark.parametrize(
+    ("module", "precision"),
+    [
+        (Mixed(torch.float32), "float32"),
+        (Mixed(torch.float64), "float64"),
+        (Mixed(torch.float64, after=lambda y: y.float()), "float32"),
+        (Mixed(torch.float64, after=lambda y: y.softmax(1, dtype=torch.float32)), "float32"),
+        (Mixed(torch.float32, lambda x: x.half(), lambda y: y.float()), "float16"),
+        (Mixed(torch.float32, lambda x: x.to(torch.bfloat16)), "bfloat16"),
+    ],
+)
+def test_a_module_is_as_precise_as_its_narrowest_step_also_once_saved(module, precision, tmp_path):
+    x = torch.tensor([[2.0**-60], [2.0**-30], [2.0**-12], [16]], dtype=module.weight.dtype)
+    data, outputs = ib.Dataset.from_labels(x.numpy(), [1] * 4, classes=range(2)), module(x)
+    ib.save_model(net := ib.from_torch(module, (1,)), path := tmp_path / "net.safetensors")
+    for each in net, ib.load_model(path):
+        result = ib.certify(each, data, eps=0)
+        assert result.precision == precision
+        assert (result.verdicts == "certified").tolist() == (outputs.diff() > 0).ravel().tolist()
+
+
+def test_a_module_in_both_half_precisions_is_refused():
+    with pytest.raises(ib.InputError, match=r"torch\.bfloat16 and torch\.float16"):
+        ib.from_torch(Mixed(torch.bfloat16, lambda x: x.half()), (1,))
+
+
+def test_frozen_weights_count_towards_the_precision():
+    frozen = ib.Dense(np.ones((2, 1), np.float32), frozen=True)
+    net = ib.Network(1, [frozen, ib.Affine(np.ones(2))])
+    assert net.precision == ib.to_torch(net)(torch.ones(1, 1)).detach().numpy().dtype
+
+
+@pytest.mark.filterwarnings("ignore:.*is dropped")
+@pytest.mark.parametrize(("last", "dtype"), [("Sigmoid", "float32"), ("Identity", "float16")])
+def test_a_native_copy_of_an_onnx_file_is_run_as_the_file_is(last, dtype, tmp_path):
+    path = dense_file(tmp_path / "net.onnx", [[0], [1]], [20, 20], last, dtype)
+    ib.save_model(ib.load_model(path), copy := tmp_path / "net.safetensors")
+    x = np.array([[2.0**-9]], dtype)
+    assert np.ptp(onnxruntime.InferenceSession(path).run(None, {"x": x})[0]) == 0
+    result = ib.certify(ib.load_model(copy), ib.Dataset.from_labels(x, [1], range(2)), eps=0)
+    assert (result.precision, result.real_only[0]) == (dtype, True)
+
+
+def test_a_label_that_is_taken_after_a_softmax_is_certified_as_that(tmp_path):
+    model = onnx.load(path := dense_file(tmp_path / "net.onnx", [[0], [1]], [0, 0]))
+    model.graph.node.append(helper.make_node("Softmax", ["y"], ["p"]))
+    model.graph.node.append(helper.make_node("ArgMax", ["p"], ["label"], axis=1))
+    model.graph.output.append(helper.make_tensor_value_info("label", onnx.TensorProto.INT64, None))
+    onnx.save(model, path)
+    x = np.float32([[1e-9], [1]])
+    (labels,) = onnxruntime.InferenceSession(path).run(["label"], {"x": x})
+    result = ib.certify(ib.load_model(path), ib.Dataset.from_labels(x, [1, 1], range(2)), eps=0)
+    assert (result.verdicts == "certified").tolist() == labels.ravel().tolist() == [0, 1]
+
+
+def test_one_sigmoid_is_certified_however_loose_the_box_of_its_logit():
+    # The logit is 1 everywhere, which CROWN sees, and IBP bounds it only by -99.
+    layers = [ib.Dense([[50.0], [50]], [60.0, 60]), ib.ReLU(), ib.Dense([[1.0, -1]], [1.0])]
+    net = single(ib.Network(1, [*layers, ib.Sigmoid()]))
+    result = ib.certify(net, ib.Dataset.from_labels([[0.0]], [1], range(2)), eps=1, bound="crown")
+    assert result.verdicts[0] == "certified"
+
+
 def test_a_run_that_could_overflow_is_not_certified():
     net = single(ib.Network(2, [ib.Dense([[3e38, -2e38], [0, 0]])]))
     result = ib.certify(net, ib.Dataset.from_labels([[2.0, 2.0]], [0], range(2)), eps=0)
