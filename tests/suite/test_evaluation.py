@@ -111,3 +111,9 @@ def test_one_sigmoid_is_the_probability_of_the_label_1(copies, other, tmp_path):
     with pytest.raises(ib.InputError, match="--output-labels"):
         ib.certify(net, words, eps=0)
     assert ib.certify(net.with_classes(("yes", "no")), words, eps=0).clean_error == 0
+
+
+def test_one_sigmoid_may_be_flattened():
+    net = ib.Network((1, 1), [ib.Conv(np.ones((1, 1, 1))), ib.Sigmoid(), ib.Flatten()])
+    data = ib.Dataset.from_labels([[-3.0], [3.0]], [1, 1], range(2))
+    assert ib.certify(net, data, eps=0.1).verdicts.tolist() == ["misclassified", "certified"]
