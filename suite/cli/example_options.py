@@ -1,9 +1,10 @@
-"""The flags that `certify` and `export` share."""
+"""The flags that `certify`, `export` and `check` share."""
 
 import argparse
 from dataclasses import fields, replace
 from pathlib import Path
 
+from ibpbench.backends.backend import Backend
 from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.checks import non_negative
@@ -28,11 +29,7 @@ def add_model_and_example_options(parser: argparse.ArgumentParser, besides: str 
     """
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help=f"a .safetensors or .onnx file{besides}")
-    add("--eps", type=radius, nargs="+", metavar="E", help="the radii, in the data's units")
-    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="cut each box to this range")
-    add("--split", choices=("train", "test"), help="(default: test, if the data has one)")
-    add_data_options(parser)
-    _add_expectation_options(parser)
+    add_example_options(parser)
     add = parser.add_argument_group("attack").add_argument
     add("--no-attack", action="store_true", help="do not search for counterexamples")
     for name, meaning in (("restarts", "descents in each box"), ("steps", "in each descent")):
@@ -41,6 +38,16 @@ def add_model_and_example_options(parser: argparse.ArgumentParser, besides: str 
         add(f"--{name}", type=int, metavar="N", help=f"{meaning} {defaults}")
     add("--seed", type=int, help=f"of the random starts (default: {Effort.seed})")
     add_backend_options(parser)
+
+
+def add_example_options(parser: argparse.ArgumentParser) -> None:
+    """Add the `EXAMPLE_FLAGS`."""
+    add = parser.add_argument
+    add("--eps", type=radius, nargs="+", metavar="E", help="the radii, in the data's units")
+    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="cut each box to this range")
+    add("--split", choices=("train", "test"), help="(default: test, if the data has one)")
+    add_data_options(parser)
+    _add_expectation_options(parser)
 
 
 def _add_expectation_options(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +84,7 @@ def effort_from_options(args: argparse.Namespace, default: Effort) -> Effort | N
 
 
 def problem_from_options(
-    args: argparse.Namespace, net: Net, *, as_run: bool = False
+    args: argparse.Namespace, net: Net, backend: Backend | None = None, *, as_run: bool = False
 ) -> tuple[RobustnessProblem, str]:
     """The problem that the flags set for `net`, and a description of it.
 
@@ -93,7 +100,7 @@ def problem_from_options(
     stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
     fitted, data = stated.applied(net, loaded)
     problem = RobustnessProblem(
-        fitted, data, perturbations, backend_from_options(args), as_run=as_run
+        fitted, data, perturbations, backend or backend_from_options(args), as_run=as_run
     )
     sentences = [f"{args.model.name} on {data.description}", *stated.sentences(net, loaded)]
     clipped = "not clipped" if args.clip is None else "clipped to [{:g}, {:g}]".format(*args.clip)
