@@ -217,14 +217,14 @@ class TAPS(Attacking):
     def __call__(self, batch: Batch) -> Array:
         first = self.first_attacked(batch.unfolded)  # now, to be refused early
         propagation = batch.regularised = batch.propagated(self._box(batch), self.relu_shrink)
-        interval_loss = batch.loss(propagation.margins(batch.y, "ibp"))
-        if batch.ramping:
-            return interval_loss
+        factor = 1 if batch.ramping else self._factor(batch, first, propagation.boxes[first - 1])
+        return factor * batch.loss(propagation.margins(batch.y, "ibp"))
+
+    def _factor(self, batch: Batch, first: int, hidden: Box) -> Array:
         effort = self.restarts, step_sizes(self.steps, self.step_size, self.decay)
-        hidden = propagation.boxes[first - 1]
         loss = batch.loss(latent_margins(batch, first, hidden, self.connector, *effort))
         value = batch.ops.stop_gradient(loss)
-        return (value + self.gradient_scale * (loss - value)) * interval_loss
+        return value + self.gradient_scale * (loss - value)
 
     def _box(self, batch: Batch) -> Box | None:
         """The box that IBP starts from, if it is not the ε-box."""
