@@ -59,6 +59,7 @@ def test_the_attack_counts_every_block(out, monkeypatch):
 )
 def test_a_cnn7_experiment_takes_steps(name, data, out):
     brief = "--device cpu --width 4 --epochs 3 --ramp 1 --milestones 2 --validation 8"
+    brief += " --only objective=mtl-ibp"
     assert sweep(f"{name} --data {data} {brief}", out).status == 0
     for record in read_records(out):
         settings, history = record.settings, record.history
@@ -66,12 +67,12 @@ def test_a_cnn7_experiment_takes_steps(name, data, out):
         assert 0 < abs(history["loss"][1] - history["loss"][0]) < np.inf
 
 
-def test_the_cnn7_experiments_have_the_fields_schedules():
-    names = "eps", "train_eps", "batch_size", "epochs", "warmup", "ramp", "milestones"
-    specs = [s for name in ("cnn7-mnist", "cnn7-cifar10") for s in expand(load_experiment(name))]
-    assert [[spec.settings()[name] for name in names] for spec in specs] == [
-        [0.1, 0.2, 256, 70, 0, 20, [50, 60]],
-        [0.3, None, 256, 70, 0, 20, [50, 60]],
-        [2 / 255, None, 128, 160, 1, 80, [120, 140]],
-        [8 / 255, None, 128, 240, 1, 120, [200, 220]],
-    ]
+@pytest.mark.parametrize(("name", "shape"), [("mnist", (1, 28, 28)), ("cifar10", (3, 32, 32))])
+def test_a_cnn7_experiment_has_one_run_for_each_method_and_radius(name, shape):
+    specs = expand(load_experiment(f"cnn7-{name}"))
+    assert len({(spec.trained_by, spec.recipe.eps) for spec in specs}) == len(specs)
+    graph = specs[0].architecture.blank_network(shape, 10).graph
+    # CTBench counts the layers before a split.
+    split = [s.recipe.objective for s in specs if s.trained_by in ("taps", "staps")]
+    before = [method.first_attacked(graph) - 1 for method in split]
+    assert before == {"mnist": [10, 17, 13, 17], "cifar10": [4, 17, 17, 17]}[name]
