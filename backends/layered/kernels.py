@@ -15,6 +15,7 @@ from ibpbench.backends.bounds.propagation import Bound, Propagation
 from ibpbench.backends.compute.batch_norm import CleanPass, clean_pass, folded
 from ibpbench.backends.compute.forward import channels_first, channels_last, forward
 from ibpbench.backends.compute.ops import Box, Ops
+from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.activations import Activation
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array, trained
@@ -22,6 +23,7 @@ from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.attack import attack
 
 _BRIEF_ATTACK = 5, 0.4  # steps, and their size in half-widths
+_SHORTEST_PART, _MOST_PARTS = 2**15, 32
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -92,13 +94,11 @@ class Kernels:
         return outputs, gradient
 
     @_compiled
-    def loss_and_grad(
-        self, graph: Graph, lower: Array, upper: Array, labels: Array
-    ) -> tuple[Array, list[Array]]:
+    def loss_and_grad(self, graph: Graph, *examples: Array) -> tuple[Array, list[Array]]:
         """The summed cross-entropy of the margins, and its gradient for the trained arrays."""
 
         def loss(params: list[Array]) -> tuple[Array, None]:
-            margins = self.margins(graph.with_arrays(trained, params), lower, upper, labels)
+            margins = self._margins_of(graph.with_arrays(trained, params), *examples)
             return cross_entropy(self.ops, margins).sum(), None
 
         (value, _), grads = self.ops.value_and_grad(loss, graph.arrays(trained))
@@ -109,19 +109,36 @@ class Kernels:
         return [a + b for a, b in zip(left, right, strict=True)]
 
     @_compiled
-    def margin_gradients(self, graph: Graph, lower: Array, upper: Array, labels: Array) -> Array:
+    def margin_gradients(self, graph: Graph, *examples: Array) -> Array:
         """(n, parameters): the gradient of each example's least margin. A tie takes the first."""
         ops = self.ops
 
         def least_margin(params: list[Array], *example: Any) -> Array:
             batch = (array[None] for array in example)
-            margins = self.margins(graph.with_arrays(trained, params), *batch)[0]
+            margins = self._margins_of(graph.with_arrays(trained, params), *batch)[0]
             is_least = ops.arange(len(margins), margins) == margins.argmin()
             return ops.where(is_least, margins, 0).sum()
 
         params = graph.arrays(trained)
-        grads = ops.per_example_grads(least_margin, params, lower, upper, labels)
-        return ops.concatenate([grad.reshape(len(labels), -1) for grad in grads], 1)
+        grads = ops.per_example_grads(least_margin, params, *examples)
+        return ops.concatenate([grad.reshape(len(grad), -1) for grad in grads], 1)
+
+    @_compiled
+    def inner_products(self, left: Array, right: Array) -> Array:
+        """left rightᵀ. It is summed in parts, since a library may add up a long row in one run."""
+        length = left.shape[1]
+        parts = blocks(length, max(_SHORTEST_PART, length // _MOST_PARTS))
+        return sum(self.ops.product(left[:, part], right[:, part]) for part in parts)
+
+    def _margins_of(self, graph: Graph, *examples: Array) -> Array:
+        """The margins of `examples`, which are (lower, upper, labels) or (points, labels).
+
+        A point must not go as a box. The gradient at its radius of 0 grows with each layer, and in
+        float32 would swamp that at its centre.
+        """
+        if len(examples) == 2:
+            return point_margins(self.ops, folded(graph), *examples)
+        return self.margins(graph, *examples)
 
     def _propagation(self, graph: Graph, lower: Array, upper: Array) -> Propagation:
         return Propagation(self.ops, folded(graph), (lower, upper))

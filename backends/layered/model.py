@@ -170,7 +170,9 @@ class LayeredModel(LayeredBounder):
     def loss_and_grad(self, examples: Examples, eps: float) -> tuple[Array, list[Array]]:
         graph, totals = self.graph, list[Array]()
         for rows in blocks(len(examples.y), self._block_size):
-            loss, grads = self.kernels.loss_and_grad(graph, *self._boxes(examples, rows, eps))
+            loss, grads = self.kernels.loss_and_grad(
+                graph, *self._boxes_or_points(examples, rows, eps)
+            )
             totals = self.kernels.added(totals, [loss, *grads]) if totals else [loss, *grads]
         return totals[0], totals[1:]
 
@@ -184,14 +186,14 @@ class LayeredModel(LayeredBounder):
         return self._joined(kernel(graph, *self._boxes(examples, rows, eps)) for rows in spans)
 
     def gram(self, examples: Examples, eps: float) -> NDArray[Any]:
-        graph, count, product = self.graph, len(examples.y), self.kernels.ops.product
+        graph, count, product = self.graph, len(examples.y), self.kernels.inner_products
         parameters = sum(array.size for array in self._net.parameters)
         # Two blocks of gradients are alive at a time, and making one takes as much again.
         size = max(1, min(self._block_size, self._workspace // (2 * parameters)))
         spans = blocks(count, size)
 
         def gradients(rows: slice) -> Array:
-            return self.kernels.margin_gradients(graph, *self._boxes(examples, rows, eps))
+            return self.kernels.margin_gradients(graph, *self._boxes_or_points(examples, rows, eps))
 
         def lower_triangle() -> Iterator[Block]:
             for index, rows in enumerate(spans):
@@ -207,6 +209,10 @@ class LayeredModel(LayeredBounder):
         size = self._examples_per_block(linear=linear)
         shares = self._tiling.shares if self._net.graph.of_kind(Conv) else 1
         return LayeredStep(self.kernels.ops, self._perturbation, size, shares, kind)
+
+    def _boxes_or_points(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, ...]:
+        lower, upper, labels = self._boxes(examples, rows, eps)
+        return (lower, upper, labels) if eps else (lower, labels)
 
     def _floats(self, x: Array) -> Array:
         return self.fixed.floats(self.kernels.ops, x)
