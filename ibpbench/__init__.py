@@ -42,6 +42,7 @@ __all__ = [
     "TwoLayerNet",
     "build_network",
     "certify",
+    "check",
     "from_torch",
     "get_backend",
     "gradient_flow",

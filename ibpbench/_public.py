@@ -23,6 +23,7 @@ from ibpbench.datasets.load import load_dataset as load_dataset
 from ibpbench.errors import InputError as InputError
 from ibpbench.suite import theory as theory
 from ibpbench.suite.certification.problems.verdicts import certify as certify
+from ibpbench.suite.check.own_model import check as check
 from ibpbench.suite.diagnostics.request import Diagnostics as Diagnostics
 from ibpbench.suite.flow.loop import gradient_flow as gradient_flow
 from ibpbench.suite.formats.models import load_model as load_model

@@ -81,18 +81,18 @@ def apply(layer: Layer, x: Floats, *others: Floats) -> Floats:
     """The output of one layer."""
     match layer:
         case Dense(weight, bias):
-            return x @ weight.T + _spread(bias, x)
+            return x @ weight.T + spread(bias, x)
         case Conv(weight, bias):
-            read = _by_group(windows(x, layer.window(x.shape[2:])), layer.groups)
+            read = by_group(windows(x, layer.window(x.shape[2:])), layer.groups)
             filters = weight.reshape(layer.groups, -1, weight.shape[1], read.shape[-1])
             sums = np.einsum("ngc...k,gock->ngo...", read, filters, optimize=True)
-            return sums.reshape(len(x), len(weight), *sums.shape[3:]) + _spread(bias, x)
+            return sums.reshape(len(x), len(weight), *sums.shape[3:]) + spread(bias, x)
         case Affine(weight, bias):
-            return _spread(weight, x) * x + _spread(bias, x)
+            return spread(weight, x) * x + spread(bias, x)
         case Normalize(mean, std):
-            return (x - _spread(mean, x)) / _spread(std, x)
+            return (x - spread(mean, x)) / spread(std, x)
         case BatchNorm(_, bias, mean):
-            return _spread(_gain(layer), x) * (x - _spread(mean, x)) + _spread(bias, x)
+            return spread(gain(layer), x) * (x - spread(mean, x)) + spread(bias, x)
         case Activation() if type(layer) in _ACTIVATIONS:
             return _ACTIVATIONS[type(layer)][0](layer, x)
         case Add():
@@ -158,16 +158,16 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             return gradient @ weight
         case Conv(weight):
             filters = weight.reshape(layer.groups, -1, weight.shape[1], weight[0, 0].size)
-            grouped = _by_group(gradient, layer.groups)
+            grouped = by_group(gradient, layer.groups)
             shares = np.einsum("ngo...,gock->ngc...k", grouped, filters, optimize=True)
             by_window = shares.reshape(*x.shape[:2], *shares.shape[3:])
-            return _summed_into(x, by_window, layer.window(x.shape[2:]))
+            return summed_into(x, by_window, layer.window(x.shape[2:]))
         case Affine(weight):
-            return gradient * _spread(weight, x)
+            return gradient * spread(weight, x)
         case Normalize(_, std):
-            return gradient / _spread(std, x)
+            return gradient / spread(std, x)
         case BatchNorm():
-            return gradient * _spread(_gain(layer), x)
+            return gradient * spread(gain(layer), x)
         case Activation() if type(layer) in _ACTIVATIONS:
             return gradient * _ACTIVATIONS[type(layer)][1](layer, x)
         case Flatten() | Reshape():
@@ -178,25 +178,27 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             return _padded(gradient, _negated(amounts))
         case AvgPool(kernel):
             shares = (gradient / _counts(layer, x))[..., None] * np.ones(np.prod(kernel))
-            return _summed_into(x, shares, layer.window(x.shape[2:]))
+            return summed_into(x, shares, layer.window(x.shape[2:]))
         case MaxPool(kernel):
             window = layer.window(x.shape[2:])
             first = windows(x, window, -np.inf).argmax(axis=-1)
             chosen = first[..., None] == np.arange(np.prod(kernel))
-            return _summed_into(x, gradient[..., None] * chosen, window)
+            return summed_into(x, gradient[..., None] * chosen, window)
     raise layer.has_no_rule("the reference's gradient")
 
 
-def _gain(layer: BatchNorm) -> Floats:
+def gain(layer: BatchNorm) -> Floats:
+    """(channels,): the slope of a batch norm."""
     return (1 if layer.weight is None else layer.weight) / np.sqrt(layer.variance + layer.epsilon)
 
 
-def _spread(array: Floats | None, x: Floats) -> Any:
+def spread(array: Floats | None, x: Floats) -> Any:
     """Values by channel or by element, shaped to broadcast against `x`. None is 0."""
     return 0 if array is None else array.reshape(array.shape + (1,) * (x.ndim - 1 - array.ndim))
 
 
-def _by_group(x: Floats, groups: int) -> Floats:
+def by_group(x: Floats, groups: int) -> Floats:
+    """(n, channels, ...) as (n, groups, channels in a group, ...)."""
     return x.reshape(len(x), groups, -1, *x.shape[2:])
 
 
@@ -228,7 +230,7 @@ def windows(x: Floats, window: Window, padding_value: Any = 0) -> Floats:
     return np.stack([padded[tap] for tap in _taps(window, x.shape[2:])], axis=-1)
 
 
-def _summed_into(x: Floats, by_window: Floats, window: Window) -> Floats:
+def summed_into(x: Floats, by_window: Floats, window: Window) -> Floats:
     """The transpose of `windows`: each window's values added back into images shaped like `x`."""
     images = _padded(np.zeros_like(x), window.padding)
     for index, tap in enumerate(_taps(window, x.shape[2:])):

@@ -13,8 +13,11 @@ from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.errors import error_line
 from ibpbench.suite.check.operations import Operation
-from ibpbench.suite.check.tolerances import TOLERANCES, relative_error
+from ibpbench.suite.check.tolerances import TOLERANCES, Expected
+from ibpbench.suite.progress import say
 from ibpbench.suite.render.table import Table
+
+FRAMEWORKS = [name for name in BACKENDS if name != REFERENCE]
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,41 @@ class Finding:
 
     def __str__(self) -> str:
         return (
-            f"{self.backend.name} {self.backend.dtype}  {self.operation!s:<42}  error "
+            f"{self.backend.name:<5} {self.backend.dtype}  {self.operation!s:<42}  error "
             f"{self.error:.1e} of {self.tolerance:.0e} against {_oracle_name(self)}: {self.verdict}"
         )
+
+
+@dataclass(frozen=True, repr=False)
+class CrossCheck:
+    """What `check` found: each comparison, and any `faults` in the precision of products."""
+
+    findings: list[Finding]
+    faults: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults and all(finding.passed for finding in self.findings)
+
+    def __repr__(self) -> str:
+        probed = self.faults or ["Probed: every product has the full precision of its dtype."]
+        agreeing = f"{_agreeing(self.findings)} comparisons agree."
+        return "\n".join([*probed, agreeing, "", str(worst_table(self.findings))])
+
+
+def cross_check(
+    operations: Sequence[Operation],
+    backends: Sequence[Backend],
+    on_finding: Callable[[Finding], None] = lambda _: None,
+) -> CrossCheck:
+    """Make each comparison, and tell `on_finding` at once, lest an interruption lose the result."""
+    result = CrossCheck([], list(filter(None, map(precision_fault, backends))))
+    for number, operation in enumerate(operations, 1):
+        result.findings.extend(latest := compare(operation, backends))
+        for finding in latest:
+            on_finding(finding)
+        say(f"[{number}/{len(operations)}] {operation}: {_agreeing(latest)} agree")
+    return result
 
 
 def backends_to_check(names: Sequence[str], device: str) -> list[Backend]:
@@ -64,7 +99,7 @@ def compare(operation: Operation, backends: Sequence[Backend]) -> list[Finding]:
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         if operation.peer:
             return [f for b in checked for f in _compare(operation, _peer(b), [b])]
-        return _compare(operation, REFERENCE, checked)
+        return _compare(operation, REFERENCE, checked) if checked else []
 
 
 def precision_fault(backend: Backend) -> str | None:
@@ -98,18 +133,19 @@ def _compare(operation: Operation, oracle: str, backends: Sequence[Backend]) -> 
     expected = _Results(lambda: expect(get_backend(oracle, "cpu", "float64")))
     found = [_Results(partial(operation.compute, backend)) for backend in backends]
     # In lockstep, so that no trajectory is ever held whole.
-    errors: list[list[float]] = [[] for _ in backends]
-    for wanted in expected.steps:
-        for results, by_step in zip(found, errors, strict=True):
-            by_step.append(relative_error(next(results.steps, math.nan), wanted))
+    errors: list[list[tuple[float, float]]] = [[] for _ in backends]
+    for result in expected.steps:
+        wanted = result if isinstance(result, Expected) else Expected(result)
+        for backend, results, by_step in zip(backends, found, errors, strict=True):
+            given = next(results.steps, math.nan)
+            by_step.append(wanted.judge(given, operation.kind, backend.dtype))
     findings = []
     for backend, results, by_step in zip(backends, found, errors, strict=True):
-        tolerance = TOLERANCES[operation.kind, backend.dtype]
         raised = results.raised or (expected.raised and f"by {oracle}: {expected.raised}")
-        bad = [step for step, error in enumerate(by_step, 1) if error > tolerance]
+        bad = [step for step, (error, tolerance) in enumerate(by_step, 1) if error > tolerance]
         step = bad[0] if bad and len(by_step) > 1 else None
-        worst = math.inf if raised else max(by_step)
-        findings.append(Finding(operation, backend, worst, tolerance, step, raised))
+        worst = (math.inf, TOLERANCES[operation.kind, backend.dtype]) if raised else max(by_step)
+        findings.append(Finding(operation, backend, *worst, step, raised))
     return findings
 
 
@@ -130,10 +166,14 @@ class _Results:
 
 def _peer(backend: Backend) -> str:
     """The name of another framework."""
-    return next(name for name in BACKENDS if name not in (REFERENCE, backend.name))
+    return next(name for name in FRAMEWORKS if name != backend.name)
+
+
+def _agreeing(findings: Sequence[Finding]) -> str:
+    return f"{sum(finding.passed for finding in findings)} of {len(findings)}"
 
 
 def _oracle_name(finding: Finding) -> str:
     if finding.operation.peer:
         return _peer(finding.backend)
-    return "differences" if finding.operation.kind in ("differences", "objective") else REFERENCE
+    return "differences" if finding.operation.kind == "objective" else REFERENCE

@@ -1,6 +1,6 @@
 """What is compared: each operation is a function from a backend to an array."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -8,15 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.backend import REFERENCE, Backend
+from ibpbench.backends.backend import Backend
 from ibpbench.backends.bounds.propagation import Bound
 from ibpbench.backends.compute.optimizers import Optimizer
 from ibpbench.backends.execution.steps import Steps
 from ibpbench.backends.network.perturbation import Clip, Perturbation
-from ibpbench.backends.registry import get_backend
 from ibpbench.backends.trainer import Trainer
 from ibpbench.suite.check import objectives, problems
-from ibpbench.suite.check.differences import differences
+from ibpbench.suite.check.expected import Oracle, changing, flat
 from ibpbench.suite.check.problems import Problem
 from ibpbench.suite.check.tolerances import Kind
 from ibpbench.suite.evaluation import mean_loss
@@ -25,6 +24,7 @@ Compute: TypeAlias = Callable[[Backend], Any]
 
 _SGD, _PROXIMAL, _ADAM = Optimizer(), Optimizer("proximal"), Optimizer("adam")
 _FULL_BATCH = 16_000  # nearly the longest sum that a GPU's kernel is given in one piece
+_FEW_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -100,32 +100,33 @@ def _two_layer_trajectories(problem: Problem) -> Iterator[Operation]:
     yield Operation("an epoch in one call", problem.name, epoch, "trajectory")
 
 
-def _general_operations(problem: Problem) -> Iterator[Operation]:
-    name, clip = problem.name, problem.clip
-    yield Operation("bounds", name, partial(_bounds, problem))
-    yield Operation("margins, clipped", name, partial(_margins, problem, clip))
-    yield Operation("loss", name, partial(_loss, problem), expected=partial(_summed_loss, problem))
-    yield Operation("input gradient", name, partial(_input_gradient, problem))
-    few = problem.first(10)
+def value_operations(p: Problem) -> Iterator[Operation]:
+    """The bounds and the margins of any network."""
+    yield Operation("bounds", p.name, partial(_bounds, p), expected=lambda _: Oracle(p).bounds())
+    margins = partial(_margins, p, p.clip)
+    yield Operation("margins", p.name, margins, expected=lambda _: Oracle(p).margins())
 
-    def loss_and_margins(p: Problem, reference: Backend) -> NDArray[Any]:
-        (rivals,) = reference.rival_margins(p.net, p.x, p.y, Perturbation(p.eps, clip))
-        return np.append(len(p.y) * mean_loss(rivals), rivals.min(axis=1))
 
-    @cache  # it takes seconds, and serves both comparisons
-    def slopes() -> NDArray[Any]:
-        return differences(few, partial(loss_and_margins, reference=get_backend(REFERENCE)))
-
-    def gradient(_: Backend) -> NDArray[Any]:
-        return slopes()[:, 0]
-
-    def gram(_: Backend) -> NDArray[Any]:
-        return slopes()[:, 1:].T @ slopes()[:, 1:]
-
+def derivative_operations(p: Problem, few: Problem) -> Iterator[Operation]:
+    """The gradient and the steps of any network on `p`, and its Gram matrix on `few` examples."""
+    rate = cache(lambda: Oracle(p).rate())
+    gradient, gram = partial(_gradient, p, p.clip), partial(_gram, few, p.clip)
+    yield Operation("gradient", p.name, gradient, expected=lambda _: Oracle(p).gradient())
+    yield Operation("Gram matrix", p.name, gram, expected=lambda _: Oracle(few).gram())
     yield Operation(
-        "gradient, clipped", name, partial(_gradient, few, clip), "differences", gradient
+        f"{_FEW_STEPS} SGD steps",
+        p.name,
+        lambda backend: _changes(p, rate(), backend),
+        "trajectory",
+        lambda _: Oracle(p).steps(_FEW_STEPS, rate()),
     )
-    yield Operation("Gram matrix, clipped", name, partial(_gram, few, clip), "differences", gram)
+
+
+def _general_operations(p: Problem) -> Iterator[Operation]:
+    yield from value_operations(p)
+    yield Operation("loss", p.name, partial(_loss, p), expected=partial(_summed_loss, p))
+    yield Operation("input gradient", p.name, partial(_input_gradient, p))
+    yield from derivative_operations(p.first(10), p.first(10))
 
 
 def _objective_operations() -> Iterator[Operation]:
@@ -163,7 +164,7 @@ def _summed_loss(p: Problem, backend: Backend) -> float:
 
 
 def _gradient(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
-    return _flat(backend.loss_and_grad(p.net, p.x, p.y, eps=p.eps, clip=clip)[1])
+    return flat(backend.loss_and_grad(p.net, p.x, p.y, eps=p.eps, clip=clip)[1])
 
 
 def _gram(p: Problem, clip: Clip, backend: Backend) -> NDArray[Any]:
@@ -185,7 +186,7 @@ def _change(
     """What one step adds to the weights. The rate is large, so their rounding does not hide it."""
     trainer = Trainer(backend, p.net, p.x, p.y, optimizer, perturbation=Perturbation(clip=clip))
     trainer.advance(Steps.constant(1, eps=p.eps if eps is None else eps, lr=1000, kappa=kappa))
-    return _weights(trainer) - _flat(p.net.parameters)
+    return _weights(trainer) - flat(p.net.parameters)
 
 
 def _trajectory(
@@ -206,6 +207,19 @@ def _trajectory(
         yield _weights(trainer)
 
 
+def _changes(p: Problem, lr: float, backend: Backend) -> Iterator[NDArray[Any]]:
+    """What the first steps on all the examples add to the weights and batch norm's statistics."""
+    trainer = Trainer(backend, p.net, p.x, p.y, _SGD, perturbation=Perturbation(clip=p.clip))
+    for _ in range(_FEW_STEPS):
+        trainer.advance(Steps.constant(1, eps=p.eps, lr=lr))
+        net = trainer.network()
+        yield (
+            np.array(np.nan)
+            if net is None
+            else changing(net.as_network().graph) - changing(p.net.as_network().graph)
+        )
+
+
 def _epoch(p: Problem, backend: Backend) -> Iterator[NDArray[Any]]:
     """A ramp of ε and a short last batch, through the device's own loop."""
     trainer, count = Trainer(backend, p.net, p.x, p.y, _SGD), -(-len(p.y) // 128)
@@ -217,8 +231,4 @@ def _epoch(p: Problem, backend: Backend) -> Iterator[NDArray[Any]]:
 def _weights(trainer: Trainer) -> NDArray[Any]:
     """The weights as a vector. NaN fails the check if they diverged."""
     net = trainer.network()
-    return np.array(np.nan) if net is None else _flat(net.parameters)
-
-
-def _flat(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
+    return np.array(np.nan) if net is None else flat(net.parameters)

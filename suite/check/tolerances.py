@@ -1,11 +1,11 @@
 """The one table of tolerances, and the error that they apply to."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-Kind: TypeAlias = Literal["operation", "trajectory", "adam", "differences", "objective"]
+Kind: TypeAlias = Literal["operation", "trajectory", "adam", "objective"]
 
 TOLERANCES: dict[tuple[Kind, str], float] = {
     # A sum of k terms is off by about √k units of rounding: for k = 784 that is 3e-15 in float64
@@ -19,18 +19,39 @@ TOLERANCES: dict[tuple[Kind, str], float] = {
     # Adam divides by the gradient's size, down to 1e-8, which magnifies the rounding of small ones.
     ("adam", "float64"): 1e-8,
     # Central differences of the reference at step 1e-6 carry a rounding error of 1e-16 / 1e-6.
-    ("differences", "float64"): 1e-7,
-    ("differences", "float32"): 2e-5,
-    # These are differences too. An attack follows the sign of a gradient, which float32 may flip.
+    # An attack follows the sign of a gradient, which float32 may flip.
     ("objective", "float64"): 1e-7,
 }
 
 
-def relative_error(found: ArrayLike, expected: ArrayLike) -> float:
-    """max |found - expected| / max |expected|; infinite if the shapes differ or a value is NaN."""
+_WIDEST = 500  # times the table's tolerance: float32 that is off by over 1% is always a mismatch
+
+
+class Expected(NamedTuple):
+    """A result, with what the reference has found out about computing it in float32.
+
+    `rounding` is the relative error that this network may cause, as by cancellation. `doubt` says
+    how far each entry can move if the units that lie within rounding of a kink change sides.
+    """
+
+    values: ArrayLike
+    rounding: float = 0.0
+    doubt: ArrayLike = 0.0
+
+    def judge(self, found: ArrayLike, kind: Kind, dtype: str) -> tuple[float, float]:
+        """The error of `found`, and its tolerance."""
+        widening = min(_WIDEST, max(1, self.rounding / TOLERANCES["operation", "float32"]))
+        error = relative_error(found, self.values, self.doubt if dtype == "float32" else 0.0)
+        return error, widening * TOLERANCES[kind, dtype]
+
+
+def relative_error(found: ArrayLike, expected: ArrayLike, doubt: ArrayLike = 0.0) -> float:
+    """max (|found - expected| - doubt) / max |expected|; infinite for a NaN or unlike shapes."""
     ours: Any = np.asarray(found, np.float64)
     theirs: Any = np.asarray(expected, np.float64)
     if ours.shape != theirs.shape:
         return np.inf
-    error = float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+    with np.errstate(divide="ignore", invalid="ignore"):
+        excess = (np.abs(ours - theirs) - doubt).max(initial=0)
+        error = float(excess and excess / np.abs(theirs).max())
     return np.inf if np.isnan(error) else error

@@ -1,21 +1,46 @@
 """`ibpbench check`."""
 
 import argparse
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from ibpbench.backends.backend import REFERENCE
-from ibpbench.backends.registry import BACKENDS
-from ibpbench.errors import require_known
-from ibpbench.suite.check.compare import backends_to_check, compare, precision_fault, worst_table
+from ibpbench.backends.registry import get_backend
+from ibpbench.errors import InputError, require_known
+from ibpbench.suite.check.compare import (
+    FRAMEWORKS,
+    Finding,
+    backends_to_check,
+    cross_check,
+)
 from ibpbench.suite.check.operations import Operation, operations
+from ibpbench.suite.check.own_model import model_operations
 from ibpbench.suite.cli.backend_options import add_device_option
-from ibpbench.suite.progress import say
+from ibpbench.suite.cli.example_options import (
+    EXAMPLE_FLAGS,
+    add_example_options,
+    problem_from_options,
+)
+from ibpbench.suite.cli.flags import refuse_flags
+from ibpbench.suite.formats.models import load_model
+from ibpbench.suite.formats.packed import read_unpacked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = [name for name in BACKENDS if name != REFERENCE]
     parser.add_argument(
-        "--backend", nargs="+", choices=names, default=names, help="what to check (default: all)"
+        "model",
+        type=Path,
+        nargs="?",
+        metavar="MODEL",
+        help="a .safetensors or .onnx file (default: the built-in problems)",
+    )
+    parser.add_argument(
+        "--backend",
+        nargs="+",
+        choices=FRAMEWORKS,
+        default=FRAMEWORKS,
+        help="what to check (default: all)",
     )
     parser.add_argument(
         "--all", action="store_true", help="list every comparison, and not only those that fail"
@@ -25,35 +50,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=["*"],
         metavar="NAME",
-        help="make only these comparisons, such as 'dense: IBP step' or 'MNIST: *'",
+        help="make only these comparisons, such as 'MNIST: *' or '*gradient'",
     )
     add_device_option(parser)
+    add_example_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen = _matching(args.only)
+    if args.model is None:
+        refuse_flags(args, EXAMPLE_FLAGS, "needs a MODEL")
+        chosen = _matching(args.only, operations())
+    elif args.eps is None:
+        raise InputError("say what to check the model on: --eps E with --data")
+    else:
+        net = read_unpacked(args.model, load_model)
+        problem, title = problem_from_options(args, net, get_backend(REFERENCE))
+        chosen = _matching(args.only, model_operations(problem))
+        print(title)
     backends = backends_to_check(args.backend, args.device)
     places = {f"{b.name} on {b.device} ({b.runtime.hardware()})": None for b in backends}
-    print(f"Checking {' and '.join(places)}.")
-    faults = list(filter(None, map(precision_fault, backends)))
-    exact = "Probed: every product has the full precision of its dtype."
-    print(*faults or [exact], sep="\n", flush=True)
-    findings = []
-    for number, operation in enumerate(chosen, 1):
-        findings += (latest := compare(operation, backends))
-        for finding in latest:
-            if args.all or not finding.passed:
-                print(finding, flush=True)
-        if not args.all:
-            agreeing = sum(finding.passed for finding in latest)
-            say(f"[{number}/{len(chosen)}] {operation}: {agreeing} of {len(latest)} agree")
-    agreeing = sum(finding.passed for finding in findings)
-    print(f"{agreeing} of {len(findings)} comparisons agree.\n\n{worst_table(findings)}")
-    return 1 if faults or agreeing < len(findings) else 0
+    print(f"Checking {' and '.join(places)}.", flush=True)
+
+    def show(finding: Finding) -> None:
+        if args.all or not finding.passed:
+            print(finding, flush=True)
+
+    print(result := cross_check(chosen, backends, show))
+    return 0 if result.passed else 1
 
 
-def _matching(patterns: list[str]) -> list[Operation]:
-    named = {str(operation): operation for operation in operations()}
+def _matching(patterns: list[str], offered: Iterable[Operation]) -> list[Operation]:
+    named = {str(operation): operation for operation in offered}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in named):
             require_known("comparison", pattern, named)

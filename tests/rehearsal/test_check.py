@@ -43,11 +43,6 @@ def test_the_card_agrees(name):
     """In float32 where that has a tolerance, since only float32 has kernels of its own."""
     whole = OPERATIONS[name]
     operation = replace(whole, compute=partial(first_results, whole.compute))
-    if whole.kind == "differences":
-        # They are slow, and `tests/suite/check` has held the CPU's results against them.
-        operation = replace(
-            operation, expected=lambda _: whole.compute(ib.get_backend("torch", "cpu", "float64"))
-        )
     dtype = "float32" if (operation.kind, "float32") in TOLERANCES else "float64"
     # Outside training JAX runs the same code on either device, and it compiles each problem anew.
     on_jax = re.match("(dense|tiny CNN|residual): .*(step|epoch)", name)
