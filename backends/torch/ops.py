@@ -1,6 +1,7 @@
 """The `Ops` of PyTorch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,10 @@ def cast(x: Any, like: Tensor) -> Tensor:
 
 
 def convolve(images: Tensor, layer: Conv) -> Tensor:
+    if images.dtype == torch.bfloat16 and images.shape[3] == 1:
+        # bfloat16 is multiplied in pairs anyway, and Inductor takes one channel to come first.
+        images = functional.pad(images, (0, 1))
+        layer = replace(layer, weight=functional.pad(layer.weight, (0, 0, 0, 0, 0, 1)))
     window = layer.window(images.shape[1:3])
     padding, excess = _split_padding(window)
     x = _as_nchw(_padded(images, excess))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from ibpbench.errors import error_line
@@ -78,7 +78,7 @@ def _fused(
     ]
     try:
         traced = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-        _store_what_is_broadcast(traced)
+        _store_intermediates(traced)
         kernels = _inductor.compile(traced, examples, _OPTIONS)
     except Exception as error:  # compilers and users' objectives have no class of error in common
         message = f"training goes on without fusion, which raised {error_line(error)}"
@@ -87,20 +87,27 @@ def _fused(
     return lambda *tensors: pytree.tree_unflatten(kernels(*tensors), result)
 
 
-def _store_what_is_broadcast(traced: GraphModule) -> None:
-    """Have each value that is broadcast computed once, such as a batch norm's scale.
-
-    Inductor would otherwise take its root and its quotient again for every element of a map.
-    """
+def _store_intermediates(traced: GraphModule) -> None:
+    """Make Inductor store each value that is `_worth_storing`, rather than recompute it."""
     from torch._inductor.inductor_prims import force_stride_order
 
-    for node in traced.graph.nodes:
-        if not isinstance(value := node.meta.get("val"), Tensor) or node.op != "call_function":
-            continue
-        results = [user.meta.get("val") for user in node.users]
-        if any(isinstance(x, Tensor) and x.numel() >= _REPEATS * value.numel() for x in results):
-            with traced.graph.inserting_after(node):
-                stored = traced.graph.call_function(force_stride_order, (node, value.stride()))
-            node.replace_all_uses_with(stored)
-            stored.update_arg(0, node)
+    for node in filter(_worth_storing, list(traced.graph.nodes)):
+        with traced.graph.inserting_after(node):
+            stored = traced.graph.call_function(force_stride_order)
+        node.replace_all_uses_with(stored)
+        stored.args = node, node.meta["val"].stride()
     traced.recompile()
+
+
+def _worth_storing(node: Node) -> bool:
+    """Whether it is broadcast, as a batch norm's scale is, or is a copy into another layout.
+
+    The first would cost a root and a quotient for each element of a map. Inductor cannot vectorise
+    what reads the second through a reshape, as after `Flatten`.
+    """
+    value, results = node.meta.get("val"), [user.meta.get("val") for user in node.users]
+    if node.op != "call_function" or not isinstance(value, Tensor):
+        return False
+    return node.target is torch.ops.aten.clone.default or any(
+        isinstance(x, Tensor) and x.numel() >= _REPEATS * value.numel() for x in results
+    )
