@@ -53,6 +53,8 @@ def write_invented_runs(folder: Path, grid: dict[str, list[Any]]) -> None:
     saved = json.loads(path.read_bytes())
     path.unlink()
     run, rng, epochs = saved["run"], np.random.default_rng(0), np.arange(EPOCHS + 1.0)
+    run |= {"status": "unfinished", "lost_classes": []}
+    run["environment"]["contended"] = False  # or else a busy machine would shorten the report
     varied = [name for name in run["history"] if name != "diagnostic_examples"]
     for index, values in enumerate(product(*grid.values())):
         run["key"] = str(index)
