@@ -13,7 +13,6 @@ from ibpbench.backends.network.activations import Activation, Rectifier
 from ibpbench.backends.network.inputs import Inputs
 from ibpbench.backends.network.layers import Add, AvgPool, Conv, Layer, MaxPool, Shape, tracked
 from ibpbench.backends.network.networks import Network
-from ibpbench.backends.objectives.latent import classifier_start
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import TAPS
 
@@ -96,7 +95,7 @@ def values_per_example(net: Network, *, linear: bool = False) -> int:
 
 def _attacked_values(net: Network, taps: TAPS) -> int:
     """The numbers that TAPS adds for one example, by attacking a hidden box for each rival."""
-    hidden = net.graph.shapes[classifier_start(net.graph, taps.dense_layers) - 1 :]
+    hidden = net.graph.shapes[taps.first_attacked(net.graph) - 1 :]
     return _ARRAYS_IN_AN_ATTACK * max(1, net.outputs - 1) * sum(map(math.prod, hidden))
 
 

@@ -33,6 +33,7 @@ class Fixed(NamedTuple):
 
     graph: Graph  # with placeholders for the trained arrays and the tracked statistics
     levels: Array = None  # (256,): what each byte stands for, if the examples are stored as bytes
+    frozen: Graph | None = None  # the objective's second network
 
     def filled(self, params: Sequence[Array], statistics: Sequence[Array]) -> Graph:
         """The graph with these trained arrays and tracked statistics."""
@@ -119,6 +120,7 @@ class LayeredStep:
                 progress=progress,
                 ramping=kind.ramping,
                 noise_key=noise_key,
+                frozen=fixed.frozen,
             )
             return kind.loss(batch, graph, kind.robust, kappa), batch.statistics
 
