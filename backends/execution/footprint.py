@@ -14,7 +14,7 @@ from ibpbench.backends.network.inputs import Inputs
 from ibpbench.backends.network.layers import Add, AvgPool, Conv, Layer, MaxPool, Shape, tracked
 from ibpbench.backends.network.networks import Network
 from ibpbench.backends.objectives.loss import Loss
-from ibpbench.backends.objectives.methods import TAPS
+from ibpbench.backends.objectives.methods import TAPS, CrownIBP
 
 _TEMPORARIES = 400_000_000  # bytes for the blocks of examples in progress, and for compiling
 # An epoch has a graph for its whole batches and one for a short batch, and each keeps the memory of
@@ -66,9 +66,11 @@ def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprin
         spare = state + 2 * weights
     if work.layers is not None:
         is_cut = work.loss.is_separable and not work.layers.graph.arrays(tracked)
-        per_example = values_per_example(work.layers, linear=work.loss.may_use_linear_bounds())
-        if isinstance(work.loss.objective, TAPS):
-            per_example += _attacked_values(work.layers, work.loss.objective)
+        objective, linear = work.loss.objective, work.loss.may_use_linear_bounds()
+        fusion = isinstance(objective, CrownIBP) and objective.loss_fusion
+        per_example = values_per_example(work.layers, linear=linear, fusion=fusion)
+        if isinstance(objective, TAPS):
+            per_example += _attacked_values(work.layers, objective)
         spare += itemsize * per_example * (1 if is_cut else batch_size)
     data = work.data.stored.size * (
         1 if work.data.is_bytes and work.layers is not None else itemsize
@@ -79,7 +81,7 @@ def training_footprint(work: TrainingSize, dtype: str, *, gpu: bool) -> Footprin
     return Footprint(state, resident + working)
 
 
-def values_per_example(net: Network, *, linear: bool = False) -> int:
+def values_per_example(net: Network, *, linear: bool = False, fusion: bool = False) -> int:
     """How many numbers one example's bounds and their gradients take, for IBP or `linear` ones."""
     units = sum(  # a layer may pad its input with more values than it gives
         max(math.prod(n.shape), math.prod(padded_shape(n.layer, n.given)) - math.prod(n.given))
@@ -90,13 +92,14 @@ def values_per_example(net: Network, *, linear: bool = False) -> int:
     samples = PIECES**2 * 2 * sum(math.prod(n.shape) for n in curved)  # to fit their lines
     # For each unit, IBP has two bounds, a centre, a radius and their gradients. A linear bound adds
     # a coefficient for each rival class, and its positive part.
-    return (math.prod(net.input_shape) + units) * (8 + 2 * net.outputs * linear) + samples * linear
+    rows = min(net.outputs, 4) if fusion else net.outputs  # measured: one row, and its lines
+    return (math.prod(net.input_shape) + units) * (8 + 2 * rows * linear) + samples * linear
 
 
 def _attacked_values(net: Network, taps: TAPS) -> int:
     """The numbers that TAPS adds for one example, by attacking a hidden box for each rival."""
-    hidden = net.graph.shapes[taps.first_attacked(net.graph) - 1 :]
-    return _ARRAYS_IN_AN_ATTACK * max(1, net.outputs - 1) * sum(map(math.prod, hidden))
+    box, *later = map(math.prod, net.graph.shapes[taps.first_attacked(net.graph) - 1 :])
+    return max(1, net.outputs - 1) * (_ARRAYS_IN_AN_ATTACK * box + 2 * sum(later))
 
 
 def padded_shape(layer: Layer, given: Shape) -> Shape:
