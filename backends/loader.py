@@ -17,7 +17,7 @@ from ibpbench.backends.layered.model import LayeredBounder, LayeredModel, LayerK
 from ibpbench.backends.network.inputs import Inputs
 from ibpbench.backends.network.networks import Net, TwoLayerNet
 from ibpbench.backends.network.perturbation import UNCLIPPED, Clip, Perturbation
-from ibpbench.errors import InputError
+from ibpbench.errors import InputError, UnavailableError
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,17 @@ class Loader:
         ops, runtime = self._ops(use), self.runtime
         with runtime.scope():
             return LinearBounder(ops, runtime, net.as_network().graph.map_arrays(runtime.put))
+
+    def require_bfloat16(self) -> None:
+        """Refuse products in bfloat16 unless they can save time."""
+        self._ops("bf16")
+        if self.runtime.dtype != np.float32:
+            raise InputError("bf16 needs float32: turn it off, or change the dtype")
+        if not self.runtime.has_bfloat16():
+            raise UnavailableError(
+                f"bf16 would be far slower than float32 on {self.runtime.hardware()}, which has no "
+                "bfloat16 instructions: turn it off"
+            )
 
     def _ops(self, use: str) -> Ops:
         if self.framework.ops is None:

@@ -1,9 +1,8 @@
-"""What precision a device's products can have, and really have."""
+"""Finding out what precision a device's products really have."""
 
 import numpy as np
 
 from ibpbench.backends.backend import Backend
-from ibpbench.errors import InputError, UnavailableError
 
 _SIDE = 256  # large enough that a GPU would use its tensor cores if it were allowed to
 
@@ -22,14 +21,3 @@ def probe_precision(backend: Backend, *, tf32: bool = False) -> str:
     if np.array_equal(product, values):
         return "float64"
     return "float32" if np.array_equal(product, values.astype(np.float32)) else "tf32"
-
-
-def require_bfloat16(backend: Backend) -> None:
-    """Refuse mixed precision unless `backend` can gain by it."""
-    if backend.dtype != "float32" or backend.loader.framework.ops is None:
-        raise InputError("bf16 needs torch or jax in float32: turn it off, or change the backend")
-    if not backend.runtime.has_bfloat16():
-        raise UnavailableError(
-            f"bf16 would be far slower than float32 on {backend.runtime.hardware()}, which has no "
-            "bfloat16 instructions: turn it off"
-        )

@@ -30,7 +30,6 @@ from ibpbench.backends.network.networks import Net, TwoLayerNet, rebuilder
 from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
-from ibpbench.backends.precision import require_bfloat16
 from ibpbench.errors import InputError
 
 # The multiply-adds of the forward passes in one part of an epoch. That is about ten seconds of IBP
@@ -79,7 +78,7 @@ class Trainer:
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
         if loss.bf16:
-            require_bfloat16(backend)
+            backend.loader.require_bfloat16()
         if optimizer.name == "proximal" and (boxes.clip or not isinstance(net, TwoLayerNet)):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
         step = step or StepShape(len(labels))

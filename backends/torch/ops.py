@@ -120,6 +120,8 @@ def _padded(images: Tensor, amounts: Borders, value: float = 0.0) -> Tensor:
 
 def _as_nchw(images: Tensor) -> Tensor:
     """A view that is stored channels last. The reshape settles the stride of a single channel."""
+    if images.shape[1:3] == (1, 1):  # under vmap, torch's float64 convolution fails on that view
+        return images.reshape(len(images), -1, 1, 1)
     return images.contiguous().view(*images.shape[:3], -1).permute(0, 3, 1, 2)
 
 

@@ -79,7 +79,7 @@ def _fused(
     try:
         traced = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         _store_intermediates(traced)
-        kernels = _inductor.compile(traced, examples, _OPTIONS)
+        kernels: Any = _inductor.compile(traced, examples, _OPTIONS)
     except Exception as error:  # compilers and users' objectives have no class of error in common
         message = f"training goes on without fusion, which raised {error_line(error)}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
