@@ -129,13 +129,13 @@ class RunInProgress:
         self._recent: list[list[float]] = []  # see `LossTrend`
         self._step = 0  # how many of the next epoch's steps are done
         self._margins: dict[tuple[str, float], NDArray[Any]] = {}  # see `_margins_at`
-        self._has_its_statistics = True  # see `_measured`
+        self._has_its_statistics = False  # see `_measured`
         self._earlier_fallback: str | None = None
         if isinstance(start, Checkpoint):
             self._trainer.restore_optimizer(start.optimizer_state)
             progress = copy.deepcopy(start.progress)
             self.epoch, self._late_loss = progress["epoch"], progress["late_loss"]
-            self._step, self._has_its_statistics = progress.get("step", 0), False
+            self._step = progress.get("step", 0)
             self.history = History(**progress["history"])
             self._recent = progress.get("class_losses", [])
             self._earlier_fallback = progress.get("fallback")

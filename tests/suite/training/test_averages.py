@@ -105,6 +105,13 @@ def test_population_statistics_are_those_of_augmented_images():
     np.testing.assert_allclose(net.layers[1].mean, 0.5, atol=0.1)
 
 
+def test_the_start_has_population_statistics_too_so_that_they_are_not_taken_for_divergence():
+    net = ib.build_network("mlp", IMAGES, width=32, depth=4, batch_norm=True)
+    recipe = replace(RECIPE, eps=0.3, epochs=1, lr=1e-12, statistics="population")
+    run = ib.train(net, IMAGES, recipe, backend=TORCH)
+    assert run.history["loss"][1] == pytest.approx(run.history["loss"][0], rel=1e-3)
+
+
 def test_what_cannot_act_is_refused_or_warned_of():
     with pytest.raises(ib.InputError, match="average must be"):
         ib.Recipe(average=1)
