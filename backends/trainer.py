@@ -94,6 +94,9 @@ class Trainer:
         with self._runtime.scope():
             self._model = backend.loader.for_gradients(net, boxes, x, plain_ibp=loss == PLAIN_IBP)
             self._examples = self._model.examples(x, labels)
+            if frozen := loss.frozen_graph(net):
+                on_device = frozen.map_arrays(self._runtime.put)
+                self._model.fixed = self._model.fixed._replace(frozen=on_device)
             params, statistics = self._model.params, self._model.statistics
             moments = optimizer.initial_moments(params, statistics)
             steps_taken = self._runtime.put(np.zeros(()))
@@ -202,7 +205,8 @@ class Trainer:
         for rows in blocks(len(self._examples.y), self._batch_size):
             stored, y = self._examples.block(rows)
             x = model.fixed.floats(ops, stored)
-            boxes = boxes_of(self._loss.objective, ops, self._boxes, graph, x, y, radius)
+            arrays = graph, x, y, radius, model.fixed.frozen
+            boxes = boxes_of(self._loss.objective, ops, self._boxes, *arrays)
             found = [model.kernels.attacked_margins(graph, low, high, y) for low, high in boxes]
             parts.append(np.min(model.to_host(found), axis=0))
         return np.concatenate(parts)

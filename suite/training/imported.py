@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ibpbench.backends.network.layers import Array
 from ibpbench.backends.objectives.batch import Batch, Objective
+from ibpbench.checks import require_type
 from ibpbench.errors import InputError, error_line
 from ibpbench.suite.files import file_digest, require_file
 from ibpbench.suite.training.snapshot import Snapshot, Source, places_of, read_file, read_module
@@ -87,6 +88,7 @@ class ImportedObjective:
             with explained(self.name, self.code):
                 return function(batch, **keywords)
 
+        vars(objective)["frozen_network"] = getattr(function, "frozen_network", None)
         return objective
 
     def __call__(self, batch: Batch) -> Array:
@@ -145,6 +147,9 @@ def _declared_files(objective: Any) -> tuple[str, ...]:
     # Not `getattr` with a default, which would take a property's AttributeError for no files.
     declared = objective.input_files if "input_files" in dir(objective) else ()
     paths = [declared] if isinstance(declared, str | Path) else declared
+    if (frozen := getattr(objective, "frozen_network", None)) is not None:
+        require_type("frozen_network", frozen, str | Path, "a saved model's path, for a run's key")
+        paths = [*paths, frozen]
     return tuple(os.fspath(path) for path in paths)
 
 

@@ -14,7 +14,7 @@ from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.batch import Objective
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS
-from ibpbench.checks import positive
+from ibpbench.checks import non_negative, positive, require_type
 from ibpbench.errors import InputError
 from ibpbench.settings import (
     EPOCHS,
@@ -43,6 +43,14 @@ def _milestones(name: str, given: Any) -> tuple[float, ...] | None:
     if len(epochs) > MAX_MILESTONES:
         raise InputError(f"{name} is past the limit of {MAX_MILESTONES:,} values")
     return tuple(sorted(positive(name, epoch) for epoch in epochs)) or None
+
+
+def _class_weights(name: str, given: Any) -> tuple[float, ...]:
+    require_type(name, given, list | tuple | np.ndarray, "a list with a weight for each class")
+    weights = tuple(non_negative(name, weight) for weight in given)
+    if not any(weights):
+        raise InputError(f"{name} must have a weight above 0")
+    return weights
 
 
 def _is_robust(eps: float, train_eps: float | None, objective: str | Objective) -> bool:
@@ -152,6 +160,11 @@ class Recipe:
         WEIGHT,
         needs=[Need("a ramp or a warmup", lambda ramp, warmup: ramp or warmup)],
     )
+    class_weights: tuple[float, ...] | None = setting(
+        None,
+        "what multiplies the loss of each class's examples",
+        Kind(_class_weights, "WEIGHT", "numbers"),
+    )
     crop: int = setting(
         0, "pixels by which each training image is shifted at random", count("PIXELS", minimum=0)
     )
@@ -212,4 +225,6 @@ def loss_of(recipe: Recipe, shape: Shape) -> Loss:
         augmentation = Augmentation(shape, recipe.crop, recipe.flip)
     objective = objective_for_a_run(recipe.objective)
     l2 = 0.0 if recipe.optimizer == "adamw" else recipe.weight_decay
-    return Loss(objective, recipe.l1, l2, recipe.shi, augmentation, bf16=recipe.bf16)
+    return Loss(
+        objective, recipe.l1, l2, recipe.shi, augmentation, recipe.bf16, recipe.class_weights
+    )

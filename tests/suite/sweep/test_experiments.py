@@ -220,6 +220,7 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "optimizer": "adam",
         "lr_decay": "step",
         "statistics": "population",
+        "class_weights": [1, 2],
         **dict.fromkeys(["kappa", "kappa_end", "momentum", "geometric_from", "average"], 0.5),
         **dict.fromkeys(["stop_early", "bf16", "tf32", "batch_norm", "plain", "flip"], True),
         "follow_held_out": True,

@@ -24,6 +24,7 @@ VALUES = {
     "optimizer": "adam",
     "lr_decay": "cosine",
     "milestones": 2,
+    "class_weights": (1, 2),
     "crop": 1,
     "flip": True,
     "seed": 1,
