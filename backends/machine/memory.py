@@ -1,5 +1,9 @@
 """Cutting work into blocks, and refusing work that cannot fit."""
 
+import ctypes
+import gc
+import sys
+
 import psutil
 
 from ibpbench.backends.machine import cgroups
@@ -25,6 +29,13 @@ def resident_bytes() -> int:
 def own_host_bytes() -> int:
     """The main memory that this process holds and shares with no other."""
     return psutil.Process().memory_full_info().uss
+
+
+def return_freed_memory() -> None:
+    """Give the system what glibc's malloc keeps of freed arrays. Larger ones cannot reuse it."""
+    gc.collect(0)  # JAX lets go of NumPy's arrays only at a collection
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def require_memory(needed: float, task: str, remedy: str, *, free: int | None = None) -> None:

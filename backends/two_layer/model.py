@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.compute.optimizers import State
 from ibpbench.backends.execution.interface import Examples, Runtime, Settings, Step, StepKind
-from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.machine.memory import blocks, return_freed_memory
 from ibpbench.backends.network.inputs import Inputs
 from ibpbench.backends.network.layers import Array
 from ibpbench.backends.network.networks import TwoLayerNet
@@ -40,6 +40,7 @@ Tile: TypeAlias = tuple[Array, ...]  # the weights of some neurons, laid out as 
 Drift: TypeAlias = tuple[Array, ...]  # b, then μ unless ε = 0
 
 TILE_MULTIPLE = 64  # whole vector registers
+_MANY_BYTES = 2**28
 
 
 class TileWithGates(NamedTuple):
@@ -154,6 +155,8 @@ class TwoLayerModel:
 
     def to_host(self, arrays: Sequence[Array]) -> tuple[NDArray[Any], ...]:
         w = np.empty(self._shape, self._runtime.dtype)
+        if w.nbytes > _MANY_BYTES:  # filling this copy is a run's peak
+            return_freed_memory()
         for span, tile in zip(self._spans, self._passes.tiles(arrays), strict=True):
             padded = self._kernels.unpack([self._runtime.get(part) for part in tile])
             w[span] = padded[: span.stop - span.start]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.backend import Backend
 from ibpbench.backends.bounds.propagation import Bound
-from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.machine.memory import blocks, return_freed_memory
 from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
@@ -65,6 +65,7 @@ class Scoring:
     ) -> RunRecord:
         """Add to `record` the scores of `net` that it lacks, and keep the others that it has."""
         data, scores = worker.data, self._held(record, worker.data)
+        return_freed_memory()  # the trainer's copy of the weights
         for (split, certifier), radii in self._work(record, data).items():
             scorer = _Scorer(net, split, data.splits[split], radii, spec, worker.backend(spec))
             if certifier == "crown-ibp":
@@ -209,6 +210,7 @@ class _Scorer:
         x, y = inputs_of(self.data), labels_for(self.net, self.data)
         boxes = (Perturbation(eps, self.spec.clip) for eps in radii)
         found = self.backend.rival_margins(self.net, x, y, *boxes, bound=bound)
+        return_freed_memory()  # the backend's copy of the weights
         return dict(zip(radii, found, strict=True))
 
     def _verdicts(self, effort: Effort | None) -> NDArray[np.str_]:

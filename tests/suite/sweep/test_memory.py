@@ -1,12 +1,14 @@
 """The estimates of memory, against the peaks that the system measures."""
 
 import json
+import platform
 import sys
 
 import pytest
 
 import ibpbench as ib
 from ibpbench.backends.execution import footprint
+from ibpbench.backends.machine.memory import resident_bytes, return_freed_memory
 from tests.suite.sweep.commands import PATIENCE, process
 
 
@@ -19,6 +21,15 @@ def test_the_estimate_covers_the_peak_and_is_not_far_above_it(monkeypatch):
     assert child.returncode == 0, said
     for name, (peak, estimate) in json.loads(printed).items():
         assert peak <= estimate - footprint._TEMPORARIES + 2 * 10**7 <= 3 * peak, name
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have no trim")
+def test_memory_that_was_freed_between_live_arrays_is_returned():
+    arrays = [b"x" * (60_000 + index) for index in range(1000)]
+    del arrays[::2]
+    before = resident_bytes()
+    return_freed_memory()
+    assert before - resident_bytes() > 20_000_000
 
 
 def test_padding_counts_even_if_the_output_is_small():
