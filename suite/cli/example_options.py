@@ -80,6 +80,8 @@ def effort_from_options(args: argparse.Namespace, default: Effort) -> Effort | N
     """The attack's restarts, steps and seed, or None with --no-attack."""
     given = {name: getattr(args, name) for name in EFFORT_FLAGS}
     effort = replace(default, **{name: value for name, value in given.items() if value is not None})
+    if args.no_attack and effort != default:
+        raise InputError("--restarts, --steps and --seed do not go with --no-attack")
     return None if args.no_attack else effort
 
 

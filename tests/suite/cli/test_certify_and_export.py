@@ -256,6 +256,7 @@ def test_export_converts_a_model_alone(run):
         (f"certify {DATA} --eps -1", "--eps must be"),
         (f"certify {DATA} --eps 0.1 --clip 0 0.5", "outside the clip range"),
         (f"certify {DATA} --eps 0.1 --steps 0", "steps must be"),
+        (f"certify {DATA} --eps 0.1 --no-attack --restarts 3", "do not go with --no-attack"),
         (f"certify {DATA} --eps 0.1 --timeout 5", "choose a bound"),
         (f"certify {DATA} --eps 0.1 --bound crown --out out", "needs --backend torch or jax"),
         (f"certify {DATA} --property p.vnnlib", "--data does not go with --property"),
