@@ -194,7 +194,8 @@ def magnitude(box: Box) -> Floats:
 def _raised_magnitude(values: Floats) -> Floats:
     """|values|, with every nonzero entry raised to at least `FLOOR`."""
     sizes = np.abs(values)
-    return np.maximum(sizes, FLOOR, out=sizes, where=values != 0)
+    sizes[(sizes < FLOOR) & (values != 0)] = FLOOR
+    return sizes
 
 
 def _in_turn(*rules: Rule) -> Rule:
