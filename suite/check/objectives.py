@@ -39,6 +39,7 @@ OPTIONS = {
     "restarts and decay": (Loss(PGD(steps=4, restarts=2, decay=0.3)), 0.4),
     "loss fusion": (Loss(CrownIBP(loss_fusion=True), class_weights=(0.5, 2.0, 1.5)), 0.4),
     "shi on the small box": (Loss(SABR(steps=1, shi_on_small_box=True), shi=0.5), 0.4),
+    "a split at a layer": (Loss(TAPS(split="relu1", steps=1, restarts=2)), 1.0),
 }
 
 
