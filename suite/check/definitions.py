@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 from ibpbench.backends.network.activations import ReLU
 from ibpbench.backends.network.graph import Graph, Node
 from ibpbench.backends.network.head import split_head
-from ibpbench.backends.network.layers import BatchNorm, Conv, Dense, Layer
+from ibpbench.backends.network.layers import Conv, Dense
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.network.stacks import KINDS
+from ibpbench.backends.numpy.gradients import at_statistics_of
 from ibpbench.backends.numpy.linear import least_values
-from ibpbench.backends.numpy.rules import Box, Floats, apply, forward, interval, pull_back
+from ibpbench.backends.numpy.rules import Box, Floats, forward, interval, pull_back
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import (
     IBP,
@@ -47,7 +48,7 @@ def defined_loss(p: Problem, loss: Loss, progress: float, key: int) -> Callable[
     objective = batch.objective(loss.objective, progress)
 
     def total(moved: Problem) -> float:
-        graph = _at_statistics_of(batch.x, moved.net.as_network().graph)
+        graph = at_statistics_of(batch.x, moved.net.as_network().graph)
         weights = graph.arrays(lambda k: ["weight"] * isinstance(k, Dense | Conv))
         sizes = sum(np.sum(loss.l1 * abs(w) + loss.weight_decay / 2 * w**2) for w in weights)
         shi = loss.shi and loss.shi * (1 - progress) * _shi(graph, batch.regularised(graph))
@@ -61,7 +62,7 @@ class _Batch:
 
     def __init__(self, p: Problem, class_weights: Sequence[float] | None, key: int) -> None:
         self.x = p.x.reshape(-1, *p.net.input_shape)
-        self._graph, self._p = _at_statistics_of(self.x, p.net.as_network().graph), p
+        self._graph, self._p = at_statistics_of(self.x, p.net.as_network().graph), p
         self._box = Perturbation(p.eps, p.clip).box(self.x)
         self.regularised = partial(_boxes, self._box, 1.0)
         self._weights = np.array(class_weights)[p.y] if class_weights else 1.0
@@ -222,20 +223,6 @@ def _noise(key: int, draw: int, count: int) -> Floats:
 
 def _margins(graph: Graph, rows: Floats, x: Floats) -> Floats:
     return (rows * forward(graph, x)[:, None]).sum(axis=2)
-
-
-def _at_statistics_of(x: Floats, graph: Graph) -> Graph:
-    """`graph`, with each batch norm storing the mean and the variance that `x` gives it."""
-    changes: dict[int, Layer] = {}
-
-    def run(node: Node, x: Floats, *others: Floats) -> Floats:
-        if isinstance(layer := node.layer, BatchNorm):
-            axes = 0, *range(2, x.ndim)
-            layer = changes[node.index] = replace(layer, mean=x.mean(axes), variance=x.var(axes))
-        return apply(layer, x, *others)
-
-    graph.output(run, x)
-    return graph.with_layers(changes)
 
 
 def _shi(graph: Graph, boxes: list[Box]) -> float:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
+from ibpbench.backends.numpy.gradients import at_statistics_of
 from ibpbench.backends.numpy.rules import apply, forward, intervals
 from ibpbench.backends.objectives import TAPS, CrownIBP, ExpIBP
-from ibpbench.suite.check.definitions import _at_statistics_of
 from ibpbench.suite.check.differences import differences
 from ibpbench.suite.check.problems import Problem, residual
 from tests.backends.cases import assert_close
@@ -46,7 +46,7 @@ def every_hook_defined(x, net):
     def values(graph, points):
         return list(graph.walk(lambda node, *inputs: apply(node.layer, *inputs), points))
 
-    student, teacher = _at_statistics_of(x, net.graph), TEACHER.graph
+    student, teacher = at_statistics_of(x, net.graph), TEACHER.graph
     box, points = np.clip([x - EPS, x + EPS], 0, 1), x + 2 * EPS * np.sign(0.5 - x)
     lower, upper = list(intervals(student, tuple(box)))[3]
     terms = (
