@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -68,6 +67,8 @@ class Network:
     def precision(self) -> np.dtype[Any]:
         """The type that it is run in: as stated, or else its weights' narrowest, or float32."""
         if self.stated_precision:
+            import ml_dtypes  # slow to import, which every command would pay
+
             return np.dtype(getattr(ml_dtypes, self.stated_precision, self.stated_precision))
         layers = (node.layer for node in self.graph.nodes)
         weights = (layer.weight for layer in layers if isinstance(layer, Dense | Conv))

@@ -11,7 +11,6 @@ from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
-from ml_dtypes import finfo
 from numpy.typing import NDArray
 
 from ibpbench.backends.backend import REFERENCE
@@ -21,7 +20,7 @@ from ibpbench.backends.network.networks import Net
 from ibpbench.backends.registry import get_backend
 from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.prover import Mask, Prover
-from ibpbench.suite.certification.prover.rounding import Floats
+from ibpbench.suite.certification.prover.rounding import Floats, limits_of
 
 _SPARE = 16  # times the rounding error that one run shows, for runtimes that sum in another order
 
@@ -62,7 +61,7 @@ class Judge:
         """(n,): the `Evidence` that each point is a counterexample."""
         proved, may_fail = self.prover.fails_at(points, cases)
         evidence = np.zeros(len(cases), np.int64)
-        spacing = max(float(finfo(dtype).eps) for dtype in (self.precision, np.float32))
+        spacing = max(float(limits_of(self.precision).eps), float(np.finfo(np.float32).eps))
         for rows in self._in_blocks(may_fail):
             single, double = (self._run(points[rows], dtype) for dtype in (np.float32, np.float64))
             with np.errstate(all="ignore"):

@@ -9,7 +9,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from ml_dtypes import finfo
 
 from ibpbench.backends.network.activations import Activation, ReLU
 from ibpbench.backends.network.graph import Node
@@ -28,7 +27,7 @@ from ibpbench.backends.network.layers import (
 from ibpbench.backends.network.networks import Network
 from ibpbench.suite.certification.prover.curves import curve_of, sigmoid_bound
 from ibpbench.suite.certification.prover.outward import Rule, bias_of, by_unit, magnitude
-from ibpbench.suite.certification.prover.rounding import Box, Floats
+from ibpbench.suite.certification.prover.rounding import Box, Floats, limits_of
 
 SPARE_ROUNDINGS = 20
 ACTIVATION_ERROR = 32  # a runtime's activation y is assumed to be within this times u (1 + |y|)
@@ -50,7 +49,7 @@ class Disturbances:
 
     def __init__(self, net: Network) -> None:
         self._graph, self._squashing = net.graph, net.squashing
-        limits = finfo(net.precision)
+        limits = limits_of(net.precision)
         self._u, self._tiny, self._most = map(float, (limits.eps / 2, limits.tiny, limits.max))
         # Each scaling or sum that is folded into a layer rounds its terms once more.
         self._spare = SPARE_ROUNDINGS + len(net.graph.of_kind(_SCALINGS | Add))

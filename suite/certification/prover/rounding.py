@@ -31,6 +31,15 @@ def inner_box(x: Floats, perturbation: Perturbation) -> Box:
     return _clipped(_sum_rounded_up(x, -eps), -_sum_rounded_up(-x, -eps), clip)
 
 
+def limits_of(precision: np.dtype[Any]) -> Any:
+    """NumPy's `finfo`, which does not know bfloat16 itself."""
+    if np.issubdtype(precision, np.floating):
+        return np.finfo(precision)
+    import ml_dtypes  # slow to import
+
+    return ml_dtypes.finfo(precision)
+
+
 @np.errstate(over="ignore", under="ignore")
 def narrowed_to(precision: np.dtype[Any], lower: Floats, upper: Floats) -> Box:
     """The least and greatest values of a `precision` in a box. They cross where it has none."""

@@ -117,7 +117,7 @@ def test_no_runtime_misclassifies_a_certified_example(seed, bound, runs):
 def test_without_the_allowance_some_would(bound, runs, monkeypatch):
     """For CROWN, only the dual bound loses it."""
     if bound == "ibp":
-        monkeypatch.setattr(disturbances, "finfo", lambda _: np.finfo(np.float64))
+        monkeypatch.setattr(disturbances, "limits_of", lambda _: np.finfo(np.float64))
     else:
         monkeypatch.setattr(Region, "_allowance", lambda *_: 0)
         monkeypatch.setattr(Disturbances, "at_outputs", lambda _, box: (0 * box[0],) * 2)
