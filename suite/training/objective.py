@@ -8,7 +8,6 @@ from ibpbench.backends.network.networks import Net
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import METHODS, Method
 from ibpbench.errors import InputError, require_known
-from ibpbench.suite.formats.models import load_model
 from ibpbench.suite.training.imported import ImportedObjective
 
 
@@ -56,6 +55,8 @@ def objective_for_a_run(objective: str | Objective) -> Objective:
 
 def _own(function: Objective) -> _OwnObjective:
     """Its attribute `frozen_network` is a network, or the path of a saved one."""
+    from ibpbench.suite.formats.models import load_model  # it loads SciPy, which is slow
+
     frozen = getattr(function, "frozen_network", None)
     return _OwnObjective(function, frozen if isinstance(frozen, Net | None) else load_model(frozen))
 
