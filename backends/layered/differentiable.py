@@ -10,7 +10,12 @@ from ibpbench.backends.compute.batch_norm import CleanPass
 from ibpbench.backends.layered.kernels import Kernels
 from ibpbench.backends.layered.model import LayeredModel
 from ibpbench.backends.network.graph import Graph
-from ibpbench.backends.network.inputs import check_example_shape, check_label_shape, check_labels
+from ibpbench.backends.network.inputs import (
+    check_example_shape,
+    check_label_shape,
+    check_labels,
+    require_logits,
+)
 from ibpbench.backends.network.layers import Array, BatchNorm
 from ibpbench.backends.network.networks import Net, rebuilder
 from ibpbench.errors import InputError, require_known
@@ -65,6 +70,7 @@ class Differentiable:
         A label that the network cannot have is refused. If `y` is being traced, as under `jax.jit`,
         its margins are NaN instead, and so is the gradient of any loss of them.
         """
+        require_logits(self._net)
         box, (labels, faults) = self._box(lower, upper), self._labels(y, len(lower))
         graph = self._graph(params, training, *box)
         margins = self._call(self._kernels(bound).margins, graph, *box, labels)

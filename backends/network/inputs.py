@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ibpbench.backends.network.layers import Shape
-from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.activations import Sigmoid
+from ibpbench.backends.network.layers import Flatten, Reshape, Shape
+from ibpbench.backends.network.networks import Net, Network
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.checks import finite_array, require_type
 from ibpbench.errors import InputError
@@ -44,6 +45,20 @@ def check_network(net: object) -> None:
     require_type("net", net, Net, "a TwoLayerNet or a Network")
 
 
+def final_sigmoid(net: Net) -> int | None:
+    """The index of the sigmoid that gives the network's only output, if there is one."""
+    if not isinstance(net, Network) or net.squashing or net.outputs != 1:
+        return None
+    steps = [node for node in net.graph.nodes if not isinstance(node.layer, Flatten | Reshape)]
+    return steps[-1].index if steps and isinstance(steps[-1].layer, Sigmoid) else None
+
+
+def require_logits(net: Net) -> None:
+    """Refuse a network whose margin y f(x) would have the sign of y whatever the example."""
+    if final_sigmoid(net):
+        raise InputError("a margin needs the logit: leave out the network's final Sigmoid")
+
+
 def check_examples(net: Net, x: ArrayLike, name: str = "x") -> NDArray[Any]:
     """`x` as (n, d), from flat examples or from examples of the network's input shape."""
     check_network(net)
@@ -56,6 +71,7 @@ def check_examples_and_labels(
     net: Net, x: ArrayLike | Inputs, y: ArrayLike, perturbation: Perturbation
 ) -> tuple[Inputs, NDArray[np.int64]]:
     """The examples and their class indices, checked against `net` and `perturbation`."""
+    require_logits(net)
     if isinstance(x, Inputs):
         check_network(net)
         check_example_shape(net, x.stored.shape, "x")

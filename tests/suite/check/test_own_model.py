@@ -74,6 +74,17 @@ def test_what_cannot_be_checked_is_refused(command):
             ib.check(residual(), DATA, eps=0.1, backends=backends)
 
 
+def test_a_final_sigmoid_is_checked_as_its_logit_and_has_no_margins_itself():
+    net, y = ib.Network((16,), [ib.Dense(np.ones((1, 16))), ib.Sigmoid()]), np.ones(9)
+    data = ib.Dataset.from_labels(X, DATA.labels % 2)
+    assert ib.check(net, data, eps=0.1, backends=TORCH).passed
+    with pytest.raises(ib.InputError, match="final Sigmoid"):
+        TORCH[0].margins(net, X, y, eps=0.1)
+    model, x = TORCH[0].differentiable(net), torch.tensor(X)
+    with pytest.raises(ib.InputError, match="final Sigmoid"):
+        model.margins(model.params, x, x, torch.tensor(y))
+
+
 @pytest.mark.parametrize("name", ["torch", "jax"])
 def test_a_slope_that_is_wrong_by_a_thousandth_is_found(monkeypatch, name):
     backend = ib.get_backend(name)
