@@ -41,6 +41,8 @@ def cautions(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
         yield "crown-ibp has beta_end 0 and no ramp, which is plain IBP"
     if isinstance(method, TAPS) and recipe.warmup + recipe.ramp >= recipe.epochs:
         yield "taps has no epoch after the ramp, and until then it is plain IBP"
+    if recipe.kappa_end == 1 and (recipe.kappa == 1 or not recipe.ramp):
+        yield "the clean loss has all the weight throughout, which is standard training"
     if recipe.optimizer == "adamw" and not recipe.weight_decay:
         yield "adamw has no weight_decay, which is plain Adam"
     if recipe.milestones and recipe.milestones[0] < recipe.epochs <= recipe.milestones[-1]:

@@ -69,8 +69,9 @@ def require_feasible(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> Non
 def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
     """The settings that can make a backend refuse a run. One run of each kind is rehearsed."""
     kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.clip, spec.tf32, spec.bf16
-    loss = spec.loss(data) == PLAIN_IBP, getattr(spec.recipe, "objective", None)
-    norms = getattr(spec.recipe, "statistics", None), getattr(spec.recipe, "batch_size", 0) == 1
+    given = vars(spec.recipe).get
+    loss = spec.loss(data) == PLAIN_IBP, given("objective"), given("class_weights")
+    norms = given("statistics"), given("batch_size") == 1
     return *kernels, *loss, *norms, _narrowest(spec).architecture, spec.diagnostics
 
 
@@ -107,11 +108,11 @@ def _rehearse(spec: RunSpec, worker: Worker[SweepData]) -> None:
     if isinstance(recipe, Recipe) and not built_in(recipe.objective):
         examples = step_shape(recipe, len(data)).batch_size  # it may count on a whole batch
     trainer = trainer_on_sample(spec, worker, examples, plain=True)
-    if isinstance(recipe, Recipe) and recipe.objective != "ibp":  # only a step shows its faults
-        for epoch in sorted({0, recipe.epochs - 1}):  # the ramp's end may change its path
-            trainer.advance(epoch_steps(recipe, epoch, examples))
     if isinstance(recipe, Recipe):
         population_batches(recipe, len(data), spec.initial_network(data))
+        if recipe.objective != "ibp" or recipe.class_weights:  # only a step shows their faults
+            for epoch in sorted({0, recipe.epochs - 1}):  # the ramp's end may change its path
+                trainer.advance(epoch_steps(recipe, epoch, examples))
     if spec.diagnostics:
         sample = data.take(slice(examples))
         probe_for(spec.diagnostics, spec.initial_network(sample), sample, recipe, backend)

@@ -39,31 +39,27 @@ def test_adamw_takes_pytorchs_steps(backend):
     assert_close(ib.train(TWO_LAYER, IMAGES, recipe, backend=backend).net.w, w.numpy(), 1e-10)
 
 
-def check_average(net, backend):
+def check_average(net, y, backend):
     seen = []
     ib.train(net, IMAGES, RECIPE, backend=TORCH, on_evaluation=lambda _, net: seen.append(net))
     run = ib.train(net, IMAGES, replace(RECIPE, average=0.9), backend=backend)
     expected = np.average(list(map(arrays, seen[1:])), axis=0, weights=[0.81, 0.9, 1])
     assert_close(arrays(run.net), expected, 1e-10)
-    margins = NUMPY.margins(run.net.as_network(), IMAGES.x, labels_of(net), eps=0.01)
+    margins = NUMPY.margins(run.net, IMAGES.x, y, eps=0.01)
     assert run.history["loss"][-1] == pytest.approx(np.logaddexp(0, -margins).mean(), rel=1e-10)
 
 
-def labels_of(net):
-    return IMAGES.y if net.outputs == 1 else IMAGES.labels
-
-
 def test_the_average_is_what_is_returned_and_measured(backend):
-    check_average(TWO_LAYER, backend)
+    check_average(TWO_LAYER, IMAGES.y, backend)
 
 
 def test_running_statistics_are_averaged_with_the_weights(framework):
-    check_average(CNN, framework)
+    check_average(CNN, IMAGES.labels, framework)
 
 
-def check_population(backend):
+def test_population_statistics_are_pytorchs_for_the_averaged_weights(rehearsed):
     recipe = replace(RECIPE, epochs=2, batch_size=7, average=0.5, statistics="population")
-    run = ib.train(CNN, IMAGES, recipe, backend=backend)
+    run = ib.train(CNN, IMAGES, recipe, backend=rehearsed)
     module, x = ib.to_torch(run.net).double(), torch.tensor(IMAGES.x).reshape(-1, 1, 4, 4)
     batches = [x[rows] for rows in population_batches(recipe, len(x), CNN)]
     torch.optim.swa_utils.update_bn(batches, module)
@@ -75,14 +71,6 @@ def check_population(backend):
     for found, expected in zip(run.net.parameters, running.net.parameters, strict=True):
         assert_close(found, expected, 1e-10)
     assert run.fallback is None
-
-
-def test_population_statistics_are_pytorchs_for_the_final_weights(framework):
-    check_population(framework)
-
-
-def test_population_statistics_of_an_average_on_a_gpu(rehearsed):
-    check_population(rehearsed)
 
 
 def test_every_example_counts_alike_however_the_data_is_sorted_and_a_frozen_norm_stays():
@@ -112,10 +100,8 @@ def test_the_start_has_population_statistics_too_so_that_they_are_not_taken_for_
     assert run.history["loss"][1] == pytest.approx(run.history["loss"][0], rel=1e-3)
 
 
-def test_what_cannot_act_is_refused_or_warned_of():
+def test_what_cannot_act_is_refused():
     with pytest.raises(ib.InputError, match="average must be"):
         ib.Recipe(average=1)
     with pytest.raises(ib.InputError, match="statistics needs"):
         ib.train(CNN, IMAGES, replace(RECIPE, batch_size=1, statistics="population"), backend=TORCH)
-    with pytest.warns(UserWarning, match="plain Adam"):
-        ib.train(TWO_LAYER, IMAGES, replace(RECIPE, optimizer="adamw"), backend=NUMPY)

@@ -216,6 +216,8 @@ def test_what_does_not_suit_the_data_or_the_backend_is_refused():
     [
         ({"ramp": 3}, "ends before the radius has risen", {"ramp": 2}),
         ({"objective": "pgd", "eps": 0}, "the radius is 0", {"eps": EPS}),
+        ({"kappa_end": 1}, "all the weight", {"ramp": 1}),
+        ({"optimizer": "adamw"}, "plain Adam", {"weight_decay": 0.1}),
         ({"objective": "crown-ibp"}, "no ramp, which is plain IBP", {"ramp": 1}),
         ({"objective": "taps", "ramp": 2}, "taps has no epoch after the ramp", {"ramp": 1}),
         ({"milestones": [1, 2]}, "ends before the last milestone", {"milestones": [1]}),
