@@ -48,13 +48,9 @@ def _page(records: Iterable[RunRecord], folder: Path) -> str:
 
 
 def _saved(chart: Chart, folder: Path) -> dict[str, object]:
-    png = save_figure(chart.figure, folder, chart.name).read_bytes()
-    return {
-        "name": chart.name,
-        "caption": chart.caption,
-        "width": round(chart.figure.get_figwidth() * _PIXELS_PER_INCH),
-        "png": base64.b64encode(png).decode(),
-    }
+    png = base64.b64encode(save_figure(chart.figure, folder, chart.name).read_bytes()).decode()
+    width = round(chart.figure.get_figwidth() * _PIXELS_PER_INCH)
+    return {"name": chart.name, "caption": chart.caption, "width": width, "png": png}
 
 
 def _settings(runs: Sequence[RunRecord]) -> Table:

@@ -55,11 +55,7 @@ def save_proof_figure(proof: Proof, folder: Path, title: str) -> Path:
         _against_width(axes, proof, name, heading)
     for axes in panels:  # below, because inside a panel its markers would pass for data
         axes.legend(
-            loc="upper center",
-            bbox_to_anchor=(0.5, -0.22),
-            ncols=2,
-            fontsize="small",
-            frameon=False,
+            loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2, fontsize=8, frameon=False
         )
     figure.suptitle(style.literal(title, width=140), fontsize="medium")
     return style.save_figure(figure, folder, "proof")

@@ -19,7 +19,7 @@ def assessment_table(found: Assessment, title: str = "") -> Table:
     low, high = found.value_range
     pair = found.separation.pair
     setters = f", set by examples {pair[0]} and {pair[1]}" if pair else ""
-    width = "no finite width"
+    width, largest = "no finite width", f"{limits.largest_eps:.1e}" if limits.largest_eps else "0"
     if limits.smallest_width is not None:
         width = f"the smallest is {limits.smallest_width:.1e}"
     if limits.finite_width_eps:
@@ -32,7 +32,7 @@ def assessment_table(found: Assessment, title: str = "") -> Table:
             f"separation radius {found.separation.radius:.12g}{setters}",
         ),
         "lambda0": ("λ0 > 0", f"λ0 = {found.lambda0:.12g}"),
-        "eps": ("ε small enough", f"the largest is {_magnitude(limits.largest_eps)}"),
+        "eps": ("ε small enough", f"the largest is {largest}"),
         "width": ("network wide enough", width),
     }
     rows = [[rule, "yes" if met[name] else "no", why] for name, (rule, why) in evidence.items()]
@@ -71,7 +71,3 @@ def _remarks(found: Assessment) -> list[str]:
         groups = [some(group, " = ") for group in found.duplicates]
         remarks.append(f"Duplicate examples: {some(groups, '; ')}.")
     return [*remarks, "Examples are counted from 0, after any classes were chosen."]
-
-
-def _magnitude(value: object) -> str:
-    return f"{value:.1e}" if value else "0"

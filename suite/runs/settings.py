@@ -1,5 +1,6 @@
 """Every setting of a run, gathered from its declaration, and what a stored run leaves out."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -79,10 +80,14 @@ AXES: dict[str, Setting] = {
 _UNSAVED = "device", "lr_per_width", "seeds"  # as the environment, `lr` and `seed` hold them
 
 
-def frozen_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+def frozen_defaults(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """The value of each setting that a stored run of this kind may leave out."""
-    others = [kind for kind in _KINDS_OF_RUN if not kind.is_met(settings)]
-    objective = OBJECTIVES.get(settings.get("objective", ""), Method)
+    others = tuple(kind for kind in _KINDS_OF_RUN if not kind.is_met(settings))
+    return _defaults(others, OBJECTIVES.get(settings.get("objective", ""), Method))
+
+
+@functools.cache  # a report asks for each of thousands of runs
+def _defaults(others: tuple[Need, ...], objective: type[Method]) -> Mapping[str, Any]:
     return {f"objective.{name}": value for name, value in objective.added_defaults().items()} | {
         name: setting.frozen_default
         for name, setting in AXES.items()

@@ -25,7 +25,7 @@ from ibpbench.suite.reports.charts.panels import (
 from ibpbench.suite.reports.charts.sizes import SizeAxis, main_axis
 from ibpbench.suite.reports.query.groups import differing, runs_of, split_by
 from ibpbench.suite.reports.query.measures import contention, final, is_flow, pace
-from ibpbench.suite.reports.query.scores import Metric, common_radii, held_out, metrics, on_split
+from ibpbench.suite.reports.query.scores import Metric, common_radii, on_split, robust_held_out
 from ibpbench.suite.reports.query.settings import phrase, shown
 
 _OWN_RADIUS = "Each training error is at the legend's ε. At radius 0, an error is the clean one."
@@ -52,7 +52,7 @@ def overview_chart(groups: Sequence[Series]) -> Chart:
     def robustness(axes: Axes, row: Sequence[Series]) -> None:
         found = largest(axes, row)
         # The certified error that the most groups have. On a tie, it is one that was asked for.
-        bounds = [each for each in _robust_errors(found)[::-1] if each.certifier]
+        bounds = [each for each in robust_held_out(runs_of(found))[::-1] if each.certifier]
         error = max(bounds, key=lambda e: sum(bool(g.values(e.at(radii[0]))) for g in found))
         _draw_against_radius(radii, error, axes, found)
         error_axis(axes, f"{error.title} {on_split(error.split)}".replace(") ", ")\n"))
@@ -109,7 +109,7 @@ def map_chart(axis: SizeAxis) -> Chart:
 
 def methods_chart(groups: Sequence[Series]) -> Chart | None:
     """Each held-out error against the radius, if the overview has no room for them all."""
-    errors, radii = _robust_errors(groups), common_radii(runs_of(groups))
+    errors, radii = robust_held_out(runs_of(groups)), common_radii(runs_of(groups))
     if len(errors) < 2 or not radii:
         return None
 
@@ -167,10 +167,6 @@ def agreement_chart(groups: Sequence[Series]) -> Chart | None:
     draws = [partial(draw, *training_error(paired)), partial(draw, "loss", "mean IBP loss")]
     heading = axis.titled("Final gap between backends") + REAL
     return chart("agreement", heading, caption, paired, draws, axis.inside)
-
-
-def _robust_errors(groups: Sequence[Series]) -> list[Metric]:
-    return [each for each in held_out(metrics(runs_of(groups))) if each.kind != "clean"]
 
 
 def _ring(groups: Sequence[Series]) -> Legend:

@@ -130,8 +130,10 @@ def runs_of(groups: Iterable[Group]) -> list[RunRecord]:
 
 def recorded(groups: Iterable[Group]) -> set[str]:
     """The columns of the history in which some run that succeeded has a value."""
-    columns = (item for run in filter(succeeded, runs_of(groups)) for item in run.history.items())
-    return {name for name, values in columns if not all(map(math.isnan, values))}
+    found: set[str] = set()
+    for history in (run.history for run in runs_of(groups) if succeeded(run)):
+        found |= {n for n in history.keys() - found if not all(map(math.isnan, history[n]))}
+    return found
 
 
 def group_runs(records: Iterable[RunRecord]) -> list[Group]:

@@ -68,8 +68,8 @@ own_error = final(OWN_ERROR)
 def latest(column: str) -> Measure:
     """The last value recorded in a column that may skip rows, as diagnostics do."""
     # A NaN tightness is no skipped row: the network has died, and an earlier value would mislead.
-    rows = slice(-1, None) if column == "tightness" else slice(None)
-    return lambda run: next(filterfalse(math.isnan, run.history.get(column, [])[rows][::-1]), None)
+    rows = slice(None, -2 if column == "tightness" else None, -1)
+    return lambda run: next(filterfalse(math.isnan, run.history.get(column, [])[rows]), None)
 
 
 def reaching(level: float, clock: Callable[[RunRecord], list[float]] = positions) -> Measure:
@@ -105,11 +105,8 @@ def contention(runs: Iterable[RunRecord]) -> list[str]:
 
 def missed_tol(run: RunRecord) -> bool:
     """Whether the run is a flow whose estimated error is above its `tol`, or is not known."""
-    tol = run.settings.get("tol")
-    if not is_flow(run) or not succeeded(run) or tol is None:
-        return False
     estimate = step_error(run)
-    return estimate is None or estimate > tol
+    return is_flow(run) and succeeded(run) and (estimate is None or estimate > run.settings["tol"])
 
 
 def step_error(run: RunRecord) -> float | None:

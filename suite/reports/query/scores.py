@@ -71,8 +71,9 @@ def metrics(runs: Iterable[RunRecord], *, undecided: bool = False) -> list[Metri
     )
 
 
-def held_out(errors: list[Metric]) -> list[Metric]:
-    """The `errors` on the test split and its samples, or else on validation, or else on train."""
+def robust_held_out(runs: Iterable[RunRecord]) -> list[Metric]:
+    """The robust errors on the test split and its samples, or else on validation, or on train."""
+    errors = [each for each in metrics(runs) if each.kind != "clean"]
     last = whole_split(max((each.split for each in errors), key=_order))
     return [each for each in errors if whole_split(each.split) == last]
 

@@ -20,6 +20,8 @@ def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunR
     for text in conditions:
         name, value = condition(text, "--where")
         wanted[name.removesuffix("!").strip(), name.endswith("!")].append(value)
+    if not wanted:
+        return list(records)
     described = list(named_settings(records))
     rows = list(zip(records, map(_searchable, records, described, labels(described)), strict=True))
     known = dict.fromkeys(key for _, row in rows for key in row)

@@ -27,16 +27,16 @@ def labels(all_settings: Sequence[Settings]) -> Iterator[dict[str, Label]]:
     The objective is a name such as "standard", "IBP" or "SABR". The training adds those of the
     objective's settings that vary, the radius and the ramp: "SABR shrink=0.4 ε=0.1 ramp 8".
     """
-    versions = defaultdict(list)
-    for settings in all_settings:
-        versions[_version(settings)].append(_own_as_json(settings))
+    versions, owns = defaultdict(list), list(map(_own_as_json, all_settings))
+    for settings, own in zip(all_settings, owns, strict=True):
+        versions[_version(settings)].append(own)
     varied = {version: varying(same) for version, same in versions.items()}
-    for settings in all_settings:
+    for settings, own in zip(all_settings, owns, strict=True):
         _, name, code = version = _version(settings)
         title = name.upper() if name in METHODS else name
         if code and sum(name == other for _, other, _ in versions) > 1:
             title += f" #{code[:CODE_DIGITS]}"
-        own, eps, ramp = _own_as_json(settings), settings["eps"], settings.get("ramp")
+        eps, ramp = settings["eps"], settings.get("ramp")
         text = " ".join([title, *(f"{n}={own[n]}" for n in own if n in varied[version])])
         if standard := is_standard(settings):
             text = "standard" if text == "IBP" else f"standard ({text})"

@@ -1,12 +1,13 @@
 """The default table: a preset of columns, for groups of one data set and method."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from ibpbench.suite.render.table import percent
 from ibpbench.suite.reports.query import measures
 from ibpbench.suite.reports.query.groups import ENGINE, Group, runs_of, split_by
-from ibpbench.suite.reports.query.scores import Metric, common_radii, held_out, metrics
+from ibpbench.suite.reports.query.scores import Metric, common_radii, metrics, robust_held_out
 from ibpbench.suite.reports.tables.columns import ABSENT, Column
 from ibpbench.suite.reports.tables.quantities import Quantity, error_quantity, judged_by, to_level
 from ibpbench.suite.runs.record import UNKNOWN
@@ -36,11 +37,6 @@ STATUS, SEEDS = Column("status", _status), Column("seeds", Group.seed_count)
 
 def default_columns(groups: Sequence[Group]) -> Iterator[Column]:
     """Everything in the table but the settings that name its rows."""
-
-    def gap(group: Group) -> str:
-        gaps = [gap for _, figure in errors for gap in group.gaps(figure.measure)]
-        return percent(max(gaps)) if gaps else ABSENT
-
     runs, errors = runs_of(groups), _errors(groups)
     statuses, flow = {run.status for run in runs}, measures.is_flow(runs[0])
     meanings = [f"{name}: {text}." for name, text in measures.STATUSES.items() if name in statuses]
@@ -48,8 +44,7 @@ def default_columns(groups: Sequence[Group]) -> Iterator[Column]:
     if len({run.settings["seed"] for run in runs}) > 1:
         yield SEEDS._replace(notes=["±: the standard deviation over seeds, shown unless it is 0."])
     for metric, figure in errors:
-        narrow = figure.header.replace(" error", "\nerror").replace("\nat ", "\n")
-        narrow = narrow.replace(" (real", "\n(real")
+        narrow = re.sub(r" (?=error|\(real)|\nat ", "\n", figure.header)
         header, (_, cell, notes) = narrow + "\nown ε" * figure.at_own_radius, figure.column(groups)
         yield Column(header, cell, [_ERRORS[metric.kind].format(metric), *notes])
     if any(map(judged_by, groups)):
@@ -59,10 +54,11 @@ def default_columns(groups: Sequence[Group]) -> Iterator[Column]:
     if flow:
         yield Column("step\nerror", _step_error, [_STEP_ERROR])
     pace = Quantity("seconds" if flow else "s per\nepoch", measures.pace, is_time=True, digits=2)
-    if any(group.count(pace.measure) for group in groups):
+    if any(group.values(pace.measure) for group in groups):
         yield from (column._replace(notes=()) for column in for_each_engine(groups, pace.column))
-    if any(gap(group) != ABSENT for group in groups):
-        yield Column("backend\ngap", gap, [_GAP])
+    gaps = {g: [gap for _, figure in errors for gap in g.gaps(figure.measure)] for g in groups}
+    if any(gaps.values()):
+        yield Column("backend\ngap", lambda g: percent(max(gaps[g])) if gaps[g] else ABSENT, [_GAP])
 
 
 def hardware_marks(groups: Sequence[Group]) -> dict[str, str]:
@@ -75,10 +71,9 @@ def _errors(groups: Sequence[Group]) -> list[tuple[Metric, Quantity]]:
     """Each error that some run has: at own ε, and then at the common radii."""
     runs, own = runs_of(groups), {group.settings["eps"] for group in groups}
     radii = [eps for eps in common_radii(runs) if own != {eps}]
-    robust = [each for each in held_out(metrics(runs)) if each.kind != "clean"]
     found = [(each, error_quantity(each)) for each in metrics(runs)]
-    found += [(each, error_quantity(each, eps)) for each in robust for eps in radii]
-    return [pair for pair in found if any(group.count(pair[1].measure) for group in groups)]
+    found += [(each, error_quantity(each, eps)) for each in robust_held_out(runs) for eps in radii]
+    return [pair for pair in found if any(g.values(pair[1].measure) for g in groups)]
 
 
 def _step_error(group: Group) -> str:

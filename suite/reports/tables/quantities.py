@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
@@ -104,7 +103,9 @@ def quantity(
     if stem in _TO_A_LEVEL:
         if _TO_A_LEVEL[stem] not in columns:
             raise InputError(f"no run has {name}: steps have epochs_to, and flows time_to")
-        return to_level(_level(at), runs, _TO_A_LEVEL[stem])
+        if (level := _number(at)) is None or not 0 <= level < 1:  # a bare 1 may well mean 1%
+            raise InputError(f"{stem} takes an error below 100%, as in epochs_to@1%")
+        return to_level(level, runs, _TO_A_LEVEL[stem])
     known = [*errors, *_CLOCKS, "to_zero", *_TO_A_LEVEL, *columns, *others]
     require_known("figure", stem if stem in columns else name, dict.fromkeys(known))
     return _history(name, stem, runs, _OVER_HISTORY["last"], _number(at))
@@ -173,16 +174,9 @@ def _errors(runs: Sequence[RunRecord]) -> dict[str, Metric]:
 
 def _number(text: str) -> float | None:
     try:
-        return radius(text) if text else None
+        return radius(text.replace("%", "/100")) if text else None
     except ValueError:
-        raise InputError(f"@ takes a radius, an epoch or a flow time, not {text!r}") from None
-
-
-def _level(text: str) -> float:
-    with suppress(ValueError):  # a bare 1 is refused, since it may well mean 1%
-        if 0 <= (level := radius(text.replace("%", "/100"))) < 1:
-            return level
-    raise InputError(f"give an error below 100% after @, as in epochs_to@1%, and not {text!r}")
+        raise InputError(f"@ takes a radius, an error, an epoch or a time, not {text!r}") from None
 
 
 def _history(
