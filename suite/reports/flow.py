@@ -21,7 +21,7 @@ def flow_report(run: FlowRun, recipe: FlowRecipe, title: str, form: str) -> str:
     if form == "csv":
         rows = zip(*(column.tolist() for column in history.values()), strict=True)
         return Table(list(history), list(rows)).render(form)
-    tables = [_table(run, _PROGRESS, title, [_outcome(run, recipe), _accuracy(run, recipe)])]
+    tables = [_table(run, _PROGRESS, title, _notes(run, recipe))]
     for name, headers, legend in sections(history):
         count = history["diagnostic_examples"][0]
         tables.append(_table(run, headers, f"{name}, on {count:,.0f} examples:", [legend]))
@@ -37,17 +37,14 @@ def _table(run: FlowRun, headers: Mapping[str, str], title: str, notes: list[str
     return Table(list(shown.values()), list(zip(*columns, strict=True)), title, notes, labels=1)
 
 
-def _outcome(run: FlowRun, recipe: FlowRecipe) -> str:
+def _notes(run: FlowRun, recipe: FlowRecipe) -> list[str]:
     time, error = run.history["time"][-1], run.history["certified_error"][-1]
     outcome = f"Status: {run.status}, with {percent(error)} certified error at time {time:g}."
     if run.status == "unfinished" and recipe.stop_early:
         outcome += " A larger --time, with --stop-early, follows the flow further."
-    return outcome
-
-
-def _accuracy(run: FlowRun, recipe: FlowRecipe) -> str:
     verdict = "is reached" if run.tol_reached else "was NOT reached"
-    return (
+    accuracy = (
         f"{run.history['steps'][-1]:,.0f} steps, the last of {run.step:.3g}; estimated relative "
         f"error of the loss {run.step_error:.2g}, so tol = {recipe.tol:g} {verdict}."
     )
+    return [outcome, accuracy]

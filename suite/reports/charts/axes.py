@@ -56,7 +56,7 @@ def value_axis(axes: Axes, label: str, *, share: bool = False) -> None:
     axes.yaxis.set_minor_locator(NullLocator())
     scale = axes.yaxis.get_transform()
     ends = scale.transform([ticks[0], ticks[-1]])
-    axes.set_ylim(scale.inverted().transform(ends + 0.05 * (ends - ends[::-1])))
+    axes.set_ylim(*scale.inverted().transform(ends + 0.05 * (ends - ends[::-1])))
     for each in alike:
         inches = 0.2 + _DIGIT_INCHES * max(map(len, texts))
         each.yaxis.set_label_coords(-inches * DPI / each.bbox.width, 0.5)

@@ -1,7 +1,8 @@
 """Choosing the best of the settings that were tried."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from ibpbench.errors import InputError
 from ibpbench.suite.reports.query.groups import ENGINE, OF_ONE_RUN, Group, differing, split_by
@@ -21,7 +22,7 @@ def best(groups: Sequence[Group], names: Sequence[str], criteria: Sequence[str])
     for rivals in split_by(groups, names):
         for name, figure in figures.items():
             _require_fair(name, figure, rivals)
-        winner, tuned = _lowest(rivals, list(figures.values())), differing(rivals, ["training"])
+        winner, tuned = min(rivals, key=partial(_rank, figures)), differing(rivals, ["training"])
         if not winner.count(figures[criteria[0]].measure) and tuned and _trained(winner):
             raise InputError(f"no run with {phrase(winner.settings, names)} has {criteria[0]}")
         chosen = phrase(winner.settings, tuned, all_values=True).replace("objective.", "")
@@ -58,20 +59,14 @@ def _trained(group: Group) -> bool:
     return group.statuses().keys() <= {"converged", "unfinished"}
 
 
-def _lowest(rivals: Sequence[Group], figures: Sequence[Quantity]) -> Group:
-    """The first of the lowest rank. Means that differ only by rounding are a tie."""
-    ranks = {group: _rank(group, figures) for group in rivals}
-    for index in range(len(ranks[rivals[0]])):
-        least = min(rank[index] for rank in ranks.values())
-        ranks = {group: rank for group, rank in ranks.items() if math.isclose(rank[index], least)}
-    return next(iter(ranks))
+def _rank(figures: Mapping[str, Quantity], group: Group) -> list[float]:
+    """Settings whose runs all trained come first, and then those whose runs all have the figure.
 
-
-def _rank(group: Group, figures: Sequence[Quantity]) -> list[float]:
-    """Settings whose runs all trained come first, and then those whose runs all have the figure."""
+    Means are cut to ten digits, so that rounding breaks no tie.
+    """
     rank: list[float] = [not _trained(group)]
-    for figure in figures:
+    for figure in figures.values():
         have, mean = group.count(figure.measure), group.mean(figure.measure)
         rank.append(not have or have < sum(map(succeeded, group.runs)))
-        rank.append(math.inf if mean is None or math.isnan(mean) else mean)
+        rank.append(math.inf if mean is None or math.isnan(mean) else float(f"{mean:.10g}"))
     return rank
