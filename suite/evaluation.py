@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.network.activations import Sigmoid
-from ibpbench.backends.network.inputs import Inputs, check_network
-from ibpbench.backends.network.layers import Flatten, Reshape
+from ibpbench.backends.network.inputs import Inputs, check_network, final_sigmoid
+from ibpbench.backends.network.layers import Flatten
 from ibpbench.backends.network.networks import Net, Network
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.datasets.labels import SIGNS, listed
@@ -51,12 +50,8 @@ def as_classifier(net: Net, data: Dataset) -> Net:
 
 def without_final_sigmoid(net: Net) -> Net:
     """`net`, or the logit before its sigmoid if that is its only output, as for an ONNX file."""
-    if not isinstance(net, Network) or net.squashing or net.outputs != 1:
+    if not isinstance(net, Network) or not (index := final_sigmoid(net)):
         return net
-    steps = [node for node in net.graph.nodes if not isinstance(node.layer, Flatten | Reshape)]
-    if not (steps and isinstance(steps[-1].layer, Sigmoid)):
-        return net
-    index = steps[-1].index
     before = [net.graph.before(index)] if index > 1 else []
     logit = net.with_layers(before if 1 < index == net.graph.last else [*before, Flatten()])
     logit.squashing = "Sigmoid"
