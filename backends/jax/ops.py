@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ibpbench.backends.compute.ops import Elementwise
+from ibpbench.backends.jax.convolutions import convolve as convolve
 from ibpbench.backends.jax.products import product as product
 from ibpbench.backends.network.activations import ACTIVATIONS
 from ibpbench.backends.network.graph import Graph, Node
@@ -56,23 +57,6 @@ def cast(x: Any, like: Array) -> Array:
     return jnp.asarray(x).astype(like.dtype)
 
 
-def convolve(images: Array, layer: Conv) -> Array:
-    window = layer.window(images.shape[1:3])
-    if images.shape[3] == 1:
-        sums = _convolve_one_channel(images, layer.weight, window)
-    else:
-        sums = lax.conv_general_dilated(
-            images,
-            layer.weight,
-            window.stride,
-            window.padding,
-            rhs_dilation=window.dilation,
-            dimension_numbers=("NHWC", "OIHW", "NHWC"),
-            feature_group_count=layer.groups,
-        )
-    return sums if layer.bias is None else sums + layer.bias[None, None, None]
-
-
 def convolve_transposed(images: Array, layer: Conv, sides: Shape) -> Array:
     x = jnp.zeros((len(images), *sides, layer.weight.shape[1] * layer.groups), images.dtype)
     return transpose(lambda x: convolve(x, replace(layer, bias=None)), x, images)
@@ -108,18 +92,6 @@ def compile(function: Callable[..., Any], static: int, donate: bool) -> Callable
 
 
 fuse = compile
-
-
-def _convolve_one_channel(images: Array, weight: Array, window: Window) -> Array:
-    """A product with the unfolded windows, which is several times as fast on the CPU."""
-    windows = pad(images, ((0, 0), *window.padding, (0, 0)))
-    for axis, size, step, gap in zip((1, 2), *window[:3], strict=True):
-        starts = windows.shape[axis] - (size - 1) * gap
-        offsets = range(0, size * gap, gap)
-        shifted = [lax.slice_in_dim(windows, k, k + starts, step, axis) for k in offsets]
-        windows = jnp.concatenate(shifted, axis=-1)
-    sums = windows.reshape(-1, windows.shape[-1]) @ weight.T.reshape(-1, len(weight))
-    return sums.reshape(*windows.shape[:-1], -1)
 
 
 def _pool(images: Array, window: Window, identity: float, combine: Callable[..., Array]) -> Array:
