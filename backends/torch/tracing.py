@@ -31,7 +31,6 @@ class _Slot(NamedTuple):
     """What a compilation assumes of one tensor among its arguments."""
 
     shape: torch.Size
-    strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
@@ -43,12 +42,9 @@ def fuse(function: Callable[..., Any], static: int, donate: bool) -> Callable[..
         leaves, structure = pytree.tree_flatten(arguments)
         like = next(x for x in leaves if isinstance(x, Tensor))
         leaves = [like.new_full((), x) if isinstance(x, float) else x for x in leaves]
-        slots = [
-            _Slot(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
-            for x in leaves
-        ]
+        slots = [_Slot(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
         fused = _fused(function, structure, tuple(slots), torch.get_num_threads())
-        return fused(*(x for x in leaves if isinstance(x, Tensor)))
+        return fused(*(x.contiguous() for x in leaves if isinstance(x, Tensor)))
 
     return call
 
@@ -73,13 +69,16 @@ def _fused(
 
     result: Any = None
     slots = [x for x in leaves if isinstance(x, _Slot)]
-    examples: Any = [
-        torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device) for x in slots
-    ]
+    examples: Any = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in slots]
     try:
         traced = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         _store_intermediates(traced)
-        kernels: Any = _inductor.compile(traced, examples, _OPTIONS)
+        kernels = _inductor.standalone_compile(  # unlike `compile`, it uses the cache on disk
+            traced,
+            examples,
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": _OPTIONS},
+        )
     except Exception as error:  # compilers and users' objectives have no class of error in common
         message = f"training goes on without fusion, which raised {error_line(error)}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
