@@ -8,6 +8,7 @@ from functools import partial
 import psutil
 import pytest
 
+from ibpbench.suite.models.architectures import Architecture
 from scripts.gpu_check import correctness, runner
 from scripts.gpu_check.__main__ import main
 from scripts.gpu_check.jobs import Job, Plan, Setup
@@ -26,6 +27,9 @@ def test_each_stage_is_rehearsed(stage, tmp_path, monkeypatch):
     )  # slow
     monkeypatch.setattr("ibpbench.suite.speed.timing._PAUSE_SECONDS", 0)
     monkeypatch.delitem(correctness.RESUMED_MODELS, "cnn")
+    if stage == "cnn7_step":  # JAX would take a minute to compile CNN7 eight times
+        small = Architecture("mlp", 4, 1)
+        monkeypatch.setattr("ibpbench.suite.speed.races.Architecture", lambda *_: small)
     backends = ["torch", "jax"] if stage == "variants" else ["torch"]
     jobs = STAGES[stage](Setup(backends, tmp_path, rehearsal=True)).jobs
     assert len({job.name for job in jobs}) == len(jobs) > 0

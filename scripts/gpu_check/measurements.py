@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -31,6 +32,19 @@ def paper(setup: Setup, backend: str) -> None:
     flags = f"sweep paper --eps 0 0.001 0.01 0.04 --eval-every 10 {size} --backend {backend}"
     workers = min(4, setup.share_of_cores())
     swept(setup.scratch / backend, f"{flags} --device {setup.device} --workers {workers}")
+
+
+def cnn7(setup: Setup, products: str) -> None:
+    """The run outlives its stage, so that one which is stopped goes on from its checkpoint."""
+    folder = setup.size(ROOT / "runs", tiny=setup.scratch) / f"cnn7-{products}"
+    tiny = "--data mnist-2v5 --limit 16 --width 4 --epochs 3 --ramp 1 --milestones 2"
+    flags = f"sweep cnn7-mnist --only objective=ibp eps=0.3 {setup.size('', tiny=tiny)}"
+    flags += f" --backend {setup.backends[0]} --device {setup.device} --checkpoint-seconds 20"
+    (run,) = swept(folder, flags + " --bf16" * (products == "bf16")).itertuples()
+    print(f"Certified test error {run.test_certified_error:.2%}, where Shi et al. have 6.90%.")
+    print(f"{run.seconds / 60:.1f} minutes of training, where CTRAIN reports 9 on its card.")
+    for path in folder.glob("*.run.json"):
+        shutil.copy(path, setup.scratch)
 
 
 def asv(setup: Setup) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from ibpbench.backends.machine.hardware import processor_has_bfloat16
 from ibpbench.suite.check.operations import operations
 from scripts.gpu_check import correctness, measurements
 from scripts.gpu_check.jobs import Job, Plan, Setup, ibpbench
@@ -52,6 +53,20 @@ def speed(setup: Setup) -> Plan:
     return Plan(jobs)
 
 
+def cnn7_step(setup: Setup) -> Plan:
+    """`ibpbench speed cnn7` at full width, beside auto_LiRPA if that can be imported"""
+    size = setup.size("--width 256 --rounds 5", tiny="--width 4 --rounds 1")
+    return Plan([Job("race", partial(ibpbench, f"speed cnn7 --device {setup.device} {size}"))])
+
+
+def cnn7(setup: Setup) -> Plan:
+    """the full CNN7 on MNIST by CTBench's IBP recipe, in bf16 and float32; repeat to resume"""
+    kinds = setup.size(
+        ["bf16", "float32"], tiny=["bf16" if processor_has_bfloat16() else "float32"]
+    )
+    return Plan([Job(kind, partial(measurements.cnn7, setup, kind)) for kind in kinds])
+
+
 def paper(setup: Setup) -> Plan:
     """the paper's experiment at width 80,000, for every radius and three seeds"""
     return Plan(_for_each_backend(measurements.paper, setup), together=True)
@@ -83,7 +98,8 @@ def variants(setup: Setup) -> Plan:
 
 
 STAGES: dict[str, Callable[[Setup], Plan]] = {
-    stage.__name__: stage for stage in (check, sweep, resume, speed, paper, asv, widest, variants)
+    stage.__name__: stage
+    for stage in (check, sweep, resume, speed, cnn7_step, cnn7, paper, asv, widest, variants)
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from ibpbench.backends.objectives.methods import IBP, MtlIBP
 from ibpbench.backends.precision import probe_precision
 from ibpbench.checks import whole_number
 from ibpbench.errors import UnavailableError, require_known
@@ -24,6 +25,7 @@ WIDTHS = {
     "cnn": [256],
     "batch-norm": [256],
     "crown-ibp": [256],
+    "cnn7": [128],
     "mlp": [512],
     "scaling": [16384, 163840],
 }
@@ -38,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RACE",
         help="step, of a fresh and of a trained two-layer network; gram, its Gram matrix; "
         "cnn or mlp, an IBP step with Adam; "
-        "batch-norm or crown-ibp, the CNN's step with that; scaling, the time per neuron across "
+        "batch-norm or crown-ibp, the CNN's step with that; cnn7, its IBP and MTL-IBP steps, in "
+        "bfloat16 too; scaling, the time per neuron across "
         f"widths (default: {' '.join(DEFAULT_RACES)})",
     )
     own = "; ".join(f"{race} {' '.join(map(str, widths))}" for race, widths in WIDTHS.items())
@@ -95,6 +98,8 @@ def _tables(races: "Races", args: argparse.Namespace) -> Iterator[Table]:
             yield from (races.step(w, trained=trained) for w in widths for trained in (False, True))
         elif race == "gram":
             yield from (races.gram(w, resident=kept) for w in widths for kept in (True, False))
+        elif race == "cnn7":
+            yield from (races.cnn7(w, method) for w in widths for method in (IBP(), MtlIBP()))
         elif race == "mlp":
             yield from (races.deep(Architecture(race, w, d)) for w in widths for d in args.depth)
         else:

@@ -4,6 +4,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.backend import Backend
 from ibpbench.backends.compute.optimizers import Optimizer
-from ibpbench.backends.objectives.methods import CrownIBP
+from ibpbench.backends.objectives.methods import CrownIBP, Method
 from ibpbench.backends.registry import get_backend
 from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.render.table import Table
@@ -33,6 +34,7 @@ from ibpbench.suite.speed.workload import (
 # The largest difference allowed, as a share of the result's norm. In float32, rounding switches a
 # few ReLUs on or off. A missing or wrong term of the formula changes the result by far more.
 AGREEMENT = 5e-3
+_ROUNDED_AGREEMENT = 0.2  # in bfloat16, where CNN7's gradient differs by 0.06
 FLOOR = "floor"
 _COMPARED_RATE = 1000.0  # a long step, which the rounding of the weights does not hide
 
@@ -103,16 +105,6 @@ class Races:
 
     def deep(self, architecture: Architecture, *, crown: bool = False) -> Table:
         """One Adam step of a general network, by IBP or else half way along CROWN-IBP's ramp."""
-        torch = self.backends[0].runtime
-
-        def contenders(work: Workload) -> list[Contender]:
-            return [
-                *(our_steps(work, backend) for backend in self.backends),
-                *_if_importable(
-                    "auto_LiRPA", lambda: torch_baselines.auto_lirpa_steps(work, torch)
-                ),
-            ]
-
         work = deep_workload(architecture, self._steps(cpu=12))
         if crown:
             work = replace(work, objective=CrownIBP(), progress=0.5, batches=work.batches[::3])
@@ -120,9 +112,15 @@ class Races:
         model = str(architecture.model).upper() + " with batch norm" * bool(architecture.batch_norm)
         size = f"width {architecture.width:,}{depth}, batch 256"
         title = f"One {'CROWN-IBP' if crown else 'IBP'} Adam step of the {model}: {size}"
-        differences = _step_differences(work, contenders)
-        seconds = self._seconds(contenders(work), title)
-        return _table(title, seconds, len(work.batches), differences)
+        return self._against_auto_lirpa(title, work)
+
+    def cnn7(self, width: int, objective: Method) -> Table:
+        """One Adam step of CNN7 in float32, and in bfloat16 too if the device has that."""
+        work = deep_workload(Architecture("cnn7", width), self._steps(cpu=3), batch=128)
+        work = replace(work, objective=objective)
+        has_bfloat16 = all(backend.runtime.has_bfloat16() for backend in self.backends)
+        title = f"One {objective.name.upper()} Adam step of CNN7: width {width:,}, batch 128"
+        return self._against_auto_lirpa(title, work, bf16=has_bfloat16)
 
     def scaling(self, widths: Sequence[int]) -> Table:
         """Whether the time per neuron stays flat. Width × steps is the same at each width."""
@@ -140,6 +138,21 @@ class Races:
             spreads = median_and_spread(each * 1e9), median_and_spread(each / first)
             rows.append([backend.name, f"{width:,}", *spreads])
         return Table(["backend", "width", "ns per neuron", f"÷ width {widths[0]:,}"], rows, title)
+
+    def _against_auto_lirpa(self, title: str, work: Workload, *, bf16: bool = False) -> Table:
+        torch = self.backends[0].runtime
+
+        def contenders(work: Workload) -> list[Contender]:
+            found: list[Contender] = []
+            for each in [work] + [replace(work, bf16=True)] * bf16:
+                found += [our_steps(each, backend) for backend in self.backends]
+                theirs = partial(torch_baselines.auto_lirpa_steps, each, torch)
+                found += _if_importable("auto_LiRPA", theirs)
+            return found
+
+        differences = _step_differences(work, contenders)
+        seconds = self._seconds(contenders(work), title)
+        return _table(title, seconds, len(work.batches), differences)
 
     def _seconds(self, contenders: Sequence[Contender], title: str) -> dict[str, NDArray[Any]]:
         return interleaved(contenders, self.rounds, title, pause=self.backends[0].device == "cpu")
@@ -179,10 +192,11 @@ def _differences(contenders: Sequence[Contender], start: Sequence[Any]) -> dict[
         found = np.concatenate([(after - before).ravel() for after, before in pairs])
         expected = found if expected is None else expected
         difference = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
-        if not difference <= AGREEMENT:
+        allowed = _ROUNDED_AGREEMENT if contender.is_rounded else AGREEMENT
+        if not difference <= allowed:
             raise DisagreementError(
                 f"{contender.name} differs from {contenders[0].name} by {difference:.1e} of the "
-                f"result's norm, and {AGREEMENT:.0e} is allowed"
+                f"result's norm, and {allowed:.0e} is allowed"
             )
         differences[contender.name] = difference
     return differences
@@ -191,7 +205,8 @@ def _differences(contenders: Sequence[Contender], start: Sequence[Any]) -> dict[
 def _table(
     title: str, seconds: dict[str, NDArray[Any]], steps: int, differences: dict[str, float]
 ) -> Table:
-    baselines = [name for name in (FLOOR, "ibpbench torch", "ibpbench jax") if name in seconds]
+    ours = [f"ibpbench {name}{mode}" for mode in ("", ", bf16") for name in ("torch", "jax")]
+    baselines = [name for name in (FLOOR, *ours) if name in seconds]
     rows = [
         [
             name,

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ibpbench.backends.compute.noise import uniform
+from ibpbench.backends.compute.ops import Box, Elementwise
 from ibpbench.backends.execution.interface import Runtime
-from ibpbench.backends.network.layers import tracked
 from ibpbench.backends.network.perturbation import Perturbation
-from ibpbench.backends.objectives.methods import CrownIBP
+from ibpbench.backends.objectives.attack import attack
+from ibpbench.backends.objectives.methods import CrownIBP, MtlIBP
+from ibpbench.backends.torch import ops
 from ibpbench.suite.formats.torch.writer import write_module
 from ibpbench.suite.speed.workload import Contender, Workload, remembering
 
@@ -32,9 +36,13 @@ def autograd_steps(work: Workload, runtime: Runtime) -> Contender:
 
 
 def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
-    """As in auto_LiRPA's training example, with a clean pass only where batch norm needs one."""
+    """As in auto_LiRPA's training example, with a clean pass only where batch norm needs one.
+
+    As in CTBench, that pass gives batch norm its statistics for the bounds and for an attack.
+    """
     with warnings.catch_warnings(action="ignore"):
         from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+        from auto_LiRPA.operators import BoundBatchNormalization
 
         shape, device = work.net.input_shape, runtime.device
         example = torch.zeros(work.batches.shape[1], *shape, device=device)
@@ -46,11 +54,12 @@ def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
     differences = torch.stack(
         [row - identity[ks] for row, ks in zip(identity, rivals, strict=True)]
     )
-    has_batch_norm = bool(work.net.as_network().graph.arrays(tracked))
+    norms = [node for node in model.nodes() if isinstance(node, BoundBatchNormalization)]
 
+    @torch.autocast(device.partition(":")[0], torch.bfloat16, work.bf16, cache_enabled=False)
     def loss(x: Tensor, y: Tensor) -> Tensor:
         x = x.view(-1, *shape)
-        if has_batch_norm:
+        if norms:
             model(x)
         lower, upper = Perturbation(work.eps, work.clip).box(x)
         box = BoundedTensor(
@@ -62,12 +71,43 @@ def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
             linear, _ = model.compute_bounds(C=spec, method="backward", bound_upper=False)
             margins = (1 - work.progress) * linear + work.progress * margins
         first = torch.zeros(len(x), dtype=torch.long, device=device)
-        return functional.cross_entropy(-functional.pad(margins, (1, 0)), first)
+        bounded = functional.cross_entropy(-functional.pad(margins, (1, 0)), first)
+        if not isinstance(mtl := work.objective, MtlIBP):
+            return bounded
+        logits_at = partial(_with_statistics, module, norms)
+        worst = _attacked(mtl, logits_at, differences[y], (lower, upper))
+        return torch.lerp(functional.cross_entropy(logits_at(worst), y), bounded, mtl.alpha)
 
     params = list(model.parameters())
-    for copy, original in zip(params, module.parameters(), strict=True):
-        copy.requires_grad_(original.requires_grad)
-    return _steps("auto_LiRPA", work, runtime, params[: len(trained)], loss)
+    for copy, (path, original) in zip(params, list(module.named_parameters()), strict=True):
+        layer, _, name = path.rpartition(".")
+        setattr(module.get_submodule(layer), name, copy.requires_grad_(original.requires_grad))
+    name = "auto_LiRPA" + ", autocast" * work.bf16
+    return _steps(name, work, runtime, params[: len(trained)], loss)
+
+
+def _with_statistics(module: nn.Sequential, norms: list[Any], x: Tensor) -> Tensor:
+    """The logits, with each batch norm at the statistics that auto_LiRPA's node for it holds."""
+    nodes = iter(norms)
+    for layer in module:
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            node, shape = next(nodes), (-1, *[1] * (x.ndim - 2))
+            scale = layer.weight * (node.current_var + layer.eps).rsqrt()
+            shift = layer.bias - scale * node.current_mean
+            x = torch.addcmul(shift.view(shape), x, scale.view(shape))
+        else:
+            x = layer(x)
+    return x
+
+
+def _attacked(mtl: MtlIBP, logits_at: Elementwise, spec: Tensor, box: Box) -> Tensor:
+    """Our own PGD, from the start that our steps draw, since auto_LiRPA has none."""
+    start = uniform(ops, box[0].new_zeros(()), 1, box[0].shape)
+
+    def margins_at(x: Tensor) -> Tensor:
+        return (spec * logits_at(x)[:, None]).sum(2)
+
+    return attack(ops, margins_at, box, start, mtl.steps, mtl.step_size)
 
 
 def bound_propagation_steps(work: Workload, runtime: Runtime) -> Contender:
@@ -140,4 +180,4 @@ def _steps(name: str, work: Workload, runtime: Runtime, params: list[Any], loss:
                 optimizer.step()
             runtime.wait(params)
 
-    return Contender(name, run, lambda: [runtime.get(param) for param in params])
+    return Contender(name, run, lambda: [runtime.get(param) for param in params], work.bf16)

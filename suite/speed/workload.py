@@ -52,6 +52,7 @@ class Workload:
     clip: Clip = None
     objective: Objective = field(default_factory=IBP)
     progress: float = 1.0
+    bf16: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Contender:
     name: str
     run: Callable[[], object]
     result: Callable[[], Sequence[NDArray[Any]]] = tuple
+    is_rounded: bool = False  # to bfloat16
 
 
 def two_layer_workload(width: int, steps: int, eps: float = EPS, batch: int = 128) -> Workload:
@@ -82,18 +84,20 @@ def after_training(work: Workload, backend: Backend) -> Workload:
     return replace(work, net=net)
 
 
-def deep_workload(architecture: Architecture, steps: int, eps: float = EPS) -> Workload:
-    """Adam at batch 256 on clipped boxes. The shipped images get ten arbitrary labels."""
+def deep_workload(
+    architecture: Architecture, steps: int, eps: float = EPS, batch: int = 256
+) -> Workload:
+    """Adam on clipped boxes. The shipped images get ten arbitrary labels."""
     data = load_dataset("mnist-2v5")
     net, labels = architecture.build(data.shape, 10, seed=0), np.arange(len(data)) % 10
-    batches = _batches(len(data), steps, 256)
+    batches = _batches(len(data), steps, batch)
     return Workload(net, data.x, labels, batches, eps, 1e-3, Optimizer("adam"), clip=(0, 1))
 
 
 def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Contender:
     """The steps as `train` takes them. The first run compiles them."""
     (count, batch), order = work.batches.shape, work.batches.ravel()
-    problem, loss = (work.net, work.x, work.y, work.optimizer), Loss(work.objective)
+    problem, loss = (work.net, work.x, work.y, work.optimizer), Loss(work.objective, bf16=work.bf16)
     boxes = Perturbation(clip=work.clip)
     trainer = Trainer(backend, *problem, loss=loss, perturbation=boxes, step=StepShape(batch))
     steps = Steps.constant(count, eps=work.eps, lr=work.lr, order=order, progress=work.progress)
@@ -107,7 +111,9 @@ def our_steps(work: Workload, backend: Backend, name: str | None = None) -> Cont
         if trainer.fallback:
             raise DisagreementError(f"{backend.name}'s fast path failed: {trainer.fallback}")
 
-    return Contender(name or f"ibpbench {backend.name}", run, weights)
+    return Contender(
+        name or f"ibpbench {backend.name}" + ", bf16" * work.bf16, run, weights, work.bf16
+    )
 
 
 def our_gram(work: Workload, backend: Backend, *, resident: bool = False) -> Contender:

@@ -8,6 +8,7 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.suite.cli.main import main
+from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.speed import races, timing, torch_baselines
 from ibpbench.suite.speed.workload import (
     Contender,
@@ -67,6 +68,19 @@ def test_the_races_on_a_card_and_its_floor_take_the_fast_path(monkeypatch, capsy
         assert main(["speed", *flags.split()]) == 0
     assert ["aten::mm", "aten::mm.out"] in products
     assert "TF32" in capsys.readouterr().out
+
+
+def test_auto_lirpa_takes_our_mtl_ibp_step():
+    """At first the IBP loss dwarfs the attacked one, so the race itself would not notice."""
+    with warnings.catch_warnings(action="ignore"):
+        pytest.importorskip("auto_LiRPA")
+    work = races.deep_workload(Architecture("cnn7", 4), 1)
+    work, backend = replace(work, objective=ib.objectives.MtlIBP(alpha=0)), ib.get_backend("torch")
+
+    def both(work):
+        return [our_steps(work, backend), torch_baselines.auto_lirpa_steps(work, backend.runtime)]
+
+    assert races._step_differences(work, both)["auto_LiRPA"] < 1e-3
 
 
 def test_a_fallback_is_not_timed(monkeypatch, capsys):
