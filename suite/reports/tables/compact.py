@@ -62,6 +62,8 @@ def chosen_groups(records: Sequence[RunRecord], request: Request) -> tuple[list[
         groups = [g.with_settings({name: rates(g.runs[0].settings)[name]}) for g in groups]
     for name in request.layout:
         require_known("setting", name, [*_setting_names(groups), *OF_ONE_RUN, *_ALONG_A_RUN])
+        if request.layout.count(name) > 1:
+            raise InputError(f"--rows and --columns name {name} twice: give it once")
     if not request.best:
         return groups, replace(request, rows=request.rows or _varied(groups, request.columns))
     untuned = [name for name in differing(groups, request.columns) if name in _NEVER_TUNED]
@@ -87,6 +89,8 @@ def compact_table(records: Sequence[RunRecord], request: Request) -> Table:
         column_of, timed = partial(_against, baseline, figure, request), timed or figure.is_time
         apart = figure.is_time and list(for_each_engine(groups, column_of, request.layout))
         wanted += apart or [column_of(groups)]
+    if request.accuracy and not any("accuracy" in column.header for column in wanted):
+        raise InputError("--accuracy needs an error on a split, as in --show test.ibp")
     notes = [*_notes(groups, request, baseline, timed=timed), *cases(whole, lost_classes)]
     return table_of(groups, request.rows, wanted, request.columns, notes)
 

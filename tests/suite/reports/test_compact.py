@@ -329,3 +329,10 @@ def test_a_seed_that_diverged_on_both_sides_is_a_missing_pair():
     runs = [record((1, 0.1 * lr), lr=lr) for lr in (1, 2)]
     runs += [record((1, 1), lr=lr, seed=1, status="diverged") for lr in (1, 2)]
     assert cells(runs, "train.ibp", baseline="lr=1")[1] == ["2", "+10.00% (1 of 2 seeds)"]
+
+
+def test_a_flag_that_would_do_nothing_is_refused():
+    with pytest.raises(InputError, match="--accuracy needs"):
+        asked([record()], "loss seeds", accuracy=True)
+    with pytest.raises(InputError, match="eps twice"):
+        asked([record()], "loss", rows="eps", columns="eps")
