@@ -13,7 +13,7 @@ from ibpbench.backends.precision import probe_precision
 from ibpbench.backends.registry import BACKENDS, get_backend
 from ibpbench.errors import error_line
 from ibpbench.suite.check.operations import Operation
-from ibpbench.suite.check.tolerances import TOLERANCES, Expected
+from ibpbench.suite.check.tolerances import TOLERANCES, WIDEST_IN_FLOAT32, Expected
 from ibpbench.suite.progress import say
 from ibpbench.suite.render.table import Table
 
@@ -45,6 +45,8 @@ class Finding:
             return f"RAISED {self.raised}"
         if self.first_bad_step:
             return f"MISMATCH from step {self.first_bad_step}"
+        if self.error > self.tolerance == WIDEST_IN_FLOAT32:
+            return "MISMATCH, where the reference needs float64 too"
         return "ok" if self.passed else "MISMATCH"
 
     def __str__(self) -> str:

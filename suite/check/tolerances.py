@@ -25,6 +25,7 @@ TOLERANCES: dict[tuple[Kind, str], float] = {
 
 
 _WIDEST = 500  # times the table's tolerance: float32 that is off by over 1% is always a mismatch
+WIDEST_IN_FLOAT32 = _WIDEST * TOLERANCES["operation", "float32"]
 
 
 class Expected(NamedTuple):

@@ -129,6 +129,13 @@ def test_rounding_widens_a_tolerance_but_never_past_a_hundredth():
     assert error > tolerance
 
 
+def test_a_radius_that_float32_cannot_hold_is_a_mismatch_with_its_cause():
+    net = ib.build_network("mlp", DATA, width=64, depth=10, init="he")
+    result = ib.check(net, DATA, eps=1e-8, backends=TORCH)
+    assert {dtype for dtype, _ in failed(result)} == {"float32"}
+    assert all("needs float64" in f.verdict for f in result.findings if not f.passed)
+
+
 def test_a_deep_network_s_gradient_at_radius_0_is_not_lost_to_rounding():
     net = ib.build_network("mlp", DATA, width=64, depth=10, init="he")
     single, double = (backend.gram(net, X, DATA.labels, eps=0) for backend in TORCH)
