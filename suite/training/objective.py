@@ -1,13 +1,16 @@
 """Checking a recipe's `objective`, and turning it into the function that a backend trains on."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeGuard
 
 from ibpbench.backends.network.layers import Array
 from ibpbench.backends.network.networks import Net
 from ibpbench.backends.objectives.batch import Batch, Objective
 from ibpbench.backends.objectives.methods import METHODS, Method
+from ibpbench.checks import require_type
 from ibpbench.errors import InputError, require_known
+from ibpbench.suite.evaluation import without_final_sigmoid
 from ibpbench.suite.training.imported import ImportedObjective
 
 
@@ -58,7 +61,9 @@ def _own(function: Objective) -> _OwnObjective:
     from ibpbench.suite.formats.models import load_model  # it loads SciPy, which is slow
 
     frozen = getattr(function, "frozen_network", None)
-    return _OwnObjective(function, frozen if isinstance(frozen, Net | None) else load_model(frozen))
+    require_type("frozen_network", frozen, Net | str | Path | None, "a network or a model's path")
+    net = load_model(frozen) if isinstance(frozen, str | Path) else frozen
+    return _OwnObjective(function, net and without_final_sigmoid(net))
 
 
 def built_in(objective: object) -> Method | None:

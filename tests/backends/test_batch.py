@@ -84,6 +84,22 @@ def test_a_frozen_network_may_take_images_where_the_trained_one_takes_vectors():
     assert_close(step(objective, net, data), (slopes.T @ data.x).ravel(), 1e-6)
 
 
+def test_a_frozen_network_gives_the_logit_before_its_sigmoid_and_must_be_a_network():
+    data, logit = ib.Dataset.from_labels(X, Y % 2), ib.Dense(np.ones((1, X[0].size)))
+    net, steps = ib.TwoLayerNet.random(4, X[0].size).with_classes(("1", "0")), []
+
+    def objective(batch):
+        return (batch.logits * batch.frozen.logits).sum()
+
+    for layers in [logit], [logit, ib.Sigmoid()]:
+        objective.frozen_network = ib.Network(X[0].size, layers)
+        steps.append(step(objective, net, data))
+    assert_close(*steps, 1e-12)
+    objective.frozen_network = logit
+    with pytest.raises(ib.InputError, match="frozen_network"):
+        step(objective, net, data)
+
+
 def test_class_weights_are_in_the_order_of_the_networks_classes():
     labels = np.where(Y, "b", "a")
     data = ib.Dataset.from_labels(X, labels)
