@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ibpbench.backends.objectives.methods import TAPS, CrownIBP
+from ibpbench.backends.objectives.attack import step_sizes
+from ibpbench.backends.objectives.methods import SABR, TAPS, Attacking, CrownIBP
 from ibpbench.settings import idle
 from ibpbench.suite.training.objective import built_in
 from ibpbench.suite.training.recipe import A_RADIUS, Recipe, training_radius
@@ -37,10 +38,15 @@ def cautions(recipe: Recipe, *, two_layer: bool) -> Iterator[str]:
             "training ends before the radius has risen to eps: "
             "give more epochs, or a shorter warmup and ramp"
         )
-    if method == CrownIBP(beta_end=0) and training_radius(recipe) and not recipe.ramp:
+    ends_as_ibp = isinstance(method, CrownIBP) and not method.beta_end
+    if ends_as_ibp and training_radius(recipe) and not recipe.ramp:
         yield "crown-ibp has beta_end 0 and no ramp, which is plain IBP"
     if isinstance(method, TAPS) and recipe.warmup + recipe.ramp >= recipe.epochs:
-        yield "taps has no epoch after the ramp, and until then it is plain IBP"
+        yield f"{method.name} has no epoch after the ramp, and until then attacks no hidden layer"
+    if isinstance(method, Attacking) and method.decay != 1 and all(step_sizes(method.steps, 1, 0)):
+        yield "decay does nothing to an attack of fewer than 4 steps"
+    if isinstance(method, SABR) and method.shi_on_small_box and not recipe.shi:
+        yield "shi_on_small_box does nothing without shi"
     if recipe.kappa_end == 1 and (recipe.kappa == 1 or not recipe.ramp):
         yield "the clean loss has all the weight throughout, which is standard training"
     if recipe.optimizer == "adamw" and not recipe.weight_decay:
