@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.objectives import IBP, PGD, STAPS, TAPS, CrownIBP, ExpIBP, MtlIBP
+from ibpbench.backends.objectives import IBP, PGD, SABR, STAPS, TAPS, CrownIBP, ExpIBP, MtlIBP
 from ibpbench.backends.objectives.loss import Loss
 from ibpbench.backends.objectives.methods import METHODS
 from ibpbench.suite.check import problems
@@ -146,6 +146,24 @@ def test_ones_own_objective_trains_as_the_built_in_one_does_on_a_gpu(rehearsed):
     run = ib.train(small_cnn(), DATA, replace(STEADY, objective=MtlIBP(alpha=0.3)), backend=TORCH)
     assert_close(state_of(own.net), state_of(run.net), 1e-10)
     assert_close(own.history["own_loss"], run.history["own_loss"], 1e-10)
+
+
+ONE_STEP = replace(STEADY, epochs=1, batch_size=None, class_weights=(0.2, 3, 1))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"objective": TAPS(split="relu1", steps=4, restarts=2, decay=0.3)},
+        {"objective": CrownIBP(beta_end=0.5, loss_fusion=True)},
+        {"objective": SABR(steps=1, shi_on_small_box=True), "shi": 0.5, "ramp": 1},
+    ],
+)
+def test_the_objectives_options_act_alike_on_a_gpu(rehearsed, settings):
+    recipe = replace(ONE_STEP, **settings)
+    found, expected = (ib.train(small_cnn(), DATA, recipe, backend=b) for b in (rehearsed, TORCH))
+    assert found.fallback is None
+    assert_close(state_of(found.net), state_of(expected.net), 1e-10)
 
 
 def test_a_subclass_may_reuse_a_name_and_keeps_the_checks_that_it_inherits():
