@@ -1,5 +1,6 @@
 """A network, its data and its optimiser, kept on a device while they are trained."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -153,6 +154,14 @@ class Trainer:
             if self._loss.is_users_own:
                 return self._attacked_in_own_boxes(self._model, eps)
             return self._model.margins_by(self._loss.criterion, self._examples, eps)
+
+    def batch_margins(self, rows: NDArray[np.int64], eps: float) -> NDArray[Any]:
+        """(k, rivals): the margins of k examples by the `criterion`, at their own statistics."""
+        assert isinstance(self._model, LayeredModel), "only such a network has batch norms"
+        with self._runtime.scope():
+            (x, y), index, model = self._examples, self._runtime.put(rows), copy.copy(self._model)
+            model.statistics = population_statistics(model, self._examples, [rows], None)
+            return model.margins_by(self._loss.criterion, Examples(x[index], y[index]), eps)
 
     def gram(self, rows: NDArray[np.int64], eps: float) -> NDArray[Any]:
         """(k, k): the Gram matrix of the k training examples with the indices `rows`."""

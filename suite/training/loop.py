@@ -38,6 +38,7 @@ from ibpbench.suite.training.schedule import (
     epoch_steps,
     population_batches,
     step_shape,
+    trial_batch,
 )
 from ibpbench.suite.training.status import LATE, LossTrend, class_losses, judge, lost_classes
 
@@ -127,6 +128,7 @@ class RunInProgress:
         self._steps_of = partial(epoch_steps, recipe, examples=len(data), drop_last=drop_last)
         self.epoch, self.history, self._late_loss = 0, History(), math.nan
         self._recent: list[list[float]] = []  # see `LossTrend`
+        self._loss_in_training = 0.0  # likewise
         self._step = 0  # how many of the next epoch's steps are done
         self._margins: dict[tuple[str, float], NDArray[Any]] = {}  # see `_margins_at`
         self._has_its_statistics = False  # see `_measured`
@@ -139,6 +141,10 @@ class RunInProgress:
             self.history = History(**progress["history"])
             self._recent = progress.get("class_losses", [])
             self._earlier_fallback = progress.get("fallback")
+            self._loss_in_training = progress.get("loss_in_training", 0.0)
+        elif (rows := trial_batch(recipe, len(y), net)) is not None:
+            with self.history.timing("eval_seconds"):
+                self._loss_in_training = mean_loss(self._trainer.batch_margins(rows, recipe.eps))
 
     def epochs(self) -> Iterator[float]:
         """Train to the end, yielding the epochs done after each part of one, such as 2.25."""
@@ -167,13 +173,14 @@ class RunInProgress:
         history = asdict(self.history)
         progress = {"epoch": self.epoch, "late_loss": self._late_loss, "history": history}
         progress |= {"class_losses": list(self._recent), "fallback": self._fallback()}
-        progress["step"] = self._step
+        progress |= {"step": self._step, "loss_in_training": self._loss_in_training}
         return Checkpoint(net, self._trainer.optimizer_state(), progress)
 
     def result(self) -> Run:
         """The run, once `epochs` has ended."""
         recipe, net = self._recipe, self._measured().network()
-        trend = LossTrend(_own_loss(self.history.rows[0]), self._late_loss, self._recent)
+        initial = _own_loss(self.history.rows[0])
+        trend = LossTrend(initial, self._late_loss, self._recent, self._loss_in_training)
         at_target = recipe.eps == 0 or recipe.warmup + recipe.ramp <= self.epoch
         radius = self.history.rows[-1]["train_eps"]
         trained = self._trainer.own_margins(radius) if radius < recipe.eps else None

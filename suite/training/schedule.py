@@ -66,6 +66,14 @@ def population_batches(recipe: Recipe, examples: int, net: Net) -> list[NDArray[
     return np.array_split(order, examples // size)
 
 
+def trial_batch(recipe: Recipe, examples: int, net: Net) -> NDArray[np.int64] | None:
+    """A batch like a step's, if training will change the running statistics of a batch norm."""
+    size = step_shape(recipe, examples).batch_size
+    if recipe.statistics != "running" or not _has_batch_norm(net) or size == 1:
+        return None
+    return np.random.default_rng([recipe.seed, 0, 3]).permutation(examples)[:size]
+
+
 def step_shape(recipe: Recipe, examples: int) -> StepShape:
     """The shape of the run's largest steps."""
     size = min(recipe.batch_size or examples, examples)

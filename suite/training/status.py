@@ -25,11 +25,14 @@ class LossTrend(NamedTuple):
 
     `initial` is the mean at the start, and `late` that once `LATE` of the run had passed. `recent`
     has the `class_losses` of some late epochs, which show whether the run oscillates.
+    `in_training` is the mean at the start with a batch's own statistics. Running ones only come to
+    match those as training goes on, which alone can raise IBP's loss a hundredfold.
     """
 
     initial: float
     late: float
     recent: Sequence[Sequence[float]] = ()
+    in_training: float = 0.0
 
 
 def class_losses(margins: NDArray[Any], labels: NDArray[np.int64]) -> list[float]:
@@ -38,8 +41,8 @@ def class_losses(margins: NDArray[Any], labels: NDArray[np.int64]) -> list[float
 
 
 def lost_classes(clean: NDArray[Any], data: Dataset) -> tuple[str, ...]:
-    """The classes of which the `clean` margins (n, rivals) on `data` get no example right."""
-    lost = np.setdiff1d(data.labels, data.labels[is_certified(clean)])
+    """The classes of which the `clean` margins (n, rivals) get no example right, or have none."""
+    lost = np.setdiff1d(range(len(data.classes)), data.labels[is_certified(clean)])
     return tuple(data.classes[index] for index in lost)
 
 
@@ -70,7 +73,8 @@ def judge(
     if certified.all():
         return "converged"
     own_loss = loss if trained is None else mean_loss(trained)
-    if not np.isfinite(margins).all() or own_loss > _BLOWN_UP * max(trend.initial, math.log(2)):
+    at_start = max(trend.initial, trend.in_training, math.log(2))
+    if not np.isfinite(margins).all() or own_loss > _BLOWN_UP * at_start:
         return "diverged"
     late_fall, whole_fall = trend.late - loss, abs(trend.initial - loss)
     final = np.array(class_losses(margins, labels))

@@ -65,7 +65,7 @@ def cases(groups: Sequence[Group], reason: Callable[[RunRecord], str | None]) ->
 def lost_classes(run: RunRecord) -> str | None:
     """The reason, for `cases`, of a network that has lost some class."""
     names = some(list(map(repr, run.lost_classes)), ", ")
-    return f"misclassified every training example of class {names}" if names else None
+    return f"got no training example of class {names} right" if names else None
 
 
 def tables(groups: Sequence[Group]) -> Iterator[Table]:

@@ -8,6 +8,7 @@ import torch
 
 import ibpbench as ib
 from ibpbench.backends.network.layers import tracked
+from ibpbench.suite.training.loop import RunInProgress
 from ibpbench.suite.training.schedule import population_batches
 from tests.backends.cases import assert_close
 
@@ -105,3 +106,17 @@ def test_what_cannot_act_is_refused():
         ib.Recipe(average=1)
     with pytest.raises(ib.InputError, match="statistics needs"):
         ib.train(CNN, IMAGES, replace(RECIPE, batch_size=1, statistics="population"), backend=TORCH)
+
+
+@pytest.mark.parametrize(("lr", "diverges"), [(1e-9, False), (1e6, True)])
+def test_running_statistics_that_settle_are_no_divergence(lr, diverges):
+    faint = ib.Dataset.from_labels(IMAGES.x.reshape(14, -1) / 100, IMAGES.labels)
+    net = ib.build_network([DENSE, *NORMED, DENSE, *NORMED, {"type": "dense"}], faint, init="he")
+    recipe = replace(RECIPE, eps=0.1, epochs=120, eval_every=120, optimizer="adam", lr=lr)
+    unbroken = RunInProgress(net, faint, recipe, backend=TORCH)
+    next(unbroken.epochs())
+    resumed = RunInProgress(unbroken.checkpoint(), faint, recipe, backend=TORCH)
+    list(resumed.epochs())
+    first, last = resumed.result().history["loss"]
+    assert 100 * max(first, 1) < last < np.inf
+    assert (resumed.result().status == "diverged") == diverges

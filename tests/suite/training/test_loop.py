@@ -183,12 +183,12 @@ def test_a_run_that_oscillates_has_not_collapsed(epochs, eval_every):
 def test_a_class_that_is_never_predicted_is_named(method):
     x, labels = [[1.0, 0]] * 20 + [[0, 1.0]] * 20, ["common"] * 39 + ["rare"]
     net, data = ib.TwoLayerNet.random(16, 2), ib.Dataset.from_labels(x, labels)
-    for examples, lost in (data, ("rare",)), (data.take([0, 39]), ()), (data.take([0]), ()):
+    for examples, lost in (data, ["rare"]), (data.take([0, 39]), []), (data.take([0]), ["rare"]):
         if method == "flow":
             run = ib.gradient_flow(net, examples, time=20, evaluations=1, tol=0.5, backend=NUMPY)
         else:
             run = ib.train(net, examples, ib.Recipe(epochs=20), backend=NUMPY)
-        assert run.lost_classes == lost
+        assert run.lost_classes == tuple(lost)
 
 
 def test_a_loss_that_blows_up_at_the_radius_trained_at_is_divergence():
