@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.radius import radius
@@ -13,17 +13,24 @@ from ibpbench.suite.reports.query.settings import Settings, frozen, shown, sort_
 from ibpbench.suite.reports.query.trainings import CODE_DIGITS, labels
 from ibpbench.suite.runs.record import RunRecord
 
+_Run = TypeVar("_Run")
+
 
 def select(records: Sequence[RunRecord], conditions: Iterable[str]) -> list[RunRecord]:
     """The runs that meet `conditions` such as "lr=10" or "eps!=0". Two on a name mean either."""
-    wanted = defaultdict(list)
-    for text in conditions:
-        name, value = condition(text, "--where")
-        wanted[name.removesuffix("!").strip(), name.endswith("!")].append(value)
-    if not wanted:
+    parsed = [condition(text, "--where") for text in conditions]
+    if not parsed:
         return list(records)
     described = list(named_settings(records))
-    rows = list(zip(records, map(_searchable, records, described, labels(described)), strict=True))
+    searchable = map(_searchable, records, described, labels(described))
+    return meeting(list(zip(records, searchable, strict=True)), parsed)
+
+
+def meeting(rows: list[tuple[_Run, Settings]], conditions: Iterable[tuple[str, str]]) -> list[_Run]:
+    """The runs whose settings, beside them in `rows`, meet what `condition` has parsed."""
+    wanted = defaultdict(list)
+    for name, value in conditions:
+        wanted[name.removesuffix("!").strip(), name.endswith("!")].append(value)
     known = dict.fromkeys(key for _, row in rows for key in row)
     met: list[str] = []
     for (name, negated), texts in wanted.items():

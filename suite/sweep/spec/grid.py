@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ibpbench.errors import InputError
 from ibpbench.settings import Need, unmet
-from ibpbench.suite.reports.query.selection import matches
+from ibpbench.suite.reports.query.selection import meeting
 from ibpbench.suite.runs.settings import AXES
 from ibpbench.suite.sweep.spec.experiment import Experiment
 from ibpbench.suite.sweep.spec.objectives import objective_count, objectives_from
@@ -37,17 +37,8 @@ def expand(experiment: Experiment) -> list[RunSpec]:
             _require_own_train_eps(specs[-1], experiment, written)
             uses.add(specs[-1], given, dict.fromkeys(own, f"grid {number}"))
     uses.require_all()
-    return _selected(list(dict.fromkeys(specs)), experiment.option("only") or ())
-
-
-def _selected(specs: list[RunSpec], conditions: Sequence[tuple[str, str]]) -> list[RunSpec]:
-    """The runs whose settings meet `conditions`. Two on one name mean either."""
-    for name in dict(conditions):
-        texts = [text for other, text in conditions if other == name]
-        specs = [s for s in specs if any(matches(name, s.settings().get(name), t) for t in texts)]
-        if not specs:
-            raise InputError(f"only leaves no run with {name}={' or '.join(texts)}: see --dry-run")
-    return specs
+    specs, only = list(dict.fromkeys(specs)), experiment.option("only")
+    return meeting([(spec, spec.settings()) for spec in specs], only) if only else specs
 
 
 class _Uses:

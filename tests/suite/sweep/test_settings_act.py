@@ -158,5 +158,8 @@ def test_only_picks_runs_of_an_experiment():
     grid = {"eps": [0.1, "2/255"], "objective": ["ibp", "pgd", "sabr"]}
     only = ["objective=ibp", "eps=2/255", "objective=sabr"]
     assert runs("objective", "eps", **grid, only=only) == [("ibp", 2 / 255), ("sabr", 2 / 255)]
-    with pytest.raises(ib.InputError, match="no run with objective=taps"):
+    assert runs("eps", **grid, only=["eps!=0.1", "objective=pgd"]) == [(2 / 255,)]
+    with pytest.raises(ib.InputError, match="did you mean 'objective'"):
+        runs(**grid, only="objectve=ibp")
+    with pytest.raises(ib.InputError, match="no run has objective taps"):
         runs(**grid, only="objective=taps")
