@@ -89,6 +89,8 @@ def compact_table(records: Sequence[RunRecord], request: Request) -> Table:
         column_of, timed = partial(_against, baseline, figure, request), timed or figure.is_time
         apart = figure.is_time and list(for_each_engine(groups, column_of, request.layout))
         wanted += apart or [column_of(groups)]
+    if baseline and columns.keys() >= {*request.show}:
+        raise InputError("--baseline needs a figure to subtract, as in --show test.ibp")
     if request.accuracy and not any("accuracy" in column.header for column in wanted):
         raise InputError("--accuracy needs an error on a split, as in --show test.ibp")
     notes = [*_notes(groups, request, baseline, timed=timed), *cases(whole, lost_classes)]

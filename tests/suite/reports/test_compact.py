@@ -334,5 +334,7 @@ def test_a_seed_that_diverged_on_both_sides_is_a_missing_pair():
 def test_a_flag_that_would_do_nothing_is_refused():
     with pytest.raises(InputError, match="--accuracy needs"):
         asked([record()], "loss seeds", accuracy=True)
+    with pytest.raises(InputError, match="--baseline needs"):
+        asked([record()], "seeds", rows="lr", baseline="lr=10")
     with pytest.raises(InputError, match="eps twice"):
         asked([record()], "loss", rows="eps", columns="eps")
