@@ -54,8 +54,7 @@ def _fused(
     function: Callable[..., Any], structure: pytree.TreeSpec, leaves: tuple[Any, ...], threads: int
 ) -> Callable[..., Any]:
     """`function` of the tensors for the slots in `leaves`. Kernels are made for `threads`."""
-    from torch import _inductor  # slow to import
-    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     def unfused(*tensors: Tensor) -> Any:
         given = iter(tensors)
@@ -69,21 +68,31 @@ def _fused(
 
     result: Any = None
     slots = [x for x in leaves if isinstance(x, _Slot)]
-    examples: Any = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in slots]
+    examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in slots]
     try:
         traced = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         _store_intermediates(traced)
-        kernels = _inductor.standalone_compile(  # unlike `compile`, it uses the cache on disk
-            traced,
-            examples,
-            dynamic_shapes="from_example_inputs",
-            options={"config_patches": _OPTIONS},
-        )
+        kernels = _compiled(traced, examples)
     except Exception as error:  # compilers and users' objectives have no class of error in common
         message = f"training goes on without fusion, which raised {error_line(error)}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return unfused
     return lambda *tensors: pytree.tree_unflatten(kernels(*tensors), result)
+
+
+def _compiled(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """Kernels that give the same bits every time, from Inductor's cache on disk if it has them."""
+    from torch._inductor import standalone_compile
+
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")  # or threads would add scattered values in any order
+    try:
+        options = {"config_patches": _OPTIONS}
+        return standalone_compile(
+            traced, examples, dynamic_shapes="from_example_inputs", options=options
+        )
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def _store_intermediates(traced: GraphModule) -> None:
@@ -99,14 +108,13 @@ def _store_intermediates(traced: GraphModule) -> None:
 
 
 def _worth_storing(node: Node) -> bool:
-    """Whether it is broadcast, as a batch norm's scale is, or is a copy into another layout.
-
-    The first would cost a root and a quotient for each element of a map. Inductor cannot vectorise
-    what reads the second through a reshape, as after `Flatten`.
-    """
+    """Whether Inductor would do badly to write this value's formula into each of its uses."""
     value, results = node.meta.get("val"), [user.meta.get("val") for user in node.users]
     if node.op != "call_function" or not isinstance(value, Tensor):
         return False
-    return node.target is torch.ops.aten.clone.default or any(
-        isinstance(x, Tensor) and x.numel() >= _REPEATS * value.numel() for x in results
-    )
+    if node.target is torch.ops.aten.clone.default:
+        return True  # it cannot vectorise a read through another layout, as after `Flatten`
+    if value.dtype == torch.int32 and len(results) > 1:
+        return True  # each round of the noise's hash would double the time of compiling
+    # What is broadcast, as a batch norm's scale is, would cost a root for each element of a map.
+    return any(isinstance(x, Tensor) and x.numel() >= _REPEATS * value.numel() for x in results)

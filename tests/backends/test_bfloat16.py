@@ -1,5 +1,6 @@
 """Steps with bfloat16 products go where those in float32 do, fused or not."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch._inductor
 import ibpbench as ib
 from ibpbench.backends.bounds.interval import interval
 from ibpbench.backends.compute.bfloat16 import with_bfloat16_products
+from ibpbench.backends.compute.noise import uniform
 from ibpbench.backends.compute.optimizers import Optimizer
 from ibpbench.backends.execution.steps import Steps
 from ibpbench.backends.layered import step
@@ -133,3 +135,15 @@ def test_it_is_refused_where_it_cannot_gain(monkeypatch):
     monkeypatch.setattr(hardware, "_processor", lambda: {"arch": "x86", "flags": ["avx2"]})
     with pytest.raises(UnavailableError, match="no bfloat16 instructions"):
         trained(ib.get_backend("jax"))
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="it needs a C++ compiler")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_compiled_kernels_draw_the_same_noise():
+    """Its hash relies on integers that wrap round, which C++ does not promise."""
+
+    def noise(key):
+        return uniform(ops, key, 1, (100,))
+
+    key = torch.tensor(12345.0)
+    assert torch.equal(ops.fuse(noise, 0, False)(key), noise(key))
