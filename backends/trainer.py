@@ -78,6 +78,8 @@ class Trainer:
         boxes = perturbation.at(0.0)
         if tf32 and (backend.device == "cpu" or backend.dtype != "float32"):
             raise InputError("tf32 needs float32 on a GPU: turn it off, or change device or dtype")
+        if tf32 and loss.bf16:
+            raise InputError("bf16 leaves tf32 no products to act on: turn one of them off")
         if loss.bf16:
             backend.loader.require_bfloat16()
         if optimizer.name == "proximal" and (boxes.clip or not isinstance(net, TwoLayerNet)):

@@ -30,7 +30,7 @@ def convolve(images: Array, layer: Conv) -> Array:
 
 def _is_on_the_cpu() -> bool:
     """Whether the device that the runtime's scope has chosen is the CPU."""
-    return getattr(jax.config.jax_default_device, "platform", None) == "cpu"
+    return getattr(jax.config.values["jax_default_device"], "platform", None) == "cpu"
 
 
 def _plain(images: Array, weight: Array, window: Window, groups: int = 1) -> Array:

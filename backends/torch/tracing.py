@@ -61,12 +61,13 @@ def _fused(
         filled = [next(given) if isinstance(x, _Slot) else x for x in leaves]
         return function(*pytree.tree_unflatten(filled, structure))
 
+    result: Any = None  # the structure of what it returns
+
     def flat(*tensors: Tensor) -> list[Tensor]:
         nonlocal result
         outputs, result = pytree.tree_flatten(unfused(*tensors))
         return outputs
 
-    result: Any = None
     slots = [x for x in leaves if isinstance(x, _Slot)]
     examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in slots]
     try:

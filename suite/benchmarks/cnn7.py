@@ -23,7 +23,9 @@ def _step(place: str, objective: str, products: str, *, ours: bool) -> Callable[
         raise NotImplementedError("this commit has no race of CNN7")
     if products == "bf16" and not backend.runtime.has_bfloat16():
         raise NotImplementedError("the device has no bfloat16")
-    work = workload.deep_workload(workload.Architecture("cnn7", WIDTH), 1, batch=BATCH)
+    from ibpbench.suite.models.architectures import Architecture
+
+    work = workload.deep_workload(Architecture("cnn7", WIDTH), 1, batch=BATCH)
     method = getattr(ib.objectives, OBJECTIVES[objective])()
     work = replace(work, objective=method, bf16=products == "bf16")
     if ours:

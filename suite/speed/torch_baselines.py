@@ -56,7 +56,6 @@ def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
     )
     norms = [node for node in model.nodes() if isinstance(node, BoundBatchNormalization)]
 
-    @torch.autocast(device.partition(":")[0], torch.bfloat16, work.bf16, cache_enabled=False)
     def loss(x: Tensor, y: Tensor) -> Tensor:
         x = x.view(-1, *shape)
         if norms:
@@ -83,7 +82,8 @@ def auto_lirpa_steps(work: Workload, runtime: Runtime) -> Contender:
         layer, _, name = path.rpartition(".")
         setattr(module.get_submodule(layer), name, copy.requires_grad_(original.requires_grad))
     name = "auto_LiRPA" + ", autocast" * work.bf16
-    return _steps(name, work, runtime, params[: len(trained)], loss)
+    autocast = torch.autocast(device.partition(":")[0], torch.bfloat16, work.bf16)
+    return _steps(name, work, runtime, params[: len(trained)], autocast(loss))
 
 
 def _with_statistics(module: nn.Sequential, norms: list[Any], x: Tensor) -> Tensor:
