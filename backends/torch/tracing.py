@@ -25,6 +25,9 @@ _OPTIONS = {
     "realize_acc_reads_threshold": 32,
 }
 _REPEATS = 64  # of a value, from which it is stored rather than recomputed
+_LONGEST = 200  # operations in a formula that is used more than once
+_ATEN = torch.ops.aten
+_ALWAYS_STORED = _ATEN.convolution.default, _ATEN.mm.default, _ATEN.sum.dim_IntList
 
 
 class _Slot(NamedTuple):
@@ -97,25 +100,32 @@ def _compiled(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
 
 
 def _store_intermediates(traced: GraphModule) -> None:
-    """Make Inductor store each value that is `_worth_storing`, rather than recompute it."""
+    """Make Inductor store some values, rather than write their formulas into each of their uses.
+
+    It writes out a shared formula anew each time, so each step of an attack, or each round of the
+    noise's hash, would double the time of compiling.
+    """
     from torch._inductor.inductor_prims import force_stride_order
 
-    for node in filter(_worth_storing, list(traced.graph.nodes)):
-        with traced.graph.inserting_after(node):
-            stored = traced.graph.call_function(force_stride_order)
-        node.replace_all_uses_with(stored)
-        stored.args = node, node.meta["val"].stride()
+    lengths: dict[Node, int] = {}  # of the formulas, when written out
+    for node in list(traced.graph.nodes):
+        if node.op != "call_function" or not isinstance(value := node.meta.get("val"), Tensor):
+            continue
+        length = 1 + sum(lengths.get(source, 0) for source in node.all_input_nodes)
+        is_long = length > _LONGEST or value.dtype == torch.int32
+        if (is_long and len(node.users) > 1) or _is_slow_to_repeat(node, value):
+            with traced.graph.inserting_after(node):
+                stored = traced.graph.call_function(force_stride_order)
+            node.replace_all_uses_with(stored)
+            stored.args = node, value.stride()
+        elif node.target not in _ALWAYS_STORED:
+            lengths[node] = length
     traced.recompile()
 
 
-def _worth_storing(node: Node) -> bool:
-    """Whether Inductor would do badly to write this value's formula into each of its uses."""
-    value, results = node.meta.get("val"), [user.meta.get("val") for user in node.users]
-    if node.op != "call_function" or not isinstance(value, Tensor):
-        return False
-    if node.target is torch.ops.aten.clone.default:
-        return True  # it cannot vectorise a read through another layout, as after `Flatten`
-    if value.dtype == torch.int32 and len(results) > 1:
-        return True  # each round of the noise's hash would double the time of compiling
+def _is_slow_to_repeat(node: Node, value: Tensor) -> bool:
+    if node.target is _ATEN.clone.default:
+        return True  # a read through another layout, as after `Flatten`, is not vectorised
     # What is broadcast, as a batch norm's scale is, would cost a root for each element of a map.
+    results = (user.meta.get("val") for user in node.users)
     return any(isinstance(x, Tensor) and x.numel() >= _REPEATS * value.numel() for x in results)
