@@ -33,7 +33,7 @@ def test_the_help_ends_with_the_manuals_folder(words, capsys):
     [
         ("sweep --widht 8", "did you mean --width?"),
         ("flow --max_halvings=2", "did you mean --max-halvings?"),
-        ("check everything", "see --help"),
+        ("check one another", "see --help"),
         ("--verison", "did you mean --version?"),
         ("", "ibpbench: error: begin with a command (sweep, "),
         ("swep", "invalid choice: 'swep'"),
