@@ -20,7 +20,7 @@ from ibpbench.datasets.dataset import Dataset, Origin, checked_examples, has_cha
 from ibpbench.datasets.idx import holds_idx, read_idx_folder
 from ibpbench.datasets.labels import choose_classes, class_indices, label_names, listed
 from ibpbench.datasets.mnist import read_mnist, read_mnist_2v5
-from ibpbench.datasets.npz import read_npy_folder, read_npz
+from ibpbench.datasets.npz import read_npy_folder, read_npy_pair, read_npz
 from ibpbench.datasets.options import checked_options
 from ibpbench.datasets.sampling import first_part
 from ibpbench.datasets.scale import choose_scale
@@ -55,7 +55,7 @@ def load_dataset(
 
     Args:
         source: "mnist-2v5", "synthetic", "mnist", "cifar10", or the path of a folder of IDX,
-            CIFAR-10 or .npy files, an .npz file or a CSV file.
+            CIFAR-10 or .npy files, an .npz file, X_name.npy beside y_name.npy, or a CSV file.
         split: "train" or "test". A file with no splits is a training split.
         classes: the labels to keep, in order; of two, the first is +1. By default all, sorted.
         label_column: for a CSV file, the column's name, its number from 1, "first" or "last".
@@ -162,6 +162,8 @@ def _reader(source: Source, table_options: dict[str, Any]) -> tuple[str, Callabl
         raise InputError(f"{source} is not a file or folder: check the path{names}")
     elif path.suffix.lower() == ".npz":
         name, read = path.name, partial(read_npz, path)
+    elif path.suffix.lower() == ".npy":
+        name, read = path.name, partial(read_npy_pair, path)
     elif _is_table(path.name):
         return path.name, partial(read_csv, path, **table_options)
     else:

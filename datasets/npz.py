@@ -35,13 +35,28 @@ def read_npz(path: Path) -> Splits:
 
 def read_npy_folder(folder: Path) -> Splits:
     """The splits in a folder whose .npy files are named like the arrays of an archive."""
+    pairs = _pairs(sorted(path.name for path in folder.glob("*.npy"))).items()
+    return {key: Split(_read_npy(folder / x), _read_npy(folder / y)) for key, (x, y) in pairs}
 
-    def read(name: str) -> NDArray[Any]:
-        with _refusing_damage(name, ".npy"), (folder / name).open("rb") as file:
-            return _read_array(file, name, (folder / name).stat().st_size)
 
-    names = sorted(path.name for path in folder.glob("*.npy"))
-    return {key: Split(read(x), read(y)) for key, (x, y) in _pairs(names).items()}
+def read_npy_pair(path: Path) -> Splits:
+    """The examples in X_name.npy, with the labels in the y_name.npy beside it."""
+    partners = _partners(file.name for file in path.parent.glob("*.npy"))
+    if path.name not in partners:
+        raise InputError("give X_name.npy with a y_name.npy beside it, or the folder that holds it")
+    return {"train": Split(_read_npy(path), _read_npy(path.with_name(partners[path.name])))}
+
+
+def _read_npy(path: Path) -> NDArray[Any]:
+    with _refusing_damage(path.name, ".npy"), path.open("rb") as file:
+        return _read_array(file, path.name, path.stat().st_size)
+
+
+def _partners(names: Iterable[str]) -> dict[str, str]:
+    """For each X_name among `names`, its y_name if that is there too. X and y have any case."""
+    members = {name[:1].lower() + name[1:]: name for name in sorted(names)}
+    examples = (key for key in members if key.startswith(("x_", "x.")))
+    return {members[key]: members[f"y{key[1:]}"] for key in examples if f"y{key[1:]}" in members}
 
 
 @contextmanager
@@ -66,10 +81,12 @@ def _pairs(names: Iterable[str]) -> dict[str, tuple[str, str]]:
             found[split] = pairs[0]
         elif lone := [key for pair in keys for key in pair if split in key and key in members]:
             raise InputError(f"{lone[0]} has no partner: save x_{split} and y_{split}")
+    if not found and len(partners := _partners(members.values())) == 1:
+        return {"train": partners.popitem()}
     if not found:
         raise InputError(
             f"the arrays are [{listed(list(members))}]: name them x and y, "
-            "or x_train, y_train, x_test and y_test"
+            "or x_train, y_train, x_test and y_test, or give the path of one X_name.npy"
         )
     return found
 

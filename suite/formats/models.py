@@ -12,6 +12,7 @@ from ibpbench.extras import import_extra
 from ibpbench.suite.files import require_file
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.native import read_native, write_native
+from ibpbench.suite.formats.packed import read_unpacked
 
 NATIVE_SUFFIX = ".safetensors"
 ONNX_SUFFIX = ".onnx"
@@ -19,7 +20,7 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".ckpt")
 
 
 def load_model(path: str | os.PathLike[str]) -> Net:
-    """The network in a .safetensors file that ibpbench wrote, or in an .onnx file.
+    """The network in a .safetensors file that ibpbench wrote, or in an .onnx or .onnx.gz file.
 
     An operator that the layers of a `Network` cannot express exactly is refused by name. A final
     Softmax, LogSoftmax or Sigmoid does not change the class, and is left out with a warning.
@@ -32,7 +33,10 @@ def load_model(path: str | os.PathLike[str]) -> Net:
 
 def read_model(path: str | os.PathLike[str]) -> Net:
     """As `load_model`, but with no warning that a final Softmax or Sigmoid was left out."""
-    file = Path(path)
+    return read_unpacked(Path(path), _read_plain)
+
+
+def _read_plain(file: Path) -> Net:
     require_file(file)
     if file.suffix.lower() in _PICKLE_SUFFIXES:
         raise InputError(

@@ -48,11 +48,22 @@ def test_a_folder_of_npy_files_is_read_like_an_archive(tmp_path):
     for name, array in arrays.items():
         np.save(tmp_path / name, array)
     assert_miniature_loads(tmp_path)
-    assert_refused_cheaply(tmp_path / "X.npy", "the folder that holds")
+    assert_refused_cheaply(tmp_path / "y.npy", "the folder that holds")
     np.save(tmp_path / "y", LABELS.astype(object))
     assert_refused_cheaply(tmp_path, "y.npy holds pickled objects")
     (tmp_path / "X.npy").write_bytes((tmp_path / "X.npy").read_bytes()[:-1])
     assert_refused_cheaply(tmp_path, "X.npy is truncated")
+
+
+def test_examples_find_the_labels_of_their_own_name(tmp_path):
+    np.save(tmp_path / "X_day", IMAGES)
+    np.save(tmp_path / "y_day", list("abbaba"))
+    assert load_dataset(tmp_path).y.tolist() == [1, -1, -1, 1, -1, 1]
+    np.save(tmp_path / "x_night", IMAGES[:2])
+    assert_refused_cheaply(tmp_path / "x_night.npy", "y_name.npy beside it")
+    np.save(tmp_path / "Y_night", list("ba"))
+    assert load_dataset(tmp_path / "x_night.npy").y.tolist() == [-1, 1]
+    assert_refused_cheaply(tmp_path, "the path of one X_name.npy")
 
 
 @pytest.mark.parametrize(

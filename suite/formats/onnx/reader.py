@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ibpbench.backends.network.layers import Dense
+from ibpbench.backends.network.layers import Dense, Shape
 from ibpbench.backends.network.networks import Network
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.limits import Budget
@@ -41,7 +41,7 @@ def read_onnx(path: Path) -> Network:
         ) from error
     try:
         opset, scores = _opset(model), find_scores(model.graph, constants)
-        net = _Walk(model.graph, opset, constants, scores).network()
+        net = _network(model.graph, opset, constants, scores)
         if scores.label_follows_softmax:  # which may tie, even if the scores do not pass through it
             net.squashing = net.squashing or "Softmax"
         return net.with_classes(stated_classes(model, scores) or net.classes)
@@ -49,10 +49,37 @@ def read_onnx(path: Path) -> Network:
         raise InputError(f"{path}: {error}") from None
 
 
+def _network(
+    graph: onnx.GraphProto, opset: int, constants: dict[str, NDArray[Any]], scores: Scores
+) -> Network:
+    """The input's first axis is the batch, unless it is fixed and the graph mixes along it."""
+    inputs = [value for value in graph.input if value.name not in constants]
+    if len(inputs) != 1:
+        names = one_line([value.name for value in inputs])
+        raise InputError(f"it has the inputs {names}: only a model with one is supported")
+    sides, refusals = _sides(inputs[0]), []
+    for shape in [sides, (1, *sides)] if len(sides) > 1 and sides[0] > 1 else [sides]:
+        walk = _Walk(graph, opset, dict(constants), scores, inputs[0], shape)
+        try:
+            return walk.network()
+        except InputError as error:
+            refusals.append((walk.position, error))
+    raise max(refusals, key=lambda refusal: refusal[0])[1]  # of the reading that got furthest
+
+
 class _Walk:
+    """One reading of `graph`, in which its input `given` holds a batch of `shape`."""
+
     def __init__(
-        self, graph: onnx.GraphProto, opset: int, constants: dict[str, NDArray[Any]], scores: Scores
+        self,
+        graph: onnx.GraphProto,
+        opset: int,
+        constants: dict[str, NDArray[Any]],
+        scores: Scores,
+        given: onnx.ValueInfoProto,
+        shape: Shape,
     ) -> None:
+        self.position = 0  # of the node that is being read
         self._opset, self._constants, self._scores = opset, constants, scores
         self._nodes, self._uses = _leading_to(scores.tensor, graph)
         in_nodes = (entry.t.ByteSize() for node in graph.node for entry in node.attribute)
@@ -60,18 +87,17 @@ class _Walk:
         # For each tensor that depends on the input: a chain for each use to come, and its shape.
         self._chains: dict[str, list[Chain]] = {}
         self._stand_ins: dict[str, NDArray[Any]] = {}
-        inputs = [value for value in graph.input if value.name not in constants]
-        if len(inputs) != 1:
-            names = one_line([value.name for value in inputs])
-            raise InputError(f"it has the inputs {names}: only a model with one is supported")
-        chain = _start(inputs[0], self._budget)
+        dtype = helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
+        chain = Chain(shape, dtype, self._budget)
         has_windows = any(node.op_type in _WINDOWS for node in self._nodes.values())
         if len(chain.shape) == 3 and has_windows:  # a sequence, where otherwise it is a vector
             chain.hold(chain.example_shape())
-        self._define(inputs[0].name, chain)
+        chain.shape = _sides(given)
+        self._define(given.name, chain)
 
     def network(self) -> Network:
         for index, node in self._nodes.items():
+            self.position = index
             try:
                 self._visit(node)
             except InputError as error:
@@ -153,8 +179,8 @@ def _leading_to(output: str, graph: onnx.GraphProto) -> tuple[dict[int, NodeProt
     return dict(reversed(nodes.items())), uses
 
 
-def _start(value: onnx.ValueInfoProto, budget: Budget) -> Chain:
-    """The chain at the input, with a symbolic batch axis read as 1."""
+def _sides(value: onnx.ValueInfoProto) -> Shape:
+    """The shape of the input, with a symbolic batch axis read as 1."""
     tensor = value.type.tensor_type
     if tensor.elem_type not in _FLOATS:
         raise InputError(f"its input {value.name!r} must be a tensor of floating-point numbers")
@@ -165,4 +191,4 @@ def _start(value: onnx.ValueInfoProto, budget: Budget) -> Chain:
         raise InputError(
             f"its input {value.name!r} must have a fixed shape, but for the batch axis"
         )
-    return Chain(tuple(sides), helper.tensor_dtype_to_np_dtype(tensor.elem_type), budget)
+    return tuple(sides)
