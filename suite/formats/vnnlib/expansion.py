@@ -14,7 +14,7 @@ from ibpbench.suite.formats.vnnlib.meaning import Comparison, Conjunction, Inter
 from ibpbench.suite.formats.vnnlib.syntax import KeepTime, unsupported
 
 MAX_TERMS = 250_000  # the conjunctions, times the outputs that the longest of them mentions
-MAX_BOUNDS = 2_000_000  # the boxes, times the bounds of the one that has most
+MAX_BOUNDS = 20_000_000  # the boxes, times the bounds of the one that has most
 
 _ALWAYS = Comparison((), Fraction(0), strict=False)
 

@@ -13,7 +13,7 @@ from ibpbench.suite.formats.vnnlib.expansion import And, Bound, Formula, Or, reg
 from ibpbench.suite.formats.vnnlib.meaning import Comparison, Property
 from ibpbench.suite.formats.vnnlib.syntax import KeepTime, Term, commands, shown, unsupported
 
-MAX_BYTES = 100_000_000
+MAX_BYTES = 500_000_000
 
 _VARIABLE = re.compile(r"([XY])_(0|[1-9][0-9]{0,8})")
 _SOLVER_COMMANDS = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
@@ -54,6 +54,7 @@ class _Reader:
         self._declared: dict[str, Variable] = {}
         self._asserted: list[Formula] = []
         self._compares_outputs = False
+        self._known: dict[tuple[Term, ...], Formula] = {}  # many boxes share most of their bounds
 
     def obey(self, command: list[Term]) -> None:
         match command:
@@ -89,6 +90,13 @@ class _Reader:
 
     def _formula(self, term: Term, *, negated: bool) -> Formula:
         self._keep_time()
+        if negated or isinstance(term, str) or list in map(type, term):
+            return self._translated(term, negated=negated)
+        if (words := tuple(term)) not in self._known:
+            self._known[words] = self._translated(term, negated=False)
+        return self._known[words]
+
+    def _translated(self, term: Term, *, negated: bool) -> Formula:
         parts: list[Formula]
         match term:
             case ["<=" | "<" | ">=" | ">" | "=" as relation, _, _, *_]:

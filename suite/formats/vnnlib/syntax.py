@@ -1,6 +1,7 @@
 """The bracketed expressions of SMT-LIB, in which a property is written."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -30,7 +31,7 @@ def commands(text: str, keep_time: KeepTime) -> Iterator[tuple[int, list[Term]]]
             elif not stack:
                 raise InputError(f"line {line}: {shown(token)} stands outside any brackets")
             elif token != ")":
-                stack[-1].append(token)
+                stack[-1].append(sys.intern(token))  # a large file repeats a few words
             elif len(stack) > 1:
                 stack[-2].append(stack.pop())
             else:

@@ -104,7 +104,7 @@ def test_numbers_are_written_exactly(number, text):
         (BOX + f"(assert (>= Y_0 0.{'1' * 4000}))", "limit of 4,000 digits"),
         (BOX + f"(assert (>= Y_0 (* {'1e-999 ' * 5})))", "limit of 4,000 digits"),
         (BOX + RIVALS * 200, "past the limit of 250,000 terms"),
-        (BOX + RIVALS + "(assert (or (< X_0 0) (> X_0 0)))" * 200, "2,000,000 bounds"),
+        (BOX + RIVALS + "(assert (or (< X_0 0) (> X_0 0)))" * 200, "20,000,000 bounds"),
         (BOX, "no comparison of outputs"),
         (RIVALS, "X_0 has no lower bound"),
         ("(assert (or (and (= X_0 0) (= X_1 0)) (= X_0 1)))" + RIVALS, "X_1 has no lower bound"),
