@@ -1,0 +1,82 @@
+"""`output_bounds`: a proved range for each output of a network that has no classes."""
+
+import copy
+import math
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ibpbench.backends.backend import Backend, check_backend
+from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.inputs import check_box
+from ibpbench.backends.network.layers import Identity
+from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.registry import get_backend
+from ibpbench.errors import require_known
+from ibpbench.suite.certification.problems.verdicts import ARITHMETICS, Arithmetic
+from ibpbench.suite.certification.prover.disturbances import Disturbances
+from ibpbench.suite.certification.prover.dual_steps import DualSteps
+from ibpbench.suite.certification.prover.region import Region
+from ibpbench.suite.certification.prover.rounding import Box, slack, sum_bound
+from ibpbench.suite.certification.search.relaxation import Relaxation
+
+RangeBound: TypeAlias = Literal["ibp", "crown", "alpha-crown"]
+
+_RATES = np.geomspace(0.5, 0.05, 20).tolist()
+_VALUES_AT_A_TIME = 2**19
+
+
+def output_bounds(
+    net: Net,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    *,
+    bound: RangeBound = "crown",
+    backend: Backend | None = None,
+    arithmetic: Arithmetic = "stored",
+) -> Box:
+    """Proved lower and upper bounds on the outputs of `net` over the n boxes [lower, upper].
+
+    The corners are (n, d) or (n, *input_shape). Each bound is float64 and (n, outputs), or (n,) for
+    a network with one output. They hold in real arithmetic, and unless `arithmetic` is "real", for
+    any run in the stored precision. After an overflow they are infinite. Each `bound` is at least
+    as tight as the one before it. The `backend`, by default torch, only proposes multipliers.
+    """
+    require_known("bound", bound, get_args(RangeBound))
+    require_known("arithmetic", arithmetic, ARITHMETICS)
+    lower, upper = (corner.astype(np.float64) for corner in check_box(net, lower, upper))
+    if backend is not None:
+        check_backend(backend)
+    network, as_run = copy.copy(net.as_network()), arithmetic == "stored"
+    network.squashing = None  # the range is that of the logits
+    relaxation = None
+    if bound == "ibp":
+        steps = DualSteps(network.graph, Disturbances(network) if as_run else None)
+    else:
+        relaxation = Relaxation(network, backend or get_backend(), as_run=as_run)
+        steps = relaxation.steps
+    least, most = np.empty((2, len(lower), net.outputs))
+    with np.errstate(all="ignore"):
+        for rows in blocks(len(lower), max(1, _VALUES_AT_A_TIME // sum(steps.sizes))):
+            region = Region(steps, {0: (lower[rows], upper[rows])})
+            if relaxation:
+                _narrow(relaxation, region, bound)
+            least[rows], most[rows] = region.box(steps.graph.last)
+        if steps.disturbances:
+            least, most = _widened((least, most), steps.disturbances.at_outputs((least, most)))
+        if isinstance(net, TwoLayerNet):  # its factor 1/√m is rounded
+            least, most = _widened((least, most), (slack(0) * abs(least), slack(0) * abs(most)))
+    return (least[:, 0], most[:, 0]) if net.outputs == 1 else (least, most)
+
+
+def _narrow(relaxation: Relaxation, region: Region, bound: RangeBound) -> None:
+    graph = relaxation.steps.graph
+    reader_of_outputs = graph.then(Identity(), graph.shapes[-1]).nodes[-1]
+    for rates in [[]] if bound == "crown" else [[], _RATES]:
+        relaxation.narrow_all(region, rates, math.inf)
+        relaxation.narrow(region, reader_of_outputs, rates, math.inf)
+
+
+def _widened(box: Box, errors: Box) -> Box:
+    return sum_bound(-errors[0], box[0], -1), sum_bound(errors[1], box[1], 1)
