@@ -40,6 +40,7 @@ __all__ = [
     "Softplus",
     "Tanh",
     "TwoLayerNet",
+    "bounded",
     "build_network",
     "certify",
     "check",

@@ -28,6 +28,7 @@ from ibpbench.suite.diagnostics.request import Diagnostics as Diagnostics
 from ibpbench.suite.flow.loop import gradient_flow as gradient_flow
 from ibpbench.suite.formats.models import load_model as load_model
 from ibpbench.suite.formats.models import save_model as save_model
+from ibpbench.suite.formats.torch_modules import bounded as bounded
 from ibpbench.suite.formats.torch_modules import from_torch as from_torch
 from ibpbench.suite.formats.torch_modules import to_torch as to_torch
 from ibpbench.suite.models.architectures import build_network as build_network

@@ -16,7 +16,7 @@ from ibpbench.backends.network.inputs import (
     check_labels,
     require_logits,
 )
-from ibpbench.backends.network.layers import Array, BatchNorm
+from ibpbench.backends.network.layers import Array, BatchNorm, tracked
 from ibpbench.backends.network.networks import Net, rebuilder
 from ibpbench.errors import InputError, require_known
 
@@ -91,13 +91,17 @@ class Differentiable:
         weights = list(map(self._ops.stop_gradient, params))
         return rebuilder(self._net)(self._model.to_host(weights), self._model.to_host(statistics))
 
+    def filled(self, params: Sequence[Array]) -> Graph:
+        """The graph with these weights and the stored statistics, from which every bound starts."""
+        return self._model.fixed.filled(params, self._model.statistics)
+
     def _kernels(self, bound: Bound) -> Kernels:
         require_known("bound", bound, BOUNDS)
         return replace(self._model.kernels, bound=bound)
 
     def _graph(self, params: Sequence[Array], training: Any = False, *box: Array) -> Graph:
-        graph = self._model.fixed.filled(params, self._model.statistics)
-        if training is False or not self._model.statistics:
+        graph = self.filled(params)
+        if training is False or not graph.arrays(tracked):
             return graph
         return self._clean_pass(
             graph, (box[0] + box[1]) / 2 if training is True else training

@@ -25,9 +25,11 @@ from ibpbench.backends.network.networks import Network
 from ibpbench.backends.network.windows import borders
 from ibpbench.checks import require_type
 from ibpbench.errors import InputError, error_line
+from ibpbench.suite.formats.readings import narrowest, require_same_outputs, sample_batches
 from ibpbench.suite.formats.torch.calls import MinusInfinityPad
 from ibpbench.suite.formats.torch.ties import training_differences
 from ibpbench.suite.formats.torch.trace import Tracer
+from ibpbench.suite.formats.weights import Tensors
 
 
 class Reading(NamedTuple):
@@ -38,7 +40,6 @@ class Reading(NamedTuple):
 
     net: Network
     outputs: list[NDArray[np.float64]]
-    dropped_softmax: bool
     training_differences: list[str]
 
 
@@ -49,8 +50,19 @@ class _Pass(NamedTuple):
     dropped_softmax: bool
 
 
-def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
-    """Run `module` on each of `batches`. The network is made from the first of those passes."""
+def checked_reading(module: Any, input_shape: Any) -> Reading:
+    """A reading whose network gives the module's outputs on the `sample_batches`."""
+    batches = sample_batches(input_shape)
+    reading = read_module(module, batches, {})
+    require_same_outputs(reading.net, batches, reading.outputs, "module")
+    return reading
+
+
+def read_module(module: Any, batches: Sequence[NDArray[np.float64]], tensors: Tensors) -> Reading:
+    """Run `module` on each of `batches`, with `tensors` in the place of its own of those names.
+
+    The network is made from the first of those passes.
+    """
     require_type("module", module, nn.Module, "a torch.nn.Module")
     with (
         torch.random.fork_rng(devices=[]),
@@ -59,6 +71,10 @@ def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
         torch.enable_grad(),
     ):
         private = _private_copy(module)
+        named = dict([*private.named_parameters(), *private.named_buffers()])
+        for name, values in tensors.items():
+            dtype = torch.promote_types(named[name].dtype, torch.float32)
+            named[name].data = torch.tensor(values, dtype=dtype, device="cpu")
         with _kept_from_training(module):
             passes = [_forward(private, torch.tensor(x, device="cpu")) for x in batches]
     tracer, output, _, dropped_softmax = passes[0]
@@ -66,20 +82,16 @@ def read_module(module: Any, batches: Sequence[NDArray[np.float64]]) -> Reading:
     net = Network(graph.input_shape, [graph] if graph.nodes else [Flatten()])
     net.squashing = "Softmax" if dropped_softmax else None
     net.stated_precision = _precision(private, tracer.casts)
-    names = {id(t): name for name, t in (*private.named_parameters(), *private.named_buffers())}
+    names = {id(tensor): name for name, tensor in named.items()}
     differences = training_differences(tracer, output, names)
-    return Reading(net, [each.outputs for each in passes], dropped_softmax, differences)
+    return Reading(net, [each.outputs for each in passes], differences)
 
 
 def _precision(module: nn.Module, casts: set[torch.dtype]) -> str:
     """The narrowest type that `module` holds or casts to. The traced arrays may all be wider."""
     held = {t.dtype for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()}
     types = (held or {torch.float32}) | casts
-    narrow = {dtype for dtype in types if dtype.itemsize < 4}
-    if narrow not in (set(), {torch.float16}, {torch.bfloat16}):  # no one bound covers these
-        names = " and ".join(sorted(map(str, narrow)))
-        raise InputError(f"the module rounds to {names}: keep to float16, or to bfloat16")
-    return str(min(types, key=lambda dtype: dtype.itemsize)).removeprefix("torch.")
+    return narrowest({str(t).removeprefix("torch."): t.itemsize for t in types}, "module")
 
 
 @contextmanager

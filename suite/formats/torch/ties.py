@@ -13,6 +13,8 @@ from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Affine, tracked, trained
 from ibpbench.suite.formats.torch.trace import Tracer
 
+RELEASED = "values behind a detach or no_grad are trained unless they require no gradient"
+
 
 def training_differences(tracer: Tracer, output: int, names: Mapping[int, str]) -> list[str]:
     """A sentence for each kind of difference in the traced value `output`, with its tensors.
@@ -48,7 +50,7 @@ def training_differences(tracer: Tracer, output: int, names: Mapping[int, str]) 
         "tied values become independent copies": {k for k, n in copies.items() if len(n) > 1},
         "computed weights are trained in place of what they came from": computed,
         "trained values become fixed": fixed,
-        "values behind a detach or no_grad are trained unless they require no gradient": released,
+        RELEASED: released,
     }
     return [
         f"{kind} ({', '.join(sorted(names.get(key, 'an unregistered tensor') for key in keys))})"
