@@ -51,6 +51,7 @@ __all__ = [
     "load_model",
     "load_runs",
     "objectives",
+    "output_bounds",
     "save_model",
     "sweep",
     "theory",

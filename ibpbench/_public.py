@@ -22,6 +22,7 @@ from ibpbench.datasets.dataset import Dataset as Dataset
 from ibpbench.datasets.load import load_dataset as load_dataset
 from ibpbench.errors import InputError as InputError
 from ibpbench.suite import theory as theory
+from ibpbench.suite.certification.problems.ranges import output_bounds as output_bounds
 from ibpbench.suite.certification.problems.verdicts import certify as certify
 from ibpbench.suite.check.own_model import check as check
 from ibpbench.suite.diagnostics.request import Diagnostics as Diagnostics

@@ -52,8 +52,9 @@ def find_sources(
     for node, name, array in _arrays(graph):
         first, second = (getattr(each.node(node.index).layer, name) for each in (marked, other))
         if np.array_equal(array, first) and np.array_equal(array, second):
-            only_shifts = isinstance(node.layer, Affine) and name == "weight" and (array == 1).all()
-            if name in trained(node.layer) and not only_shifts:
+            shifts = isinstance(node.layer, Affine) and node.layer.bias is not None
+            is_filler = shifts and name == "weight" and (array == 1).all()
+            if name in trained(node.layer) and not is_filler:
                 raise InputError(
                     f"the {name} of {_title(node)} is not among the model's parameters"
                 )
