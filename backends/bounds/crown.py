@@ -5,7 +5,8 @@ such a constraint keeps the bound valid. The function to bound may also be a con
 *mix*, of several. Adam maximises the bound over α, β and the mix. All values of these give a valid
 bound, so it need not converge.
 
-Each value's anchor is what it is when the network's input is 0.
+Each value's anchor is what it is when the network's input is 0, except that it is 0 after an
+activation that may be undefined or huge there.
 """
 
 import math

@@ -1,9 +1,11 @@
 """Interval bound propagation (IBP).
 
 A layer with weights maps a box with centre c and radius r to the one with centre W c + b and radius
-|W| r. A layer that is increasing in each of its inputs maps corners to corners.
+|W| r. A layer that is increasing in each of its inputs maps corners to corners. Any other
+function of one value is least and greatest at an end of its interval, or where it turns.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -52,4 +54,18 @@ def interval(ops: Ops, layer: Layer, *boxes: Box) -> Box:
             return centre - radius, centre + radius
         case Activation(increasing=True) | Move() | Add() | Normalize() | AvgPool() | MaxPool():
             return apply(ops, layer, *lowers), apply(ops, layer, *uppers)
+        case Activation(turns=tuple(turns)):
+            return _range(ops, layer, turns, *boxes)
     raise layer.has_no_rule("IBP")
+
+
+def _range(ops: Ops, layer: Activation, turns: tuple[float, ...], box: Box) -> Box:
+    lower, upper = box
+    left, right = layer.value(ops, lower), layer.value(ops, upper)
+    least, most = ops.where(left <= right, left, right), ops.where(left <= right, right, left)
+    for turn in turns:
+        y, is_inside = layer.value(ops, ops.cast(turn, lower)), (lower < turn) & (turn < upper)
+        least = ops.where(is_inside & (y < least), y, least)
+        most = ops.where(is_inside & (y > most), y, most)
+    is_defined = layer.is_defined_on(lower, upper)
+    return ops.where(is_defined, least, math.nan), ops.where(is_defined, most, math.nan)

@@ -25,6 +25,7 @@ from ibpbench.backends.network.layers import (
     AvgPool,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     Identity,
     Layer,
@@ -44,7 +45,7 @@ def backward(ops: Ops, graph: Graph, start: int, rows: Array, relax: Relax) -> t
     constants = []
 
     def rule(node: Node, rows: Array) -> tuple[Array, ...]:
-        if isinstance(node.layer, Add | Identity):
+        if isinstance(node.layer, Add | Identity | Dropout):
             return (rows,) * len(node.sources)
         if not isinstance(node.layer, Nonlinear):
             return (_transposed(ops, node, rows),)

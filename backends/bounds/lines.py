@@ -47,7 +47,7 @@ def lines_around(ops: Ops, layer: Layer, box: Box) -> Lines:
     match layer:
         case Rectifier(slope=leak):
             return _around_rectifier(ops, leak, box)
-        case Activation(increasing=True):
+        case Activation(increasing=True) | Activation(turns=tuple()):
             return _around_curve(ops, layer, box)
         case MaxPool():
             return _around_maximum(ops, layer, box)
@@ -79,7 +79,7 @@ def _around_rectifier(ops: Ops, leak: float, box: Box) -> Lines:
 
 
 def _around_curve(ops: Ops, layer: Activation, box: Box) -> Lines:
-    """Fit the lines to samples of an increasing function, and widen them to hold in between."""
+    """Fit the lines to samples of a function, and widen them to hold in between."""
     lower, upper = box[0][..., None], box[1][..., None]
     step = (upper - lower) / PIECES
     z = lower + step * ops.cast(ops.arange(PIECES + 1, lower), lower)
@@ -88,10 +88,15 @@ def _around_curve(ops: Ops, layer: Activation, box: Box) -> Lines:
     run = z[..., None, half + 1 :] - z[..., :half, None]
     joins = (y[..., None, half + 1 :] - y[..., :half, None]) / ops.where(run > 0, run, 1)
     low_slope, slope = ops.amax(-ops.amax(-joins, -1), -1), -ops.amax(-ops.amax(joins, -1), -1)
-    if math.isinf(layer.curvature):
+    if math.isfinite(layer.curvature):
+        bulge = layer.curvature / 8 * step[..., 0] ** 2
+    elif layer.bends_one_way:  # it strays from a chord by at most twice what it does in the middle
+        bends = y[..., 1:] + y[..., :-1] - 2 * layer.value(ops, z[..., :-1] + step / 2)
+        bulge = ops.where(layer.is_defined_on(*box), ops.amax(ops.abs(bends), -1), math.nan)
+    elif layer.increasing:
         bulge = ops.amax(y[..., 1:] - y[..., :-1], -1)
     else:
-        bulge = layer.curvature / 8 * step[..., 0] ** 2
+        raise layer.has_no_rule("linear relaxation")
     z = ops.concatenate([z, *((0 * lower + kink).clip(lower, upper) for kink in layer.kinks)], -1)
     y, middle = layer.value(ops, z), (box[0] + box[1]) / 2
     top = ops.amax(y - slope[..., None] * z, -1) + bulge

@@ -18,6 +18,7 @@ from ibpbench.backends.network.layers import (
     AvgPool,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     Identity,
     Layer,
@@ -26,6 +27,7 @@ from ibpbench.backends.network.layers import (
     Pad,
     Permute,
     Reshape,
+    Upsample,
 )
 from ibpbench.backends.network.windows import borders
 
@@ -52,7 +54,7 @@ def apply(ops: Ops, layer: Layer, x: Array, *others: Array) -> Array:
             return layer.value(ops, x)
         case Add():
             return x + others[0]
-        case Identity():
+        case Identity() | Dropout():
             return x
         case Flatten():
             return channels_first(ops, x).reshape(len(x), -1)
@@ -63,6 +65,8 @@ def apply(ops: Ops, layer: Layer, x: Array, *others: Array) -> Array:
             return channels_last(ops, moved)
         case Pad(amounts):
             return ops.pad(x, ((0, 0), *amounts[1:], amounts[0]))
+        case Upsample(factors):
+            return _repeated(ops, x, (1, *factors[1:], factors[0]))
         case AvgPool():
             return on_images(lambda images, pool: _average(ops, images, pool), x, layer)
         case MaxPool():
@@ -101,6 +105,12 @@ def on_images(operation: Callable[[Array, Sliding], Array], x: Array, layer: Sli
 
 def _shifted(ops: Ops, x: Array, bias: Array | None) -> Array:
     return x if bias is None else x + spread(ops, bias, x)
+
+
+def _repeated(ops: Ops, x: Array, factors: tuple[int, ...]) -> Array:
+    copies = ops.full(tuple(n for factor in factors for n in (1, factor)), 1.0, x)
+    apart = x.reshape(*(n for side in x.shape for n in (side, 1))) * copies
+    return apart.reshape(*(side * factor for side, factor in zip(x.shape, factors, strict=True)))
 
 
 def _average(ops: Ops, images: Array, pool: AvgPool) -> Array:

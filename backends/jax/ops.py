@@ -28,6 +28,8 @@ relu: Elementwise = jax.nn.relu
 sigmoid: Elementwise = jax.nn.sigmoid
 tanh: Elementwise = jnp.tanh
 softplus: Elementwise = jax.nn.softplus
+gelu: Elementwise = functools.partial(jax.nn.gelu, approximate=False)
+elu: Elementwise = jax.nn.elu
 sign: Elementwise = jnp.sign
 exp: Elementwise = jnp.exp
 log: Elementwise = jnp.log

@@ -33,6 +33,7 @@ from ibpbench.backends.network.layers import (
     Identity,
     Pad,
     Permute,
+    Upsample,
 )
 
 Values: TypeAlias = NDArray[Any]
@@ -92,7 +93,7 @@ class LinearBounder:
         with runtime.scope():
             self.graph = folded(graph)
             origin = channels_last(ops, runtime.put(np.zeros((1, *graph.input_shape))))
-            self._anchors = list(self.graph.walk(lambda n, *x: apply(ops, n.layer, *x), origin))
+            self._anchors = list(self.graph.walk(self._anchor, origin))
         held = [n.given for n in self.graph.nodes if not isinstance(n.layer, Add | Identity)]
         units = sum(map(math.prod, [*held, graph.shapes[-1]]))
         tiling = runtime.tiling(math.prod(graph.input_shape))
@@ -159,6 +160,12 @@ class LinearBounder:
             given = [self._put_box(box, node.sources[0]) for box in boxes]
             lower, upper = ops.compile(interval, 1, False)(ops, node.layer, *given)
             return self._flat(lower, 1)[:count], self._flat(upper, 1)[:count]
+
+    def _anchor(self, node: Node, *anchors: Array) -> Array:
+        """Any anchor will do after a nonlinear node, so one with a pole or steep growth takes 0."""
+        if isinstance(node.layer, Activation) and node.layer.bends_one_way:
+            return 0 * anchors[0]
+        return apply(self._ops, node.layer, *anchors)
 
     def _problem(
         self, boxes: Boxes, target: int, rows: Values, gaps: Values, ascent: Ascent
@@ -251,6 +258,6 @@ def _gains_on_ibp(graph: Graph, node: Node) -> bool:
         node = graph.node(index)
         if isinstance(node.layer, Nonlinear) and not sums:
             return False
-        sums += isinstance(node.layer, Add | AvgPool | Conv | Dense | Pad | Permute)
+        sums += isinstance(node.layer, Add | AvgPool | Conv | Dense | Pad | Permute | Upsample)
         others += isinstance(node.layer, Add | Nonlinear)
     return sums + others > 1

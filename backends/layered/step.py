@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ibpbench.backends.compute.bfloat16 import with_bfloat16_products
+from ibpbench.backends.compute.dropout import with_masks
 from ibpbench.backends.compute.ops import Ops
 from ibpbench.backends.compute.optimizers import State
 from ibpbench.backends.execution.footprint import values_per_example
@@ -110,7 +111,7 @@ class LayeredStep:
             x = kind.loss.augmentation(ops, x, noise_key)
 
         def loss(params: list[Array]) -> tuple[Array, list[Array]]:
-            graph = fixed.filled(params, state.statistics)
+            graph = with_masks(ops, fixed.filled(params, state.statistics), noise_key)
             batch = Batch(
                 ops,
                 graph,

@@ -13,18 +13,23 @@ class Activation(Layer):
     """A function f that is applied to each value. At a kink it takes the lesser slope.
 
     Attributes:
-        increasing: whether f never decreases, which every bound requires.
+        increasing: whether f never decreases.
+        turns: for any other f, all the points at which it has a local minimum or maximum.
+        bends_one_way: whether f is convex or concave on each interval where it is defined. That
+            stands in for a `curvature` that has no bound.
         curvature: a bound on |f''| between the kinks. It is 0 if f is piecewise linear.
-        torch_name, onnx_name: its function in `torch.nn.functional` and its ONNX operator. The
-            class itself is named as in `torch.nn`. One with settings has rules of its own instead.
+        torch_name, onnx_name: its function in `torch.nn.functional` and its ONNX operator. A
+            class that `torch.nn` has is named as it is there. One with settings has its own rules.
         torch_defaults: the further arguments of torch's function, with the values that give f.
     """
 
     increasing: ClassVar[bool] = False
+    turns: ClassVar[tuple[float, ...] | None] = None
+    bends_one_way: ClassVar[bool] = False
     curvature: ClassVar[float] = math.inf
     torch_name: ClassVar[str | None] = None
     onnx_name: ClassVar[str | None] = None
-    torch_defaults: ClassVar[tuple[tuple[str, float], ...]] = ()
+    torch_defaults: ClassVar[tuple[tuple[str, float | str], ...]] = ()
 
     @property
     def kinks(self) -> tuple[float, ...]:
@@ -34,6 +39,10 @@ class Activation(Layer):
     def value(self, ops: Any, x: Array) -> Array:
         """f(x), by a framework's `ops`."""
         raise self.has_no_rule("evaluation")
+
+    def is_defined_on(self, lower: Array, upper: Array) -> Array:
+        """A mask of the intervals that hold no pole of f, and whose ends are not NaN."""
+        return upper - lower > -math.inf
 
     def fitted(self, shape: Shape) -> tuple[Self, Shape]:
         return self, shape
@@ -132,4 +141,104 @@ class Clamp(Activation):
         return replace(self, low=low, high=high), shape
 
 
-ACTIVATIONS: tuple[type[Activation], ...] = (ReLU, LeakyReLU, Sigmoid, Tanh, Softplus, Clamp)
+@dataclass(frozen=True)
+class GELU(Activation):
+    """x → x Φ(x), where Φ is the standard normal distribution function."""
+
+    turns, curvature = (-0.7517915246935645,), 0.798
+    torch_name, onnx_name = "gelu", "Gelu"
+    torch_defaults = (("approximate", "none"),)
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.gelu(x)
+
+
+@dataclass(frozen=True)
+class SiLU(Activation):
+    """x → x sigmoid(x)."""
+
+    turns, curvature = (-1.2784645427610738,), 0.501
+    torch_name = "silu"
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return x * ops.sigmoid(x)
+
+
+@dataclass(frozen=True)
+class ELU(Activation):
+    """x → x if x > 0, and otherwise exp(x) - 1."""
+
+    increasing, curvature = True, 1.001
+    torch_name, onnx_name = "elu", "Elu"
+    torch_defaults = (("alpha", 1.0),)
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.elu(x)
+
+
+@dataclass(frozen=True)
+class Abs(Activation):
+    """x → |x|, with derivative 0 at 0."""
+
+    turns, curvature = (0.0,), 0.0
+    torch_name, onnx_name = "abs", "Abs"
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return (0.0,)
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.abs(x)
+
+
+@dataclass(frozen=True)
+class Square(Activation):
+    """x → x²."""
+
+    turns, curvature = (0.0,), 2.001
+    torch_name = "square"
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return x * x
+
+
+@dataclass(frozen=True)
+class Exp(Activation):
+    """x → exp(x)."""
+
+    increasing = bends_one_way = True
+    torch_name, onnx_name = "exp", "Exp"
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.exp(x)
+
+
+@dataclass(frozen=True)
+class Reciprocal(Activation):
+    """x → 1 / x. An interval that holds 0 has no bounds."""
+
+    turns, bends_one_way = (), True
+    torch_name, onnx_name = "reciprocal", "Reciprocal"
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return 1 / x
+
+    def is_defined_on(self, lower: Array, upper: Array) -> Array:
+        return ((lower > 0) & (upper > 0)) | ((lower < 0) & (upper < 0))
+
+
+@dataclass(frozen=True)
+class Sqrt(Activation):
+    """x → √x, with derivative 0 at 0. An interval that reaches below 0 has no bounds."""
+
+    increasing = bends_one_way = True
+    torch_name, onnx_name = "sqrt", "Sqrt"
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.where(x == 0, 0, ops.where(x == 0, 1, x) ** 0.5)
+
+
+ACTIVATIONS: tuple[type[Activation], ...] = (
+    *(ReLU, LeakyReLU, Sigmoid, Tanh, Softplus, Clamp),
+    *(GELU, SiLU, ELU, Abs, Square, Exp, Reciprocal, Sqrt),
+)

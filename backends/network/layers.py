@@ -249,6 +249,37 @@ class Pad(Move):
 
 
 @dataclass(frozen=True)
+class Upsample(Move):
+    """Repeats each value. `factors` says how often along each axis, the channels included."""
+
+    factors: Any
+
+    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        factors = example_shape("factors", self.factors)
+        if len(factors) != len(shape):
+            raise InputError(f"factors must have a number for each axis of {shape}")
+        produced = tuple(side * factor for side, factor in zip(shape, factors, strict=True))
+        return replace(self, factors=factors), produced
+
+
+@dataclass(frozen=True)
+class Dropout(Move):
+    """x → x, wherever it is evaluated or certified.
+
+    A training step zeroes each unit, or each channel if `by_channel`, with probability `rate`, and
+    divides the others by 1 - rate. The examples of a batch share that mask.
+    """
+
+    rate: float = 0.5
+    by_channel: bool = False
+
+    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        if (rate := fraction("rate", self.rate)) == 1:
+            raise InputError("rate must be below 1")
+        return replace(self, rate=rate, by_channel=switch("by_channel", self.by_channel)), shape
+
+
+@dataclass(frozen=True)
 class _Pool(Layer):
     kernel: Any
     stride: Any = None
@@ -297,7 +328,7 @@ class MaxPool(_Pool):
 
 LAYERS: tuple[type[Layer], ...] = (
     *(Dense, Conv, Affine, Normalize, BatchNorm),
-    *(Flatten, Reshape, Permute, Pad, AvgPool, MaxPool),
+    *(Flatten, Reshape, Permute, Pad, Upsample, Dropout, AvgPool, MaxPool),
 )
 
 

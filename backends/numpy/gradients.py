@@ -150,6 +150,8 @@ def _through(node: Node, box: Box, rows: Floats, rounding: float, found: _Found)
         found[node.index, "weight"] += on_weight
         found[node.index, "bias"] += on_bias
         return [rows]
+    if isinstance(layer, Activation) and not layer.increasing:
+        return [_through_turns(layer, box, rows, rounding)]
     if not isinstance(layer, Activation | Move | Add | Normalize | AvgPool | MaxPool):
         raise layer.has_no_rule("the reference's gradient of IBP")
     # The layer maps each corner by itself, so its slopes there mix the centre and the radius.
@@ -162,6 +164,21 @@ def _through(node: Node, box: Box, rows: Floats, rounding: float, found: _Found)
         for end, on_end in (lower, on_centre - on_radius), (upper, on_centre + on_radius):
             doubts += _at_kinks(layer, end, abs(on_end) / 2 + doubt, rounding)
     return list(np.stack([mean[0] + spread[1], mean[1] + spread[0], doubts], axis=1))
+
+
+def _through_turns(layer: Activation, box: Box, rows: Floats, rounding: float) -> Floats:
+    """Each end of the output comes from one end of the input, or else from a turn."""
+    (on_centre, on_radius, doubt), points = rows, rules.extreme_points(layer, box)
+    y, (slopes,) = rules.apply(layer, points), rules.pulled_back(layer, points[:2], np.ones(1))
+    on_least, on_most = (on_centre - on_radius) / 2, (on_centre + on_radius) / 2
+    on_lower, on_upper = (
+        slopes[end] * (on_least * (y.argmin(0) == end) + on_most * (y.argmax(0) == end))
+        for end in (0, 1)
+    )
+    may_swap = (slopes.prod(0) <= 0) & (abs(y[0] - y[1]) < rounding * abs(slopes).sum(0))
+    is_near_kink = (abs(points[:2, ..., None] - np.array(layer.kinks)) < rounding).any((0, -1))
+    doubt = doubt + 2 * (may_swap | is_near_kink) * (abs(on_least) + abs(on_most))
+    return np.stack([on_upper + on_lower, on_upper - on_lower, doubt * abs(slopes).max(0)])
 
 
 def _through_weights(

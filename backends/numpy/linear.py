@@ -52,7 +52,10 @@ def _curve_line(layer: Any, lower: Floats, upper: Floats, is_above: Any) -> Box:
     slopes = (y[..., right] - y[..., left]) / np.where(width > 0, z[..., right] - z[..., left], 1)
     middles = y[..., left] + slopes * (z[..., half, None] - z[..., left])
     slope = np.take_along_axis(slopes, (side * middles).argmax(-1)[..., None], -1)
-    if np.isinf(layer.curvature):
+    if layer.bends_one_way:
+        bends = y[..., 1:] + y[..., :-1] - 2 * apply(layer, (z[..., 1:] + z[..., :-1]) / 2)
+        bulge = np.where(layer.is_defined_on(lower, upper), abs(bends).max(-1), np.nan)
+    elif np.isinf(layer.curvature):
         bulge = np.diff(y).max(-1)
     else:
         bulge = layer.curvature / 8 * (_SAMPLES[1] * (upper - lower)) ** 2

@@ -5,6 +5,7 @@ positive and negative parts.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -13,12 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.network.activations import (
+    ELU,
+    GELU,
+    Abs,
     Activation,
     Clamp,
+    Exp,
     LeakyReLU,
+    Reciprocal,
     ReLU,
     Sigmoid,
+    SiLU,
     Softplus,
+    Sqrt,
+    Square,
     Tanh,
 )
 from ibpbench.backends.network.graph import Graph, Node
@@ -29,6 +38,7 @@ from ibpbench.backends.network.layers import (
     BatchNorm,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     Layer,
     MaxPool,
@@ -37,6 +47,7 @@ from ibpbench.backends.network.layers import (
     Pad,
     Permute,
     Reshape,
+    Upsample,
 )
 from ibpbench.backends.network.windows import Borders, Window, borders
 
@@ -47,6 +58,10 @@ _Function: TypeAlias = Callable[[Any, Floats], Any]  # of a layer and its input
 
 def _sigmoid(x: Floats) -> Floats:
     return np.exp(-np.logaddexp(0, -x))
+
+
+def _normal_cdf(x: Floats) -> Floats:
+    return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
 
 
 # The value and the derivative of each function of one value.
@@ -60,6 +75,20 @@ _ACTIVATIONS: dict[type, tuple[_Function, _Function]] = {
         lambda f, x: np.clip(x, -np.inf if f.low is None else f.low, f.high),
         lambda f, x: (f.low is None or x > f.low) * (f.high is None or x < f.high),
     ),
+    GELU: (
+        lambda _, x: x * _normal_cdf(x),
+        lambda _, x: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau),
+    ),
+    SiLU: (lambda _, x: x * _sigmoid(x), lambda _, x: _sigmoid(x) * (1 + x * _sigmoid(-x))),
+    ELU: (
+        lambda _, x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+        lambda _, x: np.exp(np.minimum(x, 0)),
+    ),
+    Abs: (lambda _, x: np.abs(x), lambda _, x: np.sign(x)),
+    Square: (lambda _, x: x * x, lambda _, x: 2 * x),
+    Exp: (lambda _, x: np.exp(x), lambda _, x: np.exp(x)),
+    Reciprocal: (lambda _, x: 1 / x, lambda _, x: -1 / x**2),
+    Sqrt: (lambda _, x: np.sqrt(x), lambda _, x: 0.5 / np.sqrt(np.where(x == 0, np.inf, x))),
 }
 
 
@@ -97,6 +126,12 @@ def apply(layer: Layer, x: Floats, *others: Floats) -> Floats:
             return _ACTIVATIONS[type(layer)][0](layer, x)
         case Add():
             return x + others[0]
+        case Dropout():
+            return x
+        case Upsample(factors):
+            for axis, factor in enumerate(factors, start=1):
+                x = x.repeat(factor, axis)
+            return x
         case Flatten():
             return x.reshape(len(x), -1)
         case Reshape(shape):
@@ -138,7 +173,16 @@ def interval(layer: Layer, *boxes: Box, apply: Callable[..., Floats] = apply) ->
             return np.minimum(*ends), np.maximum(*ends)
         case Activation(increasing=True) | Move() | Add() | Normalize() | AvgPool() | MaxPool():
             return apply(layer, *lowers), apply(layer, *uppers)
+        case Activation(turns=tuple()):
+            y = apply(layer, extreme_points(layer, *boxes))
+            y = np.where(layer.is_defined_on(*boxes[0]), y, np.nan)
+            return y.min(axis=0), y.max(axis=0)
     raise layer.has_no_rule("the reference's IBP")
+
+
+def extreme_points(layer: Activation, box: Box) -> Floats:
+    """The ends of `box`, and then the nearest points in it to the layer's turns, stacked."""
+    return np.stack([*box, *(np.clip(turn, *box) for turn in layer.turns or ())])
 
 
 def pull_back(graph: Graph, x: Floats, gradient: Floats) -> Floats:
@@ -170,8 +214,11 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             return gradient * spread(gain(layer), x)
         case Activation() if type(layer) in _ACTIVATIONS:
             return gradient * _ACTIVATIONS[type(layer)][1](layer, x)
-        case Flatten() | Reshape():
+        case Flatten() | Reshape() | Dropout():
             return gradient.reshape(x.shape)
+        case Upsample(factors):
+            apart = gradient.reshape(len(x), *np.ravel([x.shape[1:], factors], order="F"))
+            return apart.sum(axis=tuple(range(2, apart.ndim, 2)))
         case Permute(axes):
             return apply(Permute(np.argsort(axes)), gradient)
         case Pad(amounts):

@@ -19,6 +19,8 @@ relu: Elementwise = torch.relu
 sigmoid: Elementwise = torch.sigmoid
 tanh: Elementwise = torch.tanh
 softplus: Elementwise = partial(functional.softplus, threshold=40)  # exact in float64 too
+gelu: Elementwise = functional.gelu
+elu: Elementwise = functional.elu
 abs: Elementwise = torch.abs
 sign: Elementwise = torch.sign
 exp: Elementwise = torch.exp

@@ -4,7 +4,11 @@ import numpy as np
 
 import ibpbench as ib
 from ibpbench.backends.network.activations import ACTIVATIONS
-from ibpbench.backends.network.layers import Add
+from ibpbench.backends.network.layers import Add, Dropout, Upsample
+
+# The activations that are drawn, and the kinds that test_wider_networks covers instead.
+INCREASING = ACTIVATIONS[:6]
+NOT_DRAWN = {*ACTIVATIONS[6:], Dropout, Upsample}
 
 
 def random_network(seed):
@@ -118,7 +122,7 @@ class _Draw:
 
     def activation(self, shape):
         clamp = self.either(ib.Clamp(-0.7, 1.1), ib.Clamp(high=0.9), ib.Clamp(low=-0.3))
-        curves = (kind() for kind in ACTIVATIONS if kind.curvature)
+        curves = (kind() for kind in INCREASING if kind.curvature)
         return self.either(ib.ReLU(), ib.ReLU(), ib.LeakyReLU(0.1), *curves, clamp)
 
     def rearrangement(self, shape):

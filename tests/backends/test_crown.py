@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import ibpbench as ib
-from ibpbench.backends.network.activations import ACTIVATIONS
 from tests.backends.cases import assert_close, retiled
-from tests.backends.random_networks import random_network
+from tests.backends.random_networks import INCREASING, random_network
 
 TORCH = ib.get_backend("torch", dtype="float64")
 
@@ -32,9 +31,7 @@ def test_it_holds_the_outputs_and_closes_on_them_at_a_point(seed):
     np.testing.assert_allclose(at_points, TORCH.bounds(net, x, x), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    "activation", [*(kind() for kind in ACTIVATIONS), ib.Clamp(-1, 1)], ids=str
-)
+@pytest.mark.parametrize("activation", [*(kind() for kind in INCREASING), ib.Clamp(-1, 1)], ids=str)
 def test_no_curve_crosses_its_lines(activation, monkeypatch):
     monkeypatch.delattr(ib.Sigmoid, "curvature")  # as for a new activation that gives none
     # f(z) - s z, for a few slopes s, on boxes on either side of the bend and across it

@@ -11,7 +11,7 @@ import ibpbench as ib
 from ibpbench.backends.network.stacks import KINDS, lowered
 from ibpbench.backends.numpy.rules import forward, pull_back
 from tests.backends.cases import assert_close
-from tests.backends.random_networks import kinds_in, random_network
+from tests.backends.random_networks import NOT_DRAWN, kinds_in, random_network
 
 RNG = np.random.default_rng(0)
 
@@ -63,7 +63,10 @@ def test_the_other_layers_are_those_of_torch():
 
 
 def test_the_first_random_networks_use_every_layer():
-    assert kinds_in(*(random_network(seed)[0] for seed in range(10))) == set(KINDS.values())
+    assert (
+        kinds_in(*(random_network(seed)[0] for seed in range(10)))
+        == set(KINDS.values()) - NOT_DRAWN
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -13,15 +13,30 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ibpbench.backends.network.activations import (
+    ELU,
+    GELU,
+    Abs,
     Activation,
     Clamp,
+    Exp,
     LeakyReLU,
+    Reciprocal,
     ReLU,
     Sigmoid,
+    SiLU,
     Softplus,
+    Sqrt,
+    Square,
     Tanh,
 )
-from ibpbench.suite.certification.prover.rounding import FLOOR, Floats, product_bound
+from ibpbench.suite.certification.prover.rounding import (
+    FLOOR,
+    Box,
+    Floats,
+    product_bound,
+    quotient_bound,
+    sum_bound,
+)
 
 # (x, outwards) → a bound on a function of x: from below if outwards is -1, and from above if 1
 Directed: TypeAlias = Callable[[Floats, int], Floats]
@@ -29,19 +44,52 @@ Directed: TypeAlias = Callable[[Floats, int], Floats]
 _SLACK = 2.0**-47  # 64 u
 _TABLE_END = 256
 _TABLE_STEP = 1 / 16
+_GELU_END, _GELU_TERMS, _GELU_SLACK = 8, 100, 2.0**-42
 _SERIES = [1 / math.factorial(power) for power in range(9, 0, -1)]
 
 
-class Curve(NamedTuple):
-    """An increasing function f, with |f''| ≤ `curvature` between its `kinks`.
+class Valley(NamedTuple):
+    """A function falls to a point between `left` and `right`, stays above `floor`, and rises."""
 
-    `cut_off` bounds the error of a runtime that replaces f by a simpler function far from 0.
+    left: float
+    right: float
+    floor: float
+
+
+class Curve(NamedTuple):
+    """A function f, with |f''| ≤ `curvature` between its `kinks`.
+
+    Attributes:
+        cut_off: bounds the error of a runtime that replaces f by a simpler function far from 0.
+        valley: where f turns. With neither that nor a pole, f is increasing.
+        has_pole: whether f is undefined at 0, and decreasing on each side.
+        curvature_on: bounds |f''| on a box, where `curvature` is infinite.
+        run_size: from |z| and |f(z)|, what a runtime's error is relative to besides 1 + |f(z)|.
+        may_overflow: whether f(z) can be far greater than z.
     """
 
     bound: Directed
     kinks: tuple[float, ...] = ()
     curvature: float = 0.0
     cut_off: float = 0.0
+    valley: Valley | None = None
+    has_pole: bool = False
+    curvature_on: Callable[[Box], Floats] | None = None
+    run_size: Callable[[Floats, Floats], Floats] | None = None
+    may_overflow: bool = False
+
+    def enclose(self, box: Box) -> Box:
+        """The interval rule. An end is NaN or infinite if f is undefined somewhere in `box`."""
+        lower, upper = box
+        if self.has_pole:
+            is_clear = (lower > 0) | (upper < 0)
+            lower, upper = np.where(is_clear, upper, np.nan), np.where(is_clear, lower, np.nan)
+        if self.valley is None:
+            return self.bound(lower, -1), self.bound(upper, 1)
+        left, right, floor = self.valley
+        least = self.bound(np.where(upper < left, upper, lower), -1)
+        most = np.maximum(self.bound(lower, 1), self.bound(upper, 1))
+        return np.where((lower <= right) & (left <= upper), floor, least), most
 
 
 def curve_of(layer: Activation) -> Curve:
@@ -61,7 +109,85 @@ def curve_of(layer: Activation) -> Curve:
             return Curve(tanh_bound, curvature=0.77)  # 4 / (3 √3)
         case Softplus():
             return Curve(softplus_bound, curvature=0.251, cut_off=2**-28)  # 1 / 4, and exp(-20)
+        case GELU():  # f'' is greatest at 0, where it is √(2 / π)
+            valley = Valley(-0.7517916, -0.7517915, -0.16997120748)
+            return Curve(gelu_bound, curvature=0.798, valley=valley, run_size=lambda z, _: z)
+        case SiLU():  # likewise, 1 / 2
+            valley = Valley(-1.2784646, -1.2784645, -0.27846454276108)
+            return Curve(silu_bound, curvature=0.501, valley=valley, run_size=lambda z, _: z)
+        case ELU():
+            return Curve(elu_bound, curvature=1.001)
+        case Abs():
+            return Curve(lambda x, _: np.abs(x), (0.0,), valley=Valley(0, 0, 0))
+        case Square():
+            return Curve(_square_bound, curvature=2.001, valley=Valley(0, 0, 0), may_overflow=True)
+        case Exp():
+            return _steep(exp_bound, lambda box: exp_bound(box[1], 1))._replace(
+                run_size=np.multiply
+            )
+        case Reciprocal():
+            return _steep(
+                _reciprocal_bound, lambda box: 2 * np.prod([_steepest(box)] * 3, 0)
+            )._replace(has_pole=True)
+        case Sqrt():
+            return _steep(_root_bound, lambda box: _steepest(box) * np.sqrt(_steepest(box)) / 4)
     raise layer.has_no_rule("the prover")
+
+
+def _steep(bound: Directed, curvature_on: Callable[[Box], Floats]) -> Curve:
+    """A monotone curve, whose greatest |f''| on a box is a few roundings from `curvature_on`."""
+
+    def raised(box: Box) -> Floats:
+        return 1.001 * curvature_on(box) + 2.0**-1000
+
+    return Curve(bound, curvature=math.inf, curvature_on=raised, may_overflow=True)
+
+
+def _steepest(box: Box) -> Floats:
+    return 1 / np.abs(box).min(axis=0)
+
+
+def exp_bound(x: Floats, outwards: int) -> Floats:
+    """A bound on exp(x), which is exact at 0. Past the table's end there is none from above."""
+    power = _expm1(np.abs(x)) + 1
+    bound = np.where(x < 0, 1 / power, power) * (1 + outwards * _SLACK * (x != 0))
+    return np.where(x > _TABLE_END, np.inf, bound) if outwards > 0 else bound * (x >= -_TABLE_END)
+
+
+def elu_bound(x: Floats, outwards: int) -> Floats:
+    """A bound on x, or below 0 on exp(x) - 1."""
+    growth = _expm1(np.abs(x))
+    return np.where(x >= 0, x, _widened(-growth / (growth + 1), x, outwards))
+
+
+def silu_bound(x: Floats, outwards: int) -> Floats:
+    """A bound on x sigmoid(x). It lies between 0 and its value at the table's end, below that."""
+    share = np.where(x < 0, sigmoid_bound(x, -outwards), sigmoid_bound(x, outwards))
+    return product_bound(share, np.maximum(x, -_TABLE_END), outwards)
+
+
+def gelu_bound(x: Floats, outwards: int) -> Floats:
+    """A bound on x Φ(x), from Φ(t) = 1/2 + φ(t) (t + t³/3 + t⁵/(3·5) + …)."""
+    t, x = x.clip(-_GELU_END, _GELU_END), np.maximum(x, -_GELU_END)
+    square, series = t * t, np.ones_like(t)
+    for odd in range(2 * _GELU_TERMS + 1, 1, -2):
+        series *= square
+        series /= odd
+        series += 1
+    share = 0.5 + t * series / ((_expm1(square / 2) + 1) * math.sqrt(math.tau))
+    return x * share + outwards * (_GELU_SLACK * np.abs(x) + FLOOR * (x != 0))
+
+
+def _square_bound(x: Floats, outwards: int) -> Floats:
+    return np.maximum(product_bound(x, x, outwards), 0)
+
+
+def _reciprocal_bound(x: Floats, outwards: int) -> Floats:
+    return quotient_bound(x, np.ones_like(x), outwards)
+
+
+def _root_bound(x: Floats, outwards: int) -> Floats:
+    return sum_bound(np.zeros(1), np.sqrt(x), outwards)  # a root cannot underflow
 
 
 def sigmoid_bound(x: Floats, outwards: int) -> Floats:

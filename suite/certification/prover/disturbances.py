@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ibpbench.backends.network.activations import Activation, ReLU
+from ibpbench.backends.network.activations import Abs, Activation, ReLU
 from ibpbench.backends.network.graph import Node
 from ibpbench.backends.network.layers import (
     Add,
@@ -61,7 +61,7 @@ class Disturbances:
         """The node's interval `rule`, widened to hold its output in any run."""
         if (sums := self._sums[node.index]) is None:
             box = rule(*boxes)
-            return box if _is_exact(node) else _widened(box, self._of_activation(node, box))
+            return box if _is_exact(node) else _widened(box, self._of_activation(node, *boxes, box))
         sizes, share = list(map(magnitude, boxes)), self._share(sums)
         rest = share * sums.constant + self._beyond_range(sums, sizes)
         # Moving the inputs outwards by share |z| moves the outputs by share |A| |z|.
@@ -71,7 +71,7 @@ class Disturbances:
     def bound(self, node: Node, rule: Rule, *boxes: Box) -> Floats | None:
         """(n, units): the most that a run can disturb the node's output, or None if not at all."""
         if (sums := self._sums[node.index]) is None:
-            return None if _is_exact(node) else self._of_activation(node, rule(*boxes))
+            return None if _is_exact(node) else self._of_activation(node, *boxes, rule(*boxes))
         sizes = list(map(magnitude, boxes))
         lower, upper = rule(*((-size, size) for size in sizes))
         terms = (upper - lower) / 2 + sums.constant
@@ -138,9 +138,14 @@ class Disturbances:
         extent *= sums.roundings * (1 + self._share(sums))
         return np.where(extent < self._most, 4 * self._tiny * extent, np.inf)
 
-    def _of_activation(self, node: Node, output: Box) -> Floats:
+    def _of_activation(self, node: Node, *boxes: Box) -> Floats:
         assert isinstance(node.layer, Activation)
-        return ACTIVATION_ERROR * self._u * (1 + magnitude(output)) + curve_of(node.layer).cut_off
+        curve, (z, y) = curve_of(node.layer), map(magnitude, boxes)
+        size = 1 + y + (curve.run_size(z, y) if curve.run_size else 0)
+        error = ACTIVATION_ERROR * self._u * size + curve.cut_off
+        # A reciprocal of less than this has an input that is too large to be flushed to 0.
+        in_range = np.maximum(z, y + error) < self._most / 8
+        return np.where(in_range, error, np.inf) if curve.may_overflow else error
 
     def _to_part_sigmoids(self, depth: Floats) -> Floats:
         """A gap between two logits that parts their sigmoids, if it comes within `depth` of 0."""
@@ -150,8 +155,8 @@ class Disturbances:
 
 
 def _is_exact(node: Node) -> bool:
-    """Whether each of the node's outputs is one of its inputs, or 0."""
-    return isinstance(node.layer, ReLU | MaxPool | Move)
+    """Whether each of the node's outputs is one of its inputs, up to its sign, or 0."""
+    return isinstance(node.layer, ReLU | Abs | MaxPool | Move)
 
 
 def _widened(box: Box, error: Floats) -> Box:

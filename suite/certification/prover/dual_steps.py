@@ -10,7 +10,7 @@ corners are (n, units). A step's `rule` is its interval rule from `outward`.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,17 +27,26 @@ from ibpbench.backends.network.layers import (
     BatchNorm,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     MaxPool,
     Normalize,
     Pad,
     Permute,
     Reshape,
+    Upsample,
 )
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.curves import curve_of
 from ibpbench.suite.certification.prover.disturbances import Disturbances
-from ibpbench.suite.certification.prover.outward import Rule, bias_of, guarded, magnitude, rule_of
+from ibpbench.suite.certification.prover.outward import (
+    Rule,
+    bias_of,
+    guarded,
+    is_finite,
+    magnitude,
+    rule_of,
+)
 from ibpbench.suite.certification.prover.places import (
     averaged_counts,
     moved_places,
@@ -113,13 +122,15 @@ class Sums:
 class Elementwise:
     """An elementwise layer y = f(z), where |f''| ≤ `curvature` between the `kinks`.
 
-    With an infinite curvature f need only be increasing. Its graph is enclosed by the polygon
-    through some sample points, widened by `error` for rounding and for the curvature between them.
+    With an infinite curvature f must be monotone on each box that its `rule` bounds, and
+    `curvature_on` may bound |f''| there. The graph of f is enclosed by the polygon through some
+    sample points, widened by `error` for rounding and for the curvature between them.
     """
 
     rule: Rule
     kinks: tuple[float, ...] = ()
     curvature: float = 0.0
+    curvature_on: Callable[[Box], Floats] | None = None
 
     def backward(self, rows: Floats, box: Box, multipliers: Multipliers | None) -> Term:
         lower, upper = box
@@ -128,7 +139,11 @@ class Elementwise:
         low, high = (ends.reshape(z.shape) for ends in self._at(z.reshape(-1, z.shape[-1])))
         error = (high - low).max(axis=0)
         if math.isinf(self.curvature):
-            error += (high[1:] - low[:-1]).max(axis=0)
+            stray = np.maximum(high[1:] - low[:-1], high[:-1] - low[1:]).max(axis=0)
+            if self.curvature_on:
+                step = np.diff(z, axis=0).max(axis=0)
+                stray = np.fmin(stray, self.curvature_on(box) / 8 * (step**2 + FLOOR) + FLOOR)
+            error += np.where(is_finite(self.rule(box)), stray, np.inf)  # a pole may lie between
         elif self.curvature:
             error += self.curvature / 8 * np.diff(z, axis=0).max(axis=0) ** 2 + FLOOR
         if multipliers is None:  # any will do, and for an affine f this is the best
@@ -198,7 +213,7 @@ def _step_of(node: Node) -> DualStep:
             places = window_places(shape, layer.window(shape[1:]))
             counts = averaged_counts(layer, shape).ravel()
             return Sums(node, np.ones((1, 1, math.prod(kernel))), places, counts)
-        case Permute() | Pad():
+        case Permute() | Pad() | Upsample():
             return Sums(node, np.ones((1, 1, 1)), moved_places(layer, shape)[None, None])
         case MaxPool():
             return Maximum(rule_of(node), np.hstack([*pooled_places(layer, shape)]))
@@ -206,8 +221,8 @@ def _step_of(node: Node) -> DualStep:
             return Elementwise(rule_of(node))
         case Activation():
             curve = curve_of(layer)
-            return Elementwise(rule_of(node), curve.kinks, curve.curvature)
-        case Add() | Flatten() | Reshape():
+            return Elementwise(rule_of(node), curve.kinks, curve.curvature, curve.curvature_on)
+        case Add() | Flatten() | Reshape() | Dropout():
             return Unchanged(rule_of(node))
     raise layer.has_no_rule("the dual bound")
 

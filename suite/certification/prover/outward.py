@@ -24,6 +24,7 @@ from ibpbench.backends.network.layers import (
     BatchNorm,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     MaxPool,
     Normalize,
@@ -31,6 +32,7 @@ from ibpbench.backends.network.layers import (
     Permute,
     Reshape,
     Shape,
+    Upsample,
 )
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.curves import Directed, curve_of
@@ -107,10 +109,10 @@ def rule_of(node: Node) -> Rule:
             root[np.isinf(root)] = np.nan  # dividing by it would hide the overflow
             return _in_turn(_normalizing(mean, root, shape), *_scaling(weight, bias, shape))
         case Activation():
-            return _increasing(curve_of(layer).bound)
-        case Flatten() | Reshape():
+            return curve_of(layer).enclose
+        case Flatten() | Reshape() | Dropout():
             return _in_turn()
-        case Permute() | Pad():
+        case Permute() | Pad() | Upsample():
             return _exact(partial(gathered, places=moved_places(layer, shape)))
         case Add():
             return lambda x, y: (sum_bound(x[0], y[0], -1), sum_bound(x[1], y[1], 1))

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ibpbench.backends.network.graph import Node
-from ibpbench.backends.network.layers import AvgPool, Conv, MaxPool, Pad, Permute
+from ibpbench.backends.network.layers import AvgPool, Conv, MaxPool, Pad, Permute, Upsample
 from ibpbench.backends.network.windows import Borders, Shape, Window, borders
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.rounding import Floats
@@ -33,10 +33,13 @@ def padded_places(shape: Shape, amounts: Borders) -> Indices:
     return np.pad(own_places(shape)[kept], np.maximum(amounts, 0), constant_values=math.prod(shape))
 
 
-def moved_places(layer: Permute | Pad, shape: Shape) -> Indices:
+def moved_places(layer: Permute | Pad | Upsample, shape: Shape) -> Indices:
     """(outputs,): the place that each of the layer's outputs is taken from."""
     if isinstance(layer, Permute):
         return own_places(shape).transpose(layer.axes).ravel()
+    if isinstance(layer, Upsample):
+        reads = (np.arange(n * k) // k for n, k in zip(shape, layer.factors, strict=True))
+        return own_places(shape)[np.ix_(*reads)].ravel()
     return padded_places(shape, layer.amounts).ravel()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.network.activations import Sigmoid
+from ibpbench.backends.network.composites import on_last_axis
 from ibpbench.backends.network.graph import GraphBuilder
 from ibpbench.backends.network.layers import (
     Add,
@@ -146,12 +147,25 @@ class Chain:
         self._is_shared, self._keys = False, keys or {}
 
     def add_dense(self, layer: Dense, keys: Mapping[str, Hashable] | None = None) -> None:
-        """Add a layer that takes the last axis, which must be the whole example."""
-        if not self.shape or math.prod(self.shape[:-1]) != self.batch:
-            raise InputError(f"it takes vectors but is given {list(self.shape)}: flatten first")
-        self._flatten()
-        self.append(layer, keys)
-        self.shape = (*self.shape[:-1], *self._held)
+        """Add a layer that takes the last axis."""
+        if not self.shape:
+            raise InputError("it takes vectors but is given a number")
+        tokens = math.prod(self.shape[:-1]) // self.batch
+        is_image = len(self.shape) == 4 and self.shape[0] == self.batch
+        rows = self.shape[1:-1] if is_image else (tokens,)
+        self.hold(self.shape[-1:] if tokens == 1 else (*rows, self.shape[-1]))
+        for each in on_last_axis(layer, self._held):
+            self.append(each, keys)
+        self.shape = (*self.shape[:-1], self._held[-1])
+
+    def is_same(self, other: Self, after: Layer | None = None) -> bool:
+        """Whether this is the tensor `other`, or else the result of the layer `after` on it."""
+        if self.shape != other.shape or self._squashing or other._squashing:
+            return False
+        if after is None or not self._value:
+            return after is None and self._value == other._value
+        node = self._builder.nodes[self._value - 1]
+        return node.layer == after and node.sources == (other._value,)
 
     def add_shaped(self, layer: Layer, keys: Mapping[str, Hashable] | None = None) -> None:
         """Add a layer that takes examples in the tensor's own shape, such as a convolution."""

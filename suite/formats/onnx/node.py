@@ -26,6 +26,7 @@ class Node:
     inputs: list[NDArray[Any] | Chain | None]
     attributes: dict[str, Any]
     budget: Budget
+    outputs: int = 1
 
     @property
     def chain(self) -> Chain:

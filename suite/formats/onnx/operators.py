@@ -9,7 +9,19 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from ibpbench.backends.network.activations import ACTIVATIONS, Activation, Clamp, LeakyReLU, ReLU
+from ibpbench.backends.network.activations import (
+    ACTIVATIONS,
+    Activation,
+    Clamp,
+    LeakyReLU,
+    Reciprocal,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Sqrt,
+    Square,
+)
+from ibpbench.backends.network.composites import limited
 from ibpbench.backends.network.layers import BatchNorm, Dense, Layer
 from ibpbench.checks import finite_array
 from ibpbench.errors import InputError
@@ -99,9 +111,28 @@ def _sub(node: Node) -> Chain:
 
 
 def _mul(node: Node) -> Chain:
+    if len(node.inputs) == 2 and all(isinstance(given, Chain) for given in node.inputs):
+        return _product(*node.inputs)
     (chain,), (constant,) = _chains_and_constants(node)
     chain.multiply(constant)
     return chain
+
+
+def _product(first: Any, second: Any) -> Chain:
+    if first.is_same(second):
+        return _activate(first, Square())
+    for x, gate in (first, second), (second, first):
+        if gate.is_same(x, after=Sigmoid()):
+            return _activate(x, SiLU())
+    raise InputError("two branches can only be added or subtracted")
+
+
+def _power(node: Node) -> Chain:
+    kinds: dict[float, Layer] = {2: Square(), 0.5: Sqrt(), -1: Reciprocal()}
+    exponent, *others = np.unique(node.chain.spread(node.constant(1))).tolist()
+    if others or exponent not in kinds:
+        raise InputError("its exponent must be 2, 0.5 or -1")
+    return _activate(node.chain, kinds[exponent])
 
 
 def _div(node: Node) -> Chain:
@@ -153,6 +184,7 @@ def _activate(chain: Chain, layer: Layer) -> Chain:
 
 
 def _plain_activation(kind: type[Activation], node: Node) -> Chain:
+    node.require(alpha=1.0, approximate=b"none")
     return _activate(node.chain, kind())
 
 
@@ -169,7 +201,9 @@ def _max_or_min(node: Node) -> Chain:
     (chain,), (constant,) = _chains_and_constants(node)
     end, *others = np.unique(chain.spread(constant)).tolist()
     if others:
-        raise InputError("its constant must be one number")
+        for layer in limited(chain.spread(constant), from_below=node.operator == "Max"):
+            chain.append(layer)
+        return chain
     return _clamp(chain, end, math.inf) if node.operator == "Max" else _clamp(chain, -math.inf, end)
 
 
@@ -219,15 +253,20 @@ def _dropout(node: Node) -> Chain:
 
 _WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 _REDUCTION = ("axes", "keepdims", "noop_with_empty_axes")
+_SETTINGS = {"Elu": ("alpha",), "Gelu": ("approximate",)}
+_RESIZE = (
+    *("mode", "coordinate_transformation_mode", "nearest_mode", "keep_aspect_ratio_policy"),
+    *("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value"),
+)
 # These take the same inputs and attributes as they do on constants.
 _SHARED = {
     **dict.fromkeys(RESHAPES, _reshape),
     **{"Add": _add, "Sub": _sub, "Mul": _mul, "Div": _div, "Neg": _neg},
     **{"Cast": _cast, "CastLike": _cast, "Transpose": _transpose},
-    **{"Slice": spatial.slice_, "Gather": spatial.gather},
+    **{"Slice": spatial.slice_, "Gather": spatial.gather, "Concat": spatial.concat},
 }
 
-ON_VALUES: dict[str, Rule[Chain]] = {
+ON_VALUES: dict[str, Rule[Any]] = {
     **{
         name: Rule(apply, ON_CONSTANTS[name].most_inputs, ON_CONSTANTS[name].attributes)
         for name, apply in _SHARED.items()
@@ -240,7 +279,16 @@ ON_VALUES: dict[str, Rule[Chain]] = {
     "BatchNormalization": Rule(
         _batch_normalization, 5, ("epsilon", "momentum", "spatial", "training_mode")
     ),
-    **{k.onnx_name: Rule(partial(_plain_activation, k)) for k in ACTIVATIONS if k.onnx_name},
+    **{
+        k.onnx_name: Rule(partial(_plain_activation, k), 1, _SETTINGS.get(k.onnx_name, ()))
+        for k in ACTIVATIONS
+        if k.onnx_name
+    },
+    "Pow": Rule(_power, 2),
+    "ConvTranspose": Rule(spatial.conv_transpose, 3, (*_WINDOW, "group", "output_padding")),
+    "Resize": Rule(spatial.resize, 4, _RESIZE),
+    "Upsample": Rule(spatial.resize, 2, ("mode", "scales")),
+    "ReduceSum": Rule(spatial.reduce, 2, _REDUCTION),
     "LeakyRelu": Rule(_leaky_relu, 1, ("alpha",)),
     "Clip": Rule(_clip, 3, ("min", "max")),
     "Max": Rule(_max_or_min, 2),

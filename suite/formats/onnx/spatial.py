@@ -1,5 +1,6 @@
 """The operators that move along a tensor's axes: convolutions, pools, pads and slices."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -7,8 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ibpbench.backends.network.layers import AvgPool, Conv, MaxPool, Pad, Shape
+from ibpbench.backends.network.composites import along, transposed_convolution
+from ibpbench.backends.network.layers import AvgPool, Conv, MaxPool, Pad, Shape, Upsample
 from ibpbench.backends.network.windows import Borders, Window, per_axis
+from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.onnx.chain import Chain
 from ibpbench.suite.formats.onnx.constants import sliced_ranges
@@ -25,6 +28,77 @@ def conv(node: Node) -> Chain:
     layer = Conv(weight, bias, stride, padding, dilation=dilation, groups=groups)
     node.chain.add_shaped(layer, keys)
     return node.chain
+
+
+def conv_transpose(node: Node) -> Chain:
+    """ConvTranspose."""
+    chain, weight = node.chain, node.weights(1)
+    bias, axes = None if node.optional(2) is None else node.weights(2), len(_sides(chain))
+    node.require(kernel_shape=list(weight.shape[2:]), auto_pad=b"NOTSET")
+    _, stride, dilation, padding = _window(node, weight.shape[2:])
+    groups = whole_number("group", node.attributes.get("group", 1))
+    layer = Conv(weight, bias, stride, padding, dilation=dilation, groups=groups)
+    extra = node.attributes.get("output_padding", [0] * axes)
+    keys = {"weight": (node.origin(1), "transposed")}
+    for each in transposed_convolution(layer, chain.example_shape(), extra):
+        chain.add_shaped(each, keys)
+    return chain
+
+
+def resize(node: Node) -> Chain:
+    """Resize and Upsample, where they repeat each value a whole number of times."""
+    node.require(mode=b"nearest", antialias=0, keep_aspect_ratio_policy=b"stretch")
+    is_old = node.operator == "Upsample" or node.opset < 11
+    places = node.attributes.get("coordinate_transformation_mode", b"half_pixel")
+    rounding = node.attributes.get("nearest_mode", b"round_prefer_floor")
+    is_centred = places in (b"half_pixel", b"pytorch_half_pixel") and rounding.startswith(b"round")
+    if not (is_centred or (places, rounding) == (b"asymmetric", b"floor")):
+        raise InputError("its coordinates and its rounding do not repeat each value equally")
+    sizes, scales = node.optional(3), node.setting("scales", 1 if is_old else 2)
+    factors = np.asarray(scales if sizes is None else sizes / node.chain.shape, float)
+    if factors[0] != 1 or (factors % 1).any():
+        raise InputError("it must enlarge each side of an example by a whole factor")
+    node.chain.add_shaped(Upsample([int(factor) for factor in factors[1:]]))
+    return node.chain
+
+
+def concat(node: Node) -> Chain:
+    """Concat. Each part is padded with zeros to the whole length, and they are added."""
+    parts = [node.shaped_like(index) for index in range(len(node.inputs))]
+    axis = normalize_axis_index(node.attributes["axis"], parts[0].ndim)
+    if len({(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise InputError("its parts differ along another axis")
+    start, length, chains, constants = 0, sum(part.shape[axis] for part in parts), [], []
+    for index, (given, part) in enumerate(zip(node.inputs, parts, strict=True)):
+        amounts = along(axis, part.ndim, start, length - start - part.shape[axis])
+        start += part.shape[axis]
+        if isinstance(given, Chain):
+            _add_pad(given, list(amounts))
+            chains.append(given)
+        elif part.size:
+            node.budget.spend(part.size // part.shape[axis] * length)
+            constants.append(np.pad(node.weights(index), amounts))
+    total = functools.reduce(Chain.join, chains)
+    for constant in constants:
+        total.shift(constant)
+    return total
+
+
+def split(node: Node) -> list[Chain]:
+    """Split. Parts of no stated length are equal, but for a shorter last one."""
+    shape = node.chain.shape
+    axis = normalize_axis_index(node.attributes.get("axis", 0), len(shape))
+    node.require(num_outputs=node.outputs)
+    even = -(-shape[axis] // node.outputs)
+    lengths = [even] * (node.outputs - 1)
+    lengths = node.integers("split", 1, [*lengths, shape[axis] - sum(lengths)])
+    if len(lengths) != node.outputs or sum(lengths) != shape[axis]:
+        raise InputError(f"{node.outputs} parts of {lengths} do not make up {shape[axis]} values")
+    parts, kept, start = node.chain.branches(node.outputs), list(map(range, shape)), 0
+    for part, length in zip(parts, lengths, strict=True):
+        kept[axis], start = range(start, start + length), start + length
+        _keep(part, kept)
+    return parts
 
 
 def pool(node: Node) -> Chain:
@@ -51,7 +125,7 @@ def global_pool(node: Node) -> Chain:
 
 
 def reduce(node: Node) -> Chain:
-    """ReduceMax and ReduceMean: a global pool, once the axes that stay are the channels."""
+    """ReduceMax, Mean and Sum: a global pool, once the axes that stay are the channels."""
     chain, shape = node.chain, node.chain.shape
     axes = sorted(normalize_axis_tuple(node.integers("axes", 1, []), len(shape)))
     if not axes or axes[0] == 0 or shape[0] != chain.batch:
@@ -62,6 +136,8 @@ def reduce(node: Node) -> Chain:
         pooled = math.prod(shape[axis] for axis in axes)
         chain.reshape((chain.batch, math.prod(shape[1:]) // pooled, pooled))
     global_pool(node)
+    if node.operator == "ReduceSum":
+        chain.multiply(np.array(math.prod(shape[axis] for axis in axes), np.float64))
     remaining = range(len(shape)) if node.attributes.get("keepdims", 1) else kept
     chain.reshape(tuple(shape[axis] if axis in kept else 1 for axis in remaining))
     return chain

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ibpbench import __version__
-from ibpbench.backends.network.activations import Activation, Clamp, LeakyReLU
+from ibpbench.backends.network.activations import GELU, Activation, Clamp, LeakyReLU, SiLU, Square
 from ibpbench.backends.network.graph import Node
 from ibpbench.backends.network.layers import (
     Add,
@@ -19,6 +19,7 @@ from ibpbench.backends.network.layers import (
     BatchNorm,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     MaxPool,
     Normalize,
@@ -26,6 +27,7 @@ from ibpbench.backends.network.layers import (
     Permute,
     Reshape,
     Shape,
+    Upsample,
     held,
 )
 from ibpbench.backends.network.networks import Net, Network, TwoLayerNet
@@ -34,7 +36,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.files import replacing
 from ibpbench.suite.formats.onnx.scores import CLASSES_KEY
 
-_OPSET, _IR_VERSION = 13, 7
+_VERSIONS, _VERSIONS_WITH_GELU = (13, 7), (20, 9)  # the opset and the IR version
 _MAX_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
 _REAL_SETTINGS = ("epsilon", "slope", "low", "high")
 
@@ -54,10 +56,11 @@ def write_onnx(net: Net, path: Path) -> None:
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])]
         for name, shape in (("input", network.input_shape), ("output", network.graph.shapes[-1]))
     )
+    opset, ir_version = _VERSIONS_WITH_GELU if network.graph.of_kind(GELU) else _VERSIONS
     model = helper.make_model(
         helper.make_graph(graph.nodes, "network", given, produced, graph.constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", opset)],
+        ir_version=ir_version,
         producer_name="ibpbench",
         producer_version=__version__,
     )
@@ -107,6 +110,16 @@ class _Graph:
                 self._add(operator)
             case Clamp(low, high):
                 self._add("Clip", *("" if end is None else float(end) for end in (low, high)))
+            case SiLU():
+                given = self._newest
+                self._add("Sigmoid")
+                self._add("Mul", given)
+            case Square():
+                self._add("Mul", self._newest)
+            case Dropout(rate):
+                self._add("Dropout", float(rate))
+            case Upsample(factors):
+                self._add("Resize", "", np.array([1, *factors], float), mode="nearest")
             case Flatten():
                 self._add("Flatten", axis=1)
             case Reshape(sides):

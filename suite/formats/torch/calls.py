@@ -2,7 +2,7 @@
 
 A rule takes a `Call` in the place of the input tensor, and then the function's other arguments
 under torch's own names for them. Every tensor among those is independent of the network's input. It
-returns the layers that compute the same thing, of which only the last may be trained.
+returns the layers that compute the same thing, of which only one may be trained.
 """
 
 import math
@@ -15,7 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ibpbench.backends.network.activations import ACTIVATIONS, Activation, Clamp, LeakyReLU
+from ibpbench.backends.network.activations import (
+    ACTIVATIONS,
+    Activation,
+    Clamp,
+    LeakyReLU,
+    Reciprocal,
+    Sqrt,
+    Square,
+)
+from ibpbench.backends.network.composites import (
+    limited,
+    on_last_axis,
+    reduction,
+    transposed_convolution,
+)
 from ibpbench.backends.network.layers import (
     Affine,
     Array,
@@ -23,6 +37,7 @@ from ibpbench.backends.network.layers import (
     BatchNorm,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     Layer,
     MaxPool,
@@ -31,6 +46,7 @@ from ibpbench.backends.network.layers import (
     Permute,
     Reshape,
     Shape,
+    Upsample,
 )
 from ibpbench.backends.network.windows import Borders, spatial_sides
 from ibpbench.errors import InputError
@@ -95,11 +111,13 @@ def _per_axis(value: Any, axes: int) -> tuple[Any, ...]:
 
 
 def _linear(call: Call, weight: Tensor, bias: Tensor | None = None) -> list[Layer]:
-    return [Dense(_array(weight), _array(bias), _frozen(weight, bias))]
+    return on_last_axis(Dense(_array(weight), _array(bias), _frozen(weight, bias)), call.given)
 
 
 def _matmul(call: Call, other: Tensor) -> list[Layer]:
-    return [Dense(np.atleast_2d(_array(other).T.copy()), frozen=_frozen(other))]
+    _require(other.ndim <= 2, "its weight must be a matrix")
+    layer = Dense(np.atleast_2d(_array(other).T.copy()), frozen=_frozen(other))
+    return on_last_axis(layer, call.given)
 
 
 def _conv(
@@ -122,6 +140,37 @@ def _conv(
     return [Conv(_array(weight), _array(bias), stride, padding, frozen, dilation, groups)]
 
 
+def _conv_transpose(
+    call: Call,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> list[Layer]:
+    _require(len(call.given) == weight.ndim - 1, f"an example of {call.given} has no channel axis")
+    (layer,) = _conv(call, weight, bias, stride, padding, dilation, groups)
+    assert isinstance(layer, Conv)
+    return transposed_convolution(layer, call.given, _per_axis(output_padding, weight.ndim - 2))
+
+
+def _interpolate(
+    call: Call, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+) -> list[Layer]:
+    _require(mode in ("nearest", "nearest-exact"), f"its mode is {mode!r}, and not 'nearest'")
+    factors, rest = np.divmod(call.produced, call.given)
+    is_whole = not (rest.any() or np.mod(scale_factor or 1, 1).any())
+    _require(is_whole, "it must enlarge each side by a whole factor")
+    return [Upsample(factors.tolist())]
+
+
+def _repeat_interleave(call: Call, repeats: Any, dim: int) -> list[Layer]:
+    _require(isinstance(repeats, int), "it must repeat all values equally often")
+    return [Upsample([repeats if k == call.axis(dim) else 1 for k in range(len(call.given))])]
+
+
 def _batch_norm(
     call: Call,
     running_mean: Tensor | None,
@@ -137,22 +186,36 @@ def _batch_norm(
     return [BatchNorm(weights, biases, mean, variance, eps, momentum, _frozen(weight, bias))]
 
 
-def _dropout(call: Call, p: float = 0.5, training: bool = True) -> list[Layer]:
+def _dropout(
+    by_channel: bool | None, call: Call, p: float = 0.5, training: bool = True
+) -> list[Layer]:
     _require(not (training and p), "it is random even in eval mode: pass training=self.training")
-    return []
+    return [Dropout(p, by_channel)] if p and by_channel is not None else []
+
+
+def _power(call: Call, exponent: Any) -> list[Layer]:
+    kinds: dict[float, Layer] = {2: Square(), 0.5: Sqrt(), -1: Reciprocal()}
+    _require(isinstance(exponent, int | float) and exponent in kinds, "it takes only 2, 0.5 or -1")
+    return [kinds[exponent]]
 
 
 def _activation(kind: type[Activation], call: Call, *args: Any, **kwargs: Any) -> list[Layer]:
     defaults = dict(kind.torch_defaults)
     given = dict(zip(defaults, args, strict=False)) | kwargs
-    usual = ", ".join(f"{name}={value:g}" for name, value in defaults.items())
+    usual = ", ".join(f"{name}={value!r}" for name, value in defaults.items())
     _require(given.items() <= defaults.items(), f"it takes only {usual or 'its input'}")
     return [kind()]
 
 
 def _clamp(call: Call, min: Any = None, max: Any = None) -> list[Layer]:
     ends = [_array(end) for end in (min, max)]
-    _require(all(end is None or end.size == 1 for end in ends), "each end must be one number")
+    if any(end is not None and end.size > 1 for end in ends):
+        limits = ((end, k == 0) for k, end in enumerate((min, max)) if end is not None)
+        return [
+            layer
+            for end, is_low in limits
+            for layer in limited(_by_channel_or_element(call, end), from_below=is_low)
+        ]
     return [Clamp(*(None if end is None or np.isinf(end) else end.item() for end in ends))]
 
 
@@ -207,13 +270,16 @@ def _adaptive_pool(
 def _reduction(
     kind: type[AvgPool | MaxPool], call: Call, dim: Any, keepdim: bool = False
 ) -> list[Layer]:
-    axes = set(map(call.axis, _per_axis(dim, 1)))
-    _require(
-        0 not in axes, "it works along the channels, and a pool only along the axes after them"
-    )
-    kernel = [side if axis in axes else 1 for axis, side in enumerate(call.given)]
-    pooled = tuple(side // size for side, size in zip(call.given, kernel, strict=True))
-    return [kind(kernel[1:]), *rearranged(Call(pooled, call.produced))]
+    axes = sorted(set(map(call.axis, _per_axis(dim, 1))))
+    layers, shape = reduction(kind, call.given, axes), call.given
+    for layer in layers:
+        shape = layer.fitted(shape)[1]
+    return [*layers, *rearranged(Call(shape, call.produced))]
+
+
+def _sum(call: Call, dim: Any, keepdim: bool = False) -> list[Layer]:
+    count = math.prod(call.given) // math.prod(call.produced)
+    return [*_reduction(AvgPool, call, dim), Affine(float(count), frozen=True)]
 
 
 def _permute(call: Call, *listed: Any, dims: Any = None) -> list[Layer]:
@@ -287,6 +353,15 @@ RULES: dict[str, Callable[..., list[Layer]]] = {
     "linear": _linear,
     **dict.fromkeys(["matmul", "mm"], _matmul),
     **dict.fromkeys(["conv1d", "conv2d"], _conv),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d"], _conv_transpose),
+    "interpolate": _interpolate,
+    "repeat_interleave": _repeat_interleave,
+    "pow": _power,
+    "rsqrt": lambda call: [Sqrt(), Reciprocal()],
+    "rdiv": lambda call, other: [Reciprocal(), *_multiply(call, other)],
+    "maximum": _clamp,
+    "minimum": lambda call, other: _clamp(call, max=other),
+    "sum": _sum,
     "batch_norm": _batch_norm,
     **{kind.torch_name: partial(_activation, kind) for kind in ACTIVATIONS if kind.torch_name},
     "leaky_relu": lambda call, negative_slope=0.01: [LeakyReLU(negative_slope)],
@@ -303,7 +378,9 @@ RULES: dict[str, Callable[..., list[Layer]]] = {
     **dict.fromkeys(["view", "reshape", "flatten", "unflatten", "squeeze"], rearranged),
     **dict.fromkeys(["unsqueeze", "contiguous", "clone", "detach", "data"], rearranged),
     **dict.fromkeys(["view_as", "reshape_as"], rearranged),
-    **dict.fromkeys(["dropout", "dropout1d", "dropout2d", "alpha_dropout"], _dropout),
+    "dropout": partial(_dropout, False),
+    **dict.fromkeys(["dropout1d", "dropout2d"], partial(_dropout, True)),
+    "alpha_dropout": partial(_dropout, None),
     "permute": _permute,
     "transpose": _transpose,
     "pad": _pad,

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ibpbench.backends.network.composites import along, concatenated
 from ibpbench.backends.network.graph import GraphBuilder
-from ibpbench.backends.network.layers import Add, Layer, Shape, example_shape
+from ibpbench.backends.network.layers import Add, Layer, Pad, Shape, example_shape, held
 from ibpbench.errors import InputError
 from ibpbench.suite.formats.torch.calls import (
     RULES,
@@ -79,6 +80,8 @@ class Tracer(TorchFunctionMode):
             raise
 
     def _record(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "tensors" in kwargs:
+            args = kwargs.pop("tensors"), *args
         x = args[0]
         if name in _VALUE_READS or func.__name__ == "__float__":
             raise InputError("what the module does next may depend on the input's values")
@@ -97,6 +100,10 @@ class Tracer(TorchFunctionMode):
             scores = func(*args, **kwargs)
             self.casts.add(scores.dtype)
             return self._keep(scores, Origin(self._value(x), x.clone()))
+        if name in ("cat", "concat", "concatenate"):
+            return self._joined(func, *args, **kwargs)
+        if name in ("split", "split_with_sizes", "chunk"):
+            return self._parted(x, func(*args, **kwargs), [*args[2:], kwargs.get("dim", 0)][0])
         if name not in RULES:
             raise InputError("no layer computes it")
         in_place = kwargs.get("inplace") or func.__name__ == f"{name}_"
@@ -108,6 +115,8 @@ class Tracer(TorchFunctionMode):
         )
         if not isinstance(result, Tensor) or result.shape[:1] != (self._batch,):
             raise InputError("its result does not have one row for each example")
+        if "dropout" in name and not in_place:  # in eval mode it gives back the very same tensor
+            result = result.clone()
         kwargs.pop("inplace", None)
         call = Call(given, _example_shape(result))
         value = self._value_after(name, call, args, kwargs)
@@ -116,6 +125,24 @@ class Tracer(TorchFunctionMode):
         if in_place:
             self._update_views(result, value)
         return self._keep(result, Origin(value))
+
+    def _joined(self, func: Any, tensors: Any, dim: int = 0, **others: Any) -> Tensor:
+        dim = others.pop("axis", dim)
+        if others or not all(map(self.follows, tensors)):
+            raise InputError("it takes only tensors that depend on the input, and an axis")
+        result = func(tensors, dim)
+        axis = _axis(result, dim)
+        value = concatenated(self.builder, list(map(self._value, tensors)), axis)
+        return self._keep(result, Origin(value))
+
+    def _parted(self, x: Tensor, parts: tuple[Tensor, ...], dim: int) -> tuple[Tensor, ...]:
+        start, axis, value = 0, _axis(x, dim), self._value(x)
+        for part in parts:
+            end = start + part.shape[dim]
+            crop = Pad(along(axis, x.ndim - 1, -start, end - x.shape[dim]))
+            self._keep(part, Origin(self.builder.add(crop, value)))
+            start = end
+        return parts
 
     def _value_after(
         self, name: str, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -138,7 +165,8 @@ class Tracer(TorchFunctionMode):
             keys = {key: id(tensor) for key, tensor in own.items() if tensor is not None}
             value = self._added(made := rule(call, *rest, **kwargs), x, call, keys)
             if tensors and made:
-                self.constants[value], self.tied[value] = tensors, keys
+                holder = value - next((k for k, one in enumerate(made[::-1]) if held(one)), 0)
+                self.constants[holder], self.tied[holder] = tensors, keys
             return value
         if name not in ("add", "sub") or x.shape != others[0].shape:
             raise InputError("two branches can only be added or subtracted, and need one shape")
@@ -184,6 +212,12 @@ class Tracer(TorchFunctionMode):
         if isinstance(value, Tensor) and not self.follows(value) and value.is_floating_point():
             return value.detach().to("cpu", torch.float64)
         return value
+
+
+def _axis(batch: Tensor, dim: int) -> int:
+    if dim % batch.ndim == 0:
+        raise InputError("it works along the batch axis")
+    return dim % batch.ndim - 1
 
 
 def _flat(values: list[Any]) -> list[Any]:

@@ -76,6 +76,30 @@ class Permute(nn.Module):
         return x.permute(self.axes)
 
 
+class Upsample(nn.Module):
+    """Repeats each value, by a factor for each axis of an example."""
+
+    def __init__(self, factors: Sequence[int]) -> None:
+        super().__init__()
+        self.factors = tuple(factors)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for axis, factor in enumerate(self.factors, start=1):
+            x = x if factor == 1 else x.repeat_interleave(factor, axis)
+        return x
+
+
+class Function(nn.Module):
+    """The function of one value that torch has under `name`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, x: Tensor) -> Tensor:
+        return getattr(torch, self.name)(x)
+
+
 def write_module(net: Network) -> nn.Sequential:
     """`net` in eval mode on the CPU, in the dtype of its first trained `Dense` or `Conv`.
 
@@ -138,6 +162,13 @@ def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
             return [_padding(amounts)]
         case kinds.AvgPool() | kinds.MaxPool():
             return _pooling(layer, shape[1:])
+        case kinds.Upsample(factors):
+            return [Upsample(factors)]
+        case kinds.Dropout(rate, by_channel):
+            axes = len(shape) - 1 if by_channel else 0
+            return [(nn.Dropout, nn.Dropout1d, nn.Dropout2d)[axes](rate)]
+        case Activation(torch_name=str(name)) if not hasattr(nn, type(layer).__name__):
+            return [Function(name)]
         case kinds.Add():
             return []
         case kinds.Flatten() | Activation(torch_name=str()):

@@ -129,9 +129,13 @@ def test_runtimes_keep_well_within_the_error_assumed_of_an_activation(kind, runs
     rng = np.random.default_rng(0)
     sizes = np.concatenate([rng.uniform(0, 30, 50_000), 10 ** rng.uniform(-40, 30, 10_000)])
     x = np.concatenate([sizes, -sizes]).astype(np.float32).reshape(-1, 100)
-    exact = apply(kind(), x.astype(float))
-    assumed = disturbances.ACTIVATION_ERROR * U * (1 + np.abs(exact)) + curve_of(kind()).cut_off
-    assert (np.abs(runs(ib.Network(x.shape[1], [kind()]), x) - exact) < assumed / 4).all()
+    net, curve = ib.Network(x.shape[1], [kind()]), curve_of(kind())
+    with np.errstate(all="ignore"):
+        assumed = Disturbances(net).bound(*net.graph.nodes, curve.enclose, (x.astype(float),) * 2)
+    x = np.where(np.isfinite(assumed := 0 if assumed is None else assumed), x, 1)  # in its range
+    errors = np.abs(runs(net, x) - apply(kind(), x.astype(float)))
+    assert not (errors > assumed / 4 + 2.0**-126).any()  # the next layer allows for flushing
+    assert np.isfinite(errors).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*is dropped")

@@ -7,7 +7,6 @@ import pytest
 
 import ibpbench as ib
 from ibpbench.backends.layered.linear_bounder import Ascent
-from ibpbench.backends.network.activations import ACTIVATIONS
 from ibpbench.backends.numpy.rules import values
 from ibpbench.suite.certification.prover import dual_steps
 from ibpbench.suite.certification.prover.claims import Claim
@@ -15,7 +14,7 @@ from ibpbench.suite.certification.prover.cover import Cover, Cut, Proof
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover.region import Region
 from ibpbench.suite.certification.search.relaxation import Relaxation
-from tests.backends.random_networks import random_network
+from tests.backends.random_networks import INCREASING, random_network
 from tests.suite.certification.oracles import awkward, exact_bounds, fractions, random_mlp
 
 TORCH = ib.get_backend("torch", dtype="float64")
@@ -101,7 +100,7 @@ def test_rounding_is_allowed_for_where_the_boxes_are_exact():
 
 
 @pytest.mark.parametrize("is_known", [True, False])
-@pytest.mark.parametrize("activation", [*(kind() for kind in ACTIVATIONS), ib.Clamp(-1, 0.5)])
+@pytest.mark.parametrize("activation", [*(kind() for kind in INCREASING), ib.Clamp(-1, 0.5)])
 def test_a_curve_is_bounded_between_the_points_of_its_grid(activation, is_known, monkeypatch):
     if not is_known and activation.curvature:
         curve = dual_steps.curve_of(activation)._replace(curvature=np.inf)

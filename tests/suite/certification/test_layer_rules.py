@@ -18,7 +18,13 @@ from ibpbench.suite.certification.prover.exact import exact_least, exact_outputs
 from ibpbench.suite.certification.prover.outward import guarded, rule_of
 from ibpbench.suite.certification.prover.prover import Prover
 from ibpbench.suite.certification.prover.rounding import outer_box
-from tests.backends.random_networks import kinds_in, map_layers, random_network
+from tests.backends.random_networks import (
+    INCREASING,
+    NOT_DRAWN,
+    kinds_in,
+    map_layers,
+    random_network,
+)
 from tests.suite.certification.oracles import (
     awkward,
     exact_bounds,
@@ -59,7 +65,7 @@ def verdict(layers, x, eps=0):
 
 
 def test_the_random_networks_hold_every_layer():
-    assert kinds_in(*(random_network(seed)[0] for seed in SEEDS)) == set(KINDS.values())
+    assert kinds_in(*(random_network(seed)[0] for seed in SEEDS)) == set(KINDS.values()) - NOT_DRAWN
 
 
 @pytest.mark.parametrize("scale", [None, 3, 40])
@@ -98,7 +104,7 @@ def test_each_layer_alone_contains_its_exact_bounds(scale):
 @pytest.mark.parametrize(
     "layer",
     [
-        *(kind() for kind in KINDS.values() if issubclass(kind, Activation)),
+        *(kind() for kind in INCREASING),
         ib.LeakyReLU(0.3),
         ib.LeakyReLU(1e-300),
         ib.Affine(-0.3),

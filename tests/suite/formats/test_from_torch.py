@@ -102,7 +102,7 @@ def crossing_skips(m, x, count=2):
 
 def swallowed(m, x):
     try:
-        return F.gelu(x)
+        return F.mish(x)
     except ValueError:
         return x
 
@@ -141,16 +141,17 @@ def test_what_is_taken(name):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda m, x: F.gelu(x), "gelu in Custom: no layer"),
-        (swallowed, "gelu"),
-        (lambda m, x: torch.cat([x, x], 1), "cat"),
+        (lambda m, x: F.mish(x), "mish in Custom: no layer"),
+        (swallowed, "mish"),
+        (lambda m, x: F.gelu(x, approximate="tanh"), "gelu.*approximate='none'"),
+        (lambda m, x: torch.cat([x, x]), "cat.*batch axis"),
         (lambda m, x: x * x.sigmoid(), "mul.*only be added"),
-        (lambda m, x: 1 / x, "rdiv"),
+        (lambda m, x: x**3, "pow.*only 2"),
         (lambda m, x: torch.add(x, x, alpha=2), "add.*alpha"),
         (lambda m, x: x if x[:, 0, 0, 0].tolist()[0] < 1e9 else -x, "tolist.*input's values"),
         (lambda m, x: -x if (x > 1e9).any() else x, "gt.*input's values"),
         (lambda m, x: x - x.mean(0), "mean.*one row for each example"),
-        (lambda m, x: x.mean(1), "mean.*along the channels"),
+        (lambda m, x: F.interpolate(x, scale_factor=1.5), "interpolate.*whole factor"),
         (lambda m, x: x.view(-1, 42), "view.*one row for each example"),
         (lambda m, x: x.to(torch.int32), "rounds to torch.int32"),
         (lambda m, x: F.dropout(x), "dropout.*training=self.training"),
@@ -192,7 +193,7 @@ def test_a_residual_network_keeps_its_form_and_what_is_trained():
     module[1].bn1.momentum = None
     net = ib.from_torch(module, IMAGE)
     assert_same_function(net, module)
-    assert kinds(net.layers) == "Residual ReLU Residual ReLU AvgPool Flatten Dense"
+    assert kinds(net.layers) == "Residual ReLU Residual ReLU AvgPool Flatten Dropout Dense"
     assert kinds(net.layers[2].body) == "Conv BatchNorm ReLU Conv"
     assert net.layers[2].body[1].momentum == 0.1
     trained = [p for p in module.parameters() if p.requires_grad]

@@ -1,0 +1,166 @@
+"""Modules with each of the newer layers, from torch to a certificate and back."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+from torch.nn import functional as F
+
+import ibpbench as ib
+from ibpbench.backends.layered.linear_bounder import Ascent
+from ibpbench.backends.network.layers import Dropout
+from ibpbench.backends.numpy.gradients import margin_gradient
+from ibpbench.suite.certification.prover.dual_steps import Multipliers
+from ibpbench.suite.certification.prover.region import Region
+from ibpbench.suite.certification.search.relaxation import Relaxation
+from ibpbench.suite.formats.native import network_digest
+from tests.suite.formats.onnx_graphs import assert_matches_runtime, draw, node, step, write
+
+TORCH, JAX, NUMPY = (ib.get_backend(name, dtype="float64") for name in ("torch", "jax", "numpy"))
+SHAPE, EPS = (2, 3, 4), 0.02
+LIMITS = torch.tensor([0.1, 0.3, 0.2, 0.6])
+
+
+class Around(nn.Module):
+    """`function` between a convolution and a dense layer."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.first, self.head = function, nn.Conv2d(2, 2, 1), nn.LazyLinear(3)
+        self.tokens = nn.Linear(4, 6)
+        self.up = nn.ConvTranspose2d(2, 4, (3, 2), (2, 3), (1, 2), (1, 0), 2, dilation=(2, 1))
+        self.eval()(torch.zeros(1, *SHAPE))
+
+    def forward(self, x):
+        return self.head(self.function(self, self.first(4 * x - 2)).flatten(1))
+
+
+def halves(m, x):
+    left, right = x.split([1, 3], -1)
+    return torch.cat([right.relu(), left, x.chunk(2, dim=3)[1]], 3)
+
+
+FUNCTIONS = {
+    "split and concatenation": halves,
+    "transposed convolution": lambda m, x: m.up(x).relu(),
+    "upsampling": lambda m, x: F.interpolate(x, scale_factor=(2, 3)).repeat_interleave(2, 1).relu(),
+    "sums": lambda m, x: x.sum(1).relu().mean(1),
+    "tokens": lambda m, x: m.tokens(x).relu(),
+    "limits": lambda m, x: x.clamp(-LIMITS, LIMITS),
+    "dropout": lambda m, x: x + F.dropout(x, 0.3, m.training),
+    "turning": lambda m, x: F.gelu(x) + F.silu(x - 1) - x.abs() + x**2,
+    "monotone": lambda m, x: F.elu(x) + 1 / (x.exp() + 1).sqrt(),
+}
+
+
+@pytest.fixture(params=FUNCTIONS)
+def module(request):
+    return Around(FUNCTIONS[request.param])
+
+
+def examples(count=2):
+    return np.random.default_rng(0).random((count, *SHAPE)).astype(np.float32)
+
+
+def test_it_passes_through_every_format(module, tmp_path):
+    net, x = ib.from_torch(module, SHAPE), examples()
+    expected = module(torch.tensor(x)).detach()
+    ib.save_model(net, onnx := tmp_path / "net.onnx")
+    ib.save_model(net, native := tmp_path / "net.safetensors")
+    assert network_digest(ib.load_model(native)) == network_digest(net)
+    by_runtime = onnxruntime.InferenceSession(onnx).run(None, {"input": x})[0]
+    assert_allclose(by_runtime, expected, atol=1e-5)
+    for back in ib.load_model(onnx), ib.from_torch(ib.to_torch(net), SHAPE):
+        assert_allclose(NUMPY.bounds(back, x, x)[0], expected, atol=1e-5)
+
+
+def test_no_point_leaves_a_bound_or_a_proof(module):
+    net, x, rng = ib.from_torch(module, SHAPE), examples(1).astype(float), np.random.default_rng(1)
+    points = torch.tensor(x + EPS * rng.uniform(-2, 2, (200, *SHAPE)).clip(-1, 1))
+    run, outputs = module(points.float()).detach().numpy(), module.double()(points).detach().numpy()
+    for bound in "ibp", "crown-ibp", "crown":
+        lower, upper = found = TORCH.bounds(net, x - EPS, x + EPS, bound=bound)
+        assert ((lower <= outputs) & (outputs <= upper)).all()
+        if bound != "crown":
+            assert_allclose(found, NUMPY.bounds(net, x - EPS, x + EPS, bound=bound), atol=1e-9)
+    relaxation, one = Relaxation(net, TORCH, as_run=True), np.ones((1, 1, 1))
+    region = Region(relaxation.steps, {0: (x.reshape(1, -1) - EPS, x.reshape(1, -1) + EPS)})
+    relaxation.narrow_all(region, (), np.inf)
+    row = np.eye(3)[None, :1]
+    crown = relaxation.linear.propose(region.box, net.graph.last, row[None], 0 * one, Ascent())
+    for noise in 0, 0.1:
+        multipliers = {
+            index: Multipliers(rng.normal(values, noise), crown.followed.get(index))
+            for index, values in crown.multipliers.items()
+        }
+        real, as_run = region.margins(row, 0 * one[0], one, multipliers)
+        assert real <= outputs[:, 0].min()
+        assert as_run <= run[:, 0].min()
+        assert noise or as_run >= crown.bounds - 2e-3
+
+
+def test_its_gradient_is_the_references(module):
+    net, x, y = ib.from_torch(module, SHAPE), examples().astype(float), np.array([0, 2])
+    model = TORCH.differentiable(net)
+    params = [array.requires_grad_() for array in model.params]
+    model.margins(params, *map(torch.tensor, (x - EPS, x + EPS, y))).sum().backward()
+    graph = net.graph.map_arrays(lambda array: array.astype(float))
+    expected, _ = margin_gradient(graph, (x - EPS, x + EPS), y, np.ones((2, 2)))
+    assert_allclose(np.concatenate([p.grad.ravel() for p in params]), expected, atol=1e-9)
+
+
+def everything(m, x):
+    return torch.cat([function(m, x).flatten(1) for function in FUNCTIONS.values()], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*will not train as")
+def test_the_backends_and_the_device_take_the_same_steps(rehearsed):
+    net = ib.from_torch(Around(everything), SHAPE)
+    data = ib.Dataset.from_labels(examples(6), [0, 1, 2] * 2)
+    recipe = ib.Recipe(eps=0.002, epochs=3, optimizer="sgd", lr=0.01)
+    first, *others = (ib.train(net, data, recipe, backend=b).net for b in (TORCH, JAX, rehearsed))
+    assert np.abs(first.parameters[0] - net.parameters[0]).max() > 1e-3
+    for other in others:
+        assert_allclose(other.parameters[0], first.parameters[0], atol=1e-5)
+
+
+def test_dropout_draws_its_masks_from_the_seed():
+    data = ib.Dataset.from_labels(np.ones((2, 1000)), [0, 0], classes=range(2))
+
+    def moves(rate, seed=0, epochs=1):
+        net = ib.Network(1000, [Dropout(rate), ib.Dense(np.zeros((2, 1000)))])
+        recipe = ib.Recipe(eps=0, epochs=epochs, optimizer="sgd", lr=1e-4, seed=seed)
+        return ib.train(net, data, recipe, backend=TORCH).net.parameters[0][0]
+
+    dropped = moves(0.25)
+    assert 0.2 < (dropped == 0).mean() < 0.3
+    assert_allclose(dropped[dropped != 0], moves(0.0)[0] / 0.75)
+    assert np.array_equal(dropped, moves(0.25))
+    assert not np.array_equal(dropped, moves(0.25, seed=1))
+    assert (moves(0.25, epochs=2) == 0).mean() < 0.1
+
+
+UPWARDS = {"strides": [2, 3], "pads": [0, 1, 2, 0], "output_padding": [1, 0], "group": 2}
+FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [step("Relu"), step("Concat", draw(1, 2, 1, 4), "x", axis=-2)],
+        [step("ConvTranspose", draw(2, 3, 2, 3), draw(6), **UPWARDS)],
+        [step("Resize", "", np.float32([1, 1, 3, 2]), **FLOOR)],
+        [step("Resize", "", "", [1, 2, 12, 12])],
+        [step("ReduceSum", [1, 3], keepdims=0)],
+        [step("MatMul", draw(4, 5)), step("Add", draw(5))],
+        [step("Max", draw(4)), step("Min", draw(3, 1)), step("Pow", np.float32(2))],
+        [step("Sigmoid"), node("Mul", "x", ...), step("Elu", alpha=1.0)],
+    ],
+    ids=lambda steps: steps[-1][0],
+)
+def test_onnx_operators_match_the_runtime(steps, tmp_path):
+    write(path := tmp_path / "net.onnx", (1, *SHAPE), steps)
+    assert_matches_runtime(ib.load_model(path), path)
