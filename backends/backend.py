@@ -17,7 +17,7 @@ from ibpbench.backends.network.inputs import (
     check_network,
 )
 from ibpbench.backends.network.networks import Net
-from ibpbench.backends.network.perturbation import Clip, Perturbation
+from ibpbench.backends.network.perturbation import Clip, Norm, Perturbation
 from ibpbench.checks import require_type
 from ibpbench.errors import require_known
 
@@ -31,8 +31,9 @@ class Backend:
 
     Examples `x` are (n, d) or (n, *input_shape). Labels `y` are (n,): ±1 for a network with one
     output, and class indices otherwise. Each example stands for the box of radius `eps` around it,
-    cut to the range `clip` if that is given. `bound` is "ibp", "crown-ibp" or "crown". Batch norm
-    has its stored statistics, and results have the backend's dtype.
+    cut to the range `clip` if that is given. `eps` and each end of `clip` may be shaped like one
+    example. `bound` is "ibp", "crown-ibp" or "crown". Batch norm has its stored statistics, and
+    results have the backend's dtype.
 
     The public members are `name`, `device`, `dtype`, `bounds`, `margins`, `loss_and_grad`, `gram`
     and `differentiable`. The others serve the rest of the package, and may change.
@@ -68,20 +69,21 @@ class Backend:
         x: ArrayLike,
         y: ArrayLike,
         *,
-        eps: float,
+        eps: ArrayLike,
         clip: Clip = None,
+        norm: Norm = "inf",
         bound: AnyBound = "ibp",
     ) -> NDArray[Any]:
         """A lower bound (n,) on each example's margin over its ε-box.
 
         The margin is y f(x) for a network with one output f. Otherwise it is the least of logit[y]
-        - logit[k] over the classes k ≠ y.
+        - logit[k] over the classes k ≠ y. With `norm` = 2 it is over the ℓ2 ball, unclipped.
         """
-        boxes = Perturbation.checked(eps, clip)
+        boxes = Perturbation.checked(eps, clip, norm)
         return self.rival_margins(net, x, y, boxes, bound=bound)[0].min(axis=1)
 
     def loss_and_grad(
-        self, net: Net, x: ArrayLike, y: ArrayLike, *, eps: float, clip: Clip = None
+        self, net: Net, x: ArrayLike, y: ArrayLike, *, eps: ArrayLike, clip: Clip = None
     ) -> tuple[float, tuple[NDArray[Any], ...]]:
         """The IBP loss summed over the examples, and its gradient for each of `net.parameters`.
 
@@ -95,7 +97,7 @@ class Backend:
             return float(self.runtime.get(loss)), model.to_host(grads)
 
     def gram(
-        self, net: Net, x: ArrayLike, y: ArrayLike, *, eps: float, clip: Clip = None
+        self, net: Net, x: ArrayLike, y: ArrayLike, *, eps: ArrayLike, clip: Clip = None
     ) -> NDArray[Any]:
         """The Gram matrix H (n, n) of the gradients of the examples' IBP margins.
 

@@ -61,7 +61,8 @@ class Loader:
     def has_closed_forms(self, net: Net, boxes: Perturbation) -> TypeGuard[TwoLayerNet]:
         """Whether `net` has kernels of its own for IBP on these `boxes`."""
         clips = self.framework.clips_two_layer and self.runtime.device == "cpu"
-        return isinstance(net, TwoLayerNet) and (boxes.clip is None or clips)
+        suits = boxes.is_uniform_box and (boxes.clip is None or clips)
+        return isinstance(net, TwoLayerNet) and suits
 
     def for_bounds(
         self,
@@ -72,7 +73,7 @@ class Loader:
     ) -> Bounder:
         """Load `net` to compute bounds and margins by the method `bound`."""
         if bound == "crown":
-            return CrownBounder(self.linear(net, "CROWN"), self.layered(net), boxes)
+            return CrownBounder(self.linear(net, "CROWN"), self.layered(net, boxes), boxes)
         if bound == "ibp" and self.has_closed_forms(net, boxes):
             return self._two_layer(net, boxes, x)
         return self.layered(net, boxes, bound)
@@ -97,6 +98,8 @@ class Loader:
         if plain_ibp and self.has_closed_forms(net, boxes) and not needs_jacobian:
             return self._two_layer(net, boxes, x, gram=gram)
         kind = "a general network" if plain_ibp else "other objectives, penalties or augmentation"
+        if not boxes.is_uniform_box:
+            kind = "the norm 2, or a radius or clip range for each feature"
         return self.differentiable(net, f"{use} for {kind}", boxes)
 
     def layered(

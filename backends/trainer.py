@@ -82,11 +82,13 @@ class Trainer:
             raise InputError("bf16 leaves tf32 no products to act on: turn one of them off")
         if loss.bf16:
             backend.loader.require_bfloat16()
-        if optimizer.name == "proximal" and (boxes.clip or not isinstance(net, TwoLayerNet)):
+        if optimizer.name == "proximal" and (
+            boxes != UNCLIPPED or not isinstance(net, TwoLayerNet)
+        ):
             raise InputError("the gradient flow is defined for an unclipped TwoLayerNet only")
         step = step or StepShape(len(labels))
         _require_room(backend, net, x, boxes, optimizer, loss, step)
-        self._boxes, self._batch_size = boxes, step.batch_size
+        self._batch_size = step.batch_size
         self._runtime, self._optimizer, self._loss = backend.runtime, optimizer, loss
         self._plain, self._tf32 = plain or backend.device == "cpu", tf32
         self._fused = not plain and is_worth_fusing(net, loss, step.batch_size)
@@ -153,7 +155,7 @@ class Trainer:
         with self._runtime.scope():
             if not isinstance(self._model, LayeredModel):
                 return self._model.margins(self._examples, [eps])[0]
-            if self._loss.is_users_own:
+            if self._loss.is_users_own and not self._model.perturbation.is_ball:
                 return self._attacked_in_own_boxes(self._model, eps)
             return self._model.margins_by(self._loss.criterion, self._examples, eps)
 
@@ -217,7 +219,7 @@ class Trainer:
             stored, y = self._examples.block(rows)
             x = model.fixed.floats(ops, stored)
             arrays = graph, x, y, radius, model.fixed.frozen
-            boxes = boxes_of(self._loss.objective, ops, self._boxes, *arrays)
+            boxes = boxes_of(self._loss.objective, ops, model.perturbation, *arrays)
             found = [model.kernels.attacked_margins(graph, low, high, y) for low, high in boxes]
             parts.append(np.min(model.to_host(found), axis=0))
         return np.concatenate(parts)

@@ -37,7 +37,7 @@ def stable_step(x: Inputs, eps: float) -> float:
     2 / curvature. Each neuron's gradients are rows of ±X, shifted by ε sign(w) or zeroed, so
     λ_max(H) ≤ (‖X‖₂ + ε √(nd))².
     """
-    if (size := max(eps, *np.abs(x.extremes()))) >= _EXTREME:
+    if (size := max(eps, np.abs(x.extremes()).max())) >= _EXTREME:
         raise InputError(f"the flow overflows at values near {size:g}: rescale the data and eps")
     # ‖X‖₂ is that of the transpose. Bytes become floats one block of the longer side at a time.
     tall = Inputs(max(x.stored, x.stored.T, key=len), x.divisor)

@@ -6,6 +6,7 @@ A (z - c) + constant. At the input, A (x - c) is at least -|A| r for the radius 
 
 from collections.abc import Sequence
 
+from ibpbench.backends.bounds.ball import ball_spread
 from ibpbench.backends.bounds.linear import backward, box_spread, dot, on_inputs
 from ibpbench.backends.bounds.lines import lines_around
 from ibpbench.backends.compute.forward import apply
@@ -15,11 +16,13 @@ from ibpbench.backends.network.graph import Graph, Node
 from ibpbench.backends.network.layers import Array
 
 
-def linear_spread(ops: Ops, graph: Graph, boxes: Sequence[Box], rows: Array) -> Array:
+def linear_spread(
+    ops: Ops, graph: Graph, boxes: Sequence[Box], rows: Array, *, ball: bool = False
+) -> Array:
     """The amounts s (n, k) for which `rows` · (z - c) ≥ -s for every input in the first box.
 
     z is the output of `graph`, `rows` is (n, k, *shape of z), and `boxes` has IBP's box for each
-    value.
+    value. With `ball`, the inputs are those of the ball that is inscribed in the first.
     """
 
     def relax(node: Node, rows: Array) -> tuple[Array, Array]:
@@ -36,4 +39,4 @@ def linear_spread(ops: Ops, graph: Graph, boxes: Sequence[Box], rows: Array) -> 
         return on_inputs(ops, layer, lines, rows), constant
 
     rows, constant = backward(ops, graph, graph.last, rows, relax)
-    return box_spread(ops, rows, boxes[0]) - constant
+    return (ball_spread if ball else box_spread)(ops, rows, boxes[0]) - constant

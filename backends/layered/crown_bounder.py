@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.execution.interface import Examples
-from ibpbench.backends.layered.linear_bounder import Ascent, LinearBounder, Values
+from ibpbench.backends.layered.linear_bounder import Ascent, LinearBounder, Proposal, Values
 from ibpbench.backends.layered.model import LayeredBounder
 from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.inputs import Inputs
@@ -62,11 +62,14 @@ class CrownBounder:
         """(n, k): lower bounds on `rows` (n, k, outputs) · outputs, over boxes (n, d)."""
         linear, boxes = self.linear, [(lower, upper)]
         members = np.arange(len(lower))[:, None]
+        worthwhile = linear.worth_tightening
+        if self.perturbation.is_ball:  # `interval` knows only its box
+            worthwhile = {node.index for node in linear.nonlinear}
         for node in linear.graph.nodes:
-            if node.index in linear.worth_tightening:
+            if node.index in worthwhile:
                 low, high = (ends.copy() for ends in boxes[node.sources[0]])
                 for units, found in linear.bound_unstable(boxes.__getitem__, node):
-                    least, most = np.split(found.bounds, 2, axis=1)
+                    least, most = np.split(self._over_the_set(found, upper - lower), 2, axis=1)
                     low[members, units] = np.fmax(low[members, units], least)
                     high[members, units] = np.fmin(high[members, units], -most)
                 boxes[node.sources[0]] = low, np.maximum(low, high)
@@ -75,5 +78,12 @@ class CrownBounder:
         for some in blocks(rows.shape[1], max(1, linear.rows_at_a_time // len(lower))):
             block, last = rows[:, some, None], linear.graph.last
             found = linear.propose(boxes.__getitem__, last, block, 0 * block[..., 0], Ascent())
-            parts.append(found.bounds)
+            parts.append(self._over_the_set(found, upper - lower))
         return np.concatenate(parts, axis=1)
+
+    def _over_the_set(self, found: Proposal, widths: Values) -> Values:
+        """The bounds that were `found` over boxes, or those over the balls inscribed in them."""
+        if not self.perturbation.is_ball:
+            return found.bounds
+        moves = np.abs(found.on_input) * widths[:, None] / 2
+        return found.bounds + moves.sum(axis=2) - np.linalg.norm(moves, axis=2)

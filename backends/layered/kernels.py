@@ -5,9 +5,9 @@ See `model.LayerKernels` for the shapes. Batch norm has its stored statistics, e
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ibpbench.backends.bounds.interval import intervals
 from ibpbench.backends.bounds.margins import cross_entropy, point_margins
@@ -19,7 +19,7 @@ from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.activations import Activation
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array, trained
-from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.attack import attack
 
 _BRIEF_ATTACK = 5, 0.4  # steps, and their size in half-widths
@@ -49,6 +49,10 @@ class Kernels:
 
     ops: Ops
     bound: Bound = "ibp"
+    ball: Perturbation | None = None  # see `on_balls`
+
+    def on_balls(self, ball: Perturbation) -> Self:
+        return replace(self, ball=ball)
 
     def box(self, perturbation: Perturbation, x: Array) -> Box:
         return self.ops.compile(_box, 1, False)(perturbation.at(0.0), perturbation.eps, x)
@@ -82,7 +86,8 @@ class Kernels:
         """The margins at the worst point that PGD finds from the centre of each box."""
         ops, plain = self.ops, folded(graph)
         margins_at = partial(point_margins, ops, plain, labels=labels)
-        return margins_at(attack(ops, margins_at, (lower, upper), 0.5, *_BRIEF_ATTACK))
+        kind = self.ball or UNCLIPPED
+        return margins_at(attack(ops, margins_at, (lower, upper), 0.5, *_BRIEF_ATTACK, kind))
 
     @_compiled
     def input_gradient(self, graph: Graph, x: Array, weights: Array) -> tuple[Array, Array]:
@@ -141,4 +146,4 @@ class Kernels:
         return self.margins(graph, *examples)
 
     def _propagation(self, graph: Graph, lower: Array, upper: Array) -> Propagation:
-        return Propagation(self.ops, folded(graph), (lower, upper))
+        return Propagation(self.ops, folded(graph), (lower, upper), ball=self.ball is not None)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,9 @@ class LayerKernels(Protocol):
     def bound(self) -> Bound:
         """What `bounds` and `margins` use."""
 
+    def on_balls(self, ball: Perturbation, /) -> Self:
+        """Kernels whose bounds and margins take each box for the ball inscribed in it."""
+
     def box(self, perturbation: Perturbation, x: Array, /) -> Box:
         """The corners of the boxes around the examples `x`."""
 
@@ -60,8 +63,10 @@ class LayeredBounder:
     def __init__(
         self, kernels: LayerKernels, runtime: Runtime, net: Network, perturbation: Perturbation
     ) -> None:
+        self.perturbation = perturbation.at(0.0).placed(runtime.put)
+        if perturbation.is_ball:
+            kernels = kernels.on_balls(self.perturbation)
         self.kernels, self.runtime, self._net = kernels, runtime, net
-        self._perturbation = perturbation.at(0.0)
         graph = with_head(net.graph).map_arrays(runtime.put)
         self.params, self.statistics = graph.arrays(trained), graph.arrays(tracked)
         # The placeholder is (), which JAX does not trace.
@@ -138,7 +143,7 @@ class LayeredBounder:
     def _boxes(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, Array, Array]:
         """The corners of the ε-boxes of some examples, and their labels."""
         x, labels = examples.block(rows)
-        return *self.kernels.box(self._perturbation.at(eps), self._floats(x)), labels
+        return *self.kernels.box(self.perturbation.at(eps), self._floats(x)), labels
 
     def _floats(self, x: Array) -> Array:
         return x
@@ -208,7 +213,7 @@ class LayeredModel(LayeredBounder):
         linear = kind.robust and kind.loss.may_use_linear_bounds(ramping=kind.ramping)
         size = self._examples_per_block(linear=linear)
         shares = self._tiling.shares if self._net.graph.of_kind(Conv) else 1
-        return LayeredStep(self.kernels.ops, self._perturbation, size, shares, kind)
+        return LayeredStep(self.kernels.ops, self.perturbation, size, shares, kind)
 
     def _boxes_or_points(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, ...]:
         lower, upper, labels = self._boxes(examples, rows, eps)

@@ -33,8 +33,8 @@ class Inputs:
         return np.divide(self.stored, self.divisor, np.empty_like(self.stored, dtype), dtype=float)
 
     def extremes(self) -> NDArray[Any]:
-        """The least and the greatest value."""
-        return Inputs(np.array([self.stored.min(), self.stored.max()]), self.divisor).floats()
+        """(2, d): the least and the greatest value of each feature."""
+        return Inputs(np.array([self.stored.min(0), self.stored.max(0)]), self.divisor).floats()
 
     def block(self, rows: slice) -> "Inputs":
         return Inputs(self.stored[rows], self.divisor)
@@ -78,6 +78,7 @@ def check_examples_and_labels(
     else:
         x = Inputs(check_examples(net, x))
     labels = check_labels(net, y, len(x.stored))
+    perturbation.require_fit(net.input_shape)
     if perturbation.clip:
         perturbation.require_inside(x.extremes())
     return x, labels

@@ -1,18 +1,30 @@
 """The reference's kernels for general networks. It has no gradients for their weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ibpbench.backends.bounds.propagation import Bound
 from ibpbench.backends.network.activations import Activation
-from ibpbench.backends.network.graph import Graph
+from ibpbench.backends.network.ellipsoids import first_sums
+from ibpbench.backends.network.graph import Graph, Node
 from ibpbench.backends.network.head import as_logits, split_head
 from ibpbench.backends.network.layers import Dense
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.numpy.linear import least_values
-from ibpbench.backends.numpy.rules import Box, Floats, forward, intervals, propagate, pull_back
+from ibpbench.backends.numpy.rules import (
+    Box,
+    Floats,
+    apply,
+    forward,
+    interval,
+    intervals,
+    propagate,
+    pull_back,
+)
+from ibpbench.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,12 @@ class Kernels:
     """See `layered.LayerKernels`."""
 
     bound: Bound = "ibp"
+    is_ball: bool = False
+
+    def on_balls(self, _: Perturbation) -> Self:
+        if self.bound != "ibp":
+            raise InputError("the numpy backend has only IBP in the norm 2: use torch or jax")
+        return replace(self, is_ball=True)
 
     def box(self, perturbation: Perturbation, x: Floats) -> Box:
         return perturbation.box(x)
@@ -32,6 +50,8 @@ class Kernels:
         return [*(boxes[node.sources[0]] for node in graph.of_kind(Activation)), boxes[-1]]
 
     def bounds(self, graph: Graph, lower: Floats, upper: Floats) -> Box:
+        if self.is_ball:
+            return _over_balls(graph, (lower, upper))
         if self.bound == "ibp":
             return propagate(graph, (lower, upper))
         box, identity = (lower, upper), np.eye(graph.outputs)
@@ -54,6 +74,21 @@ class Kernels:
 
     def input_gradient(self, graph: Graph, x: Floats, weights: Floats) -> tuple[Floats, Floats]:
         return forward(graph, x), pull_back(graph, x, weights)
+
+
+def _over_balls(graph: Graph, box: Box) -> Box:
+    """IBP from the balls inscribed in `box`, on which w·z moves by ‖w ∘ half-widths‖₂."""
+    first = first_sums(graph.before(graph.last))
+
+    def rule(node: Node, *boxes: Box) -> Box:
+        if (layer := first.get(node.index)) is None:
+            return interval(node.layer, *boxes)
+        ((lower, upper),) = boxes
+        squares = apply(replace(layer, weight=layer.weight**2, bias=None), (upper - lower) ** 2)
+        centre = apply(layer, (lower + upper) / 2)
+        return centre - np.sqrt(squares) / 2, centre + np.sqrt(squares) / 2
+
+    return graph.output(rule, box)
 
 
 def _linear_bounds(graph: Graph, box: Box, rows: Floats) -> Floats:

@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ibpbench.backends.bounds.ball import lengths
 from ibpbench.backends.compute.ops import Box, Elementwise, Ops
 from ibpbench.backends.network.layers import Array
+from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 
 
 def attack(
-    ops: Ops, margins_at: Elementwise, box: Box, start: Array, steps: int, step_size: float
+    ops: Ops,
+    margins_at: Elementwise,
+    box: Box,
+    start: Array,
+    steps: int,
+    step_size: float,
+    kind: Perturbation = UNCLIPPED,
 ) -> Array:
     """For each of n boxes, the point with the greatest cross-entropy that one run of PGD finds.
 
     `margins_at` maps points (n, ...) to their margins (n, rivals). See `worst_point` for the rest.
     """
-    return worst_point(ops, attack_loss(ops, margins_at), box, [start], [step_size] * steps)
+    return worst_point(ops, attack_loss(ops, margins_at), box, [start], [step_size] * steps, kind)
 
 
 def attack_loss(ops: Ops, margins_at: Elementwise) -> Elementwise:
@@ -27,22 +35,43 @@ def step_sizes(steps: int, step_size: float, decay: float) -> list[float]:
 
 
 def worst_point(
-    ops: Ops, loss: Elementwise, box: Box, starts: Iterable[Array], sizes: Sequence[float]
+    ops: Ops,
+    loss: Elementwise,
+    box: Box,
+    starts: Iterable[Array],
+    sizes: Sequence[float],
+    kind: Perturbation = UNCLIPPED,
 ) -> Array:
     """Maximise `loss` in each of n boxes by PGD, and return the best iterate of each, (n, ...).
 
     `loss` maps points (n, ...) to one value each. PGD runs from lower + start (upper - lower) for
     each of the `starts`. Each step moves by one of the `sizes` times the box's half-width along the
     sign of the gradient, and is projected back onto the box. No gradient flows through the result.
+
+    If the `kind` of set is a ball, it is the one inscribed in the box. A step then follows the
+    gradient itself, and every point is projected onto the ball and then clipped.
     """
     lower, upper = map(ops.stop_gradient, box)
     width = upper - lower
 
+    def inside(x: Array) -> Array:
+        if not kind.is_ball:
+            return x
+        centre, radius = (lower + upper) / 2, width / 2
+        distance = lengths(ops, x - centre)
+        share = ops.where(distance > radius, radius / distance, 1)
+        return kind.clipped(centre + share * (x - centre))
+
     def move(x: Array, gradient: Array, step_size: float) -> Array:
+        if kind.is_ball:
+            length = lengths(ops, gradient)
+            return inside(x + width * (step_size / 2) * gradient / ops.where(length > 0, length, 1))
         return (x + width * (step_size / 2) * ops.sign(gradient)).clip(lower, upper)
 
     iterates = (
-        each for start in starts for each in _run(ops, loss, lower + start * width, move, sizes)
+        each
+        for start in starts
+        for each in _run(ops, loss, inside(lower + start * width), move, sizes)
     )
     worst, most = next(iterates)
     for x, found in iterates:

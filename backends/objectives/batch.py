@@ -14,7 +14,7 @@ from ibpbench.backends.compute.ops import Box, Elementwise, Ops
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.head import with_logits
 from ibpbench.backends.network.layers import Array, Shape, tracked, trained
-from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.attack import attack_loss, step_sizes, worst_point
 from ibpbench.backends.objectives.layer_names import layer_index
 from ibpbench.checks import positive, whole_number
@@ -32,8 +32,9 @@ class Batch:
     Attributes:
         x: the examples, (n, *input_shape), after any crops and flips.
         y: their class indices, (n,). For a network with one output, the label +1 is class 0.
-        eps: the radius at this step, as an array without axes.
-        box: the corners (lower, upper) of the ε-boxes, cut to the recipe's `clip`.
+        eps: the radius at this step, or the largest of the features', as an array without axes.
+        box: the corners (lower, upper) of the ε-boxes, cut to the recipe's `clip`. In the ℓ2 norm
+            it is refused, and each method that defaults to the ε-boxes takes the balls.
         progress: how far the ramp has gone, from 0 to 1, as an array without axes.
         ramping: whether `progress` is below 1, as a Python bool that an `if` can test.
         parameters: the trained arrays, in the order of the network's `parameters`.
@@ -76,7 +77,14 @@ class Batch:
 
     def box_at(self, eps: Array) -> Box:
         """The boxes of another radius around the examples, cut to the recipe's `clip`."""
+        if self._perturbation.is_ball:
+            raise InputError("the objective reads the ε-boxes, which the norm 2 does not have")
         return self._perturbation.at(eps).box(self.x)
+
+    @cached_property
+    def _corners(self) -> Box:
+        """The ε-boxes, or those around the balls."""
+        return self._perturbation.box(self.x) if self._perturbation.is_ball else self.box
 
     @cached_property
     def logits(self) -> Array:
@@ -131,6 +139,7 @@ class Batch:
         half-widths, of which the last 30% are multiplied by `decay`. `loss` maps points to one
         value each. By default, the cross-entropy is maximised over the ε-boxes.
         """
+        kind = self._perturbation if box is None else UNCLIPPED
         ops, box = self.ops, self._noted(box)
         constant = self.graph.map_arrays(ops.stop_gradient)
         loss = loss or attack_loss(
@@ -139,7 +148,7 @@ class Batch:
         effort = whole_number("steps", steps), positive("step_size", step_size)
         starts = (self.noise() for _ in range(whole_number("restarts", restarts)))
         sizes, known = step_sizes(*effort, positive("decay", decay)), len(self.used_boxes)
-        points = worst_point(ops, partial(_one_each, loss), box, starts, sizes)
+        points = worst_point(ops, partial(_one_each, loss), box, starts, sizes, kind)
         del self.used_boxes[known:]  # any that `loss` made have no meaning outside the attack
         return points
 
@@ -190,20 +199,20 @@ class Batch:
     @cached_property
     def propagation(self) -> Propagation:
         """IBP on the ε-boxes, which the objective and the penalties share."""
-        return self._ibp(self.box)
+        return self._ibp(self._corners, ball=self._perturbation.is_ball)
 
     def propagated(self, box: Box | None, relu_shrink: float = 1.0) -> Propagation:
         """IBP on `box`, or on the ε-boxes if that is None."""
-        corners = self._noted(box)
+        corners = self._noted(self.box if box is None and relu_shrink != 1 else box)
         return (
             self.propagation
             if box is None and relu_shrink == 1
             else self._ibp(corners, relu_shrink)
         )
 
-    def _ibp(self, box: Box, relu_shrink: float = 1.0) -> Propagation:
+    def _ibp(self, box: Box, relu_shrink: float = 1.0, *, ball: bool = False) -> Propagation:
         corners = self._as_input(box[0]), self._as_input(box[1])
-        return Propagation(self.ops, self.graph, corners, relu_shrink)
+        return Propagation(self.ops, self.graph, corners, relu_shrink, ball=ball)
 
     def _output(self, graph: Graph, points: Array) -> Array:
         first = channels_last(self.ops, self._as_input(self._like_x("points", points)))
@@ -215,7 +224,7 @@ class Batch:
 
     def _noted(self, box: Box | None) -> Box:
         """`box`, checked, or else the ε-boxes. It is added to `used_boxes`."""
-        box = self.box if box is None else box
+        box = self._corners if box is None else box
         if not (isinstance(box, tuple | list) and len(box) == 2):
             raise InputError("box must be one pair (lower, upper); name a bound as bound=...")
         lower, upper = (self._like_x("a box's corners", corner) for corner in box)

@@ -1,6 +1,5 @@
 """Loss fusion (Xu et al., 2020): CROWN-IBP's bound on the loss itself, by one backward row."""
 
-from ibpbench.backends.bounds.crown_ibp import linear_spread
 from ibpbench.backends.bounds.margins import centre_margins, difference_rows
 from ibpbench.backends.network.head import split_head
 from ibpbench.backends.network.layers import Array
@@ -17,7 +16,7 @@ def fused_losses(batch: Batch, beta: Array) -> Array:
     sum of the chords is linear in the margins, and its bound is `beta` times CROWN-IBP's plus
     1 - `beta` times IBP's.
     """
-    ops, (body, head), propagation = batch.ops, split_head(batch.graph), batch.propagation
+    ops, (_, head), propagation = batch.ops, split_head(batch.graph), batch.propagation
     lower = batch.margin_bounds()
     radius = centre_margins(ops, head, propagation.last, batch.y) - lower
     shift = ops.stop_gradient(ops.relu(ops.amax(-lower, 1)))  # lest exp overflow
@@ -25,5 +24,5 @@ def fused_losses(batch: Batch, beta: Array) -> Array:
     # The chord falls by exp(-l) (1 - exp(-2r)) / 2r for each unit of margin.
     slopes = tops * ops.where(is_wide, tanh / ops.where(is_wide, radius, 1), 1) / (1 + tanh)
     row = (slopes[:, :, None] * difference_rows(ops, head, batch.y)).sum(1)[:, None]
-    gain = (slopes * radius).sum(1) - linear_spread(ops, body, propagation.boxes, row)[:, 0]
+    gain = (slopes * radius).sum(1) - propagation.linear_spread(row)[:, 0]
     return shift + ops.log((ops.exp(-shift) + tops.sum(1) - beta * gain).clip(min=_TINY))

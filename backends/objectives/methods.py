@@ -51,6 +51,12 @@ class Method(ABC):
         """The settings that a stored run may leave out, with the values that they then have."""
         return {spec.name: spec.default for spec in fields(cls) if spec.metadata.get("added")}
 
+    @property
+    def needs_boxes(self) -> bool:
+        """Whether it shrinks or widens the ε-boxes, and so is not defined for ℓ2 balls."""
+        scales = (getattr(self, name, 1) for name in ("relu_shrink", "attack_scale"))
+        return hasattr(self, "shrink") or any(scale != 1 for scale in scales)
+
     @abstractmethod
     def __call__(self, batch: Batch) -> Array:
         """The mean loss of `batch`."""

@@ -61,6 +61,7 @@ def model_operations(problem: RobustnessProblem) -> Iterator[Operation]:
     rows = np.random.default_rng(0).permutation(len(y))[:_EXAMPLES]
     x = problem.x[rows].astype(np.float64)
     for boxes in problem.perturbations:
+        boxes.require_uniform_box("check")
         p = Problem(f"ε = {boxes.eps:g}", net, x, y[rows], boxes.eps, boxes.clip)
         yield from value_operations(p)
         if net.parameters:

@@ -15,10 +15,11 @@ from ibpbench.suite.certification.problems.properties import PROPERTY_EFFORT
 from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.cli.backend_options import add_backend_options, backend_from_options
 from ibpbench.suite.cli.data_options import DATA_FLAGS, add_data_options, load_from_options
+from ibpbench.suite.cli.flags import clip_from_flag
 from ibpbench.suite.radius import radius
 
 _EXPECTATION_FLAGS = tuple(field.name for field in fields(Expectations))
-EXAMPLE_FLAGS = ("eps", "clip", "split", *DATA_FLAGS, *_EXPECTATION_FLAGS)
+EXAMPLE_FLAGS = ("eps", "eps_ratios", "norm", "clip", "split", *DATA_FLAGS, *_EXPECTATION_FLAGS)
 EFFORT_FLAGS = ("restarts", "steps", "seed")
 
 
@@ -44,7 +45,11 @@ def add_example_options(parser: argparse.ArgumentParser) -> None:
     """Add the `EXAMPLE_FLAGS`."""
     add = parser.add_argument
     add("--eps", type=radius, nargs="+", metavar="E", help="the radii, in the data's units")
-    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="cut each box to this range")
+    each = "gives each feature its own radius, in these proportions; --eps is the largest"
+    add("--eps-ratios", type=number, nargs="+", metavar="R", help=each)
+    add("--norm", choices=("inf", "2"), help="of the radii (default: inf)")
+    each = "cut each box to the range LOW HIGH; or give each feature's LOW, and then each HIGH"
+    add("--clip", type=float, nargs="+", metavar="END", help=each)
     add("--split", choices=("train", "test"), help="(default: test, if the data has one)")
     add_data_options(parser)
     _add_expectation_options(parser)
@@ -92,19 +97,21 @@ def problem_from_options(
 
     The problem's network is `net` behind any normalisation, and the data is in the model's order.
     """
-    perturbations = [
-        Perturbation.checked(non_negative("--eps", eps), args.clip) for eps in args.eps
-    ]
+    kind = Perturbation.checked(0, clip_from_flag(args.clip), args.norm or "inf", args.eps_ratios)
+    radii = [non_negative("--eps", eps) + 0.0 for eps in args.eps]
     train, test = load_from_options(args)
     if args.split == "test" and test is None:
         raise InputError(f"{train.name} has no test split: leave out --split")
     loaded = train if args.split == "train" or test is None else test
     stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
+    perturbations = map(stated.perturbation(net, loaded, kind).at, radii)
     fitted, data = stated.applied(net, loaded)
     problem = RobustnessProblem(
         fitted, data, perturbations, backend or backend_from_options(args), as_run=as_run
     )
     sentences = [f"{args.model.name} on {data.description}", *stated.sentences(net, loaded)]
-    clipped = "not clipped" if args.clip is None else "clipped to [{:g}, {:g}]".format(*args.clip)
-    sentences.append(f"Boxes are {clipped}.")
+    clipped = "not clipped" if args.clip is None else "clipped by feature"
+    if args.clip and len(args.clip) == 2:
+        clipped = "clipped to [{:g}, {:g}]".format(*args.clip)
+    sentences.append(f"{str(kind).replace('boxes', 'Boxes')} are {clipped}.")
     return problem, " ".join(sentences)

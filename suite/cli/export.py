@@ -15,6 +15,7 @@ from ibpbench.suite.certification.problems.instances import (
     INSTANCES_FILE,
     MODEL_FILE,
     property_file,
+    require_box,
     write_instances,
 )
 from ibpbench.suite.certification.problems.verdicts import certify_at
@@ -123,6 +124,7 @@ def _export_instances(args: argparse.Namespace, net: Net, folder: OutputFolder) 
     timeout = positive("--timeout", _TIMEOUT if args.timeout is None else args.timeout)
     out, (asked, title) = folder.path, problem_from_options(args, net)
     perturbations, examples = asked.perturbations, range(len(asked.x))
+    require_box(perturbations[0])
     names = starmap(property_file, product(examples, perturbations))
     folder.require_replaceable(MODEL_FILE, INSTANCES_FILE, *names)
     print(plain(title))

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from ibpbench.errors import InputError
 
@@ -11,3 +12,10 @@ def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) ->
     for name in names:
         if getattr(args, name) is not None:
             raise InputError(f"--{name.replace('_', '-')} {reason}")
+
+
+def clip_from_flag(numbers: Any) -> Any:
+    """The value of --clip: LOW HIGH, or each feature's low end and then each one's high end."""
+    if numbers is None or len(numbers) <= 2 or len(numbers) % 2:
+        return numbers
+    return [numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]]

@@ -9,6 +9,7 @@ from typing import Any
 from ibpbench.errors import InputError
 from ibpbench.settings import Setting
 from ibpbench.suite.cli.data_options import add_data_options
+from ibpbench.suite.cli.flags import clip_from_flag
 from ibpbench.suite.cli.objective_flag import number, objective_tables
 from ibpbench.suite.progress import say
 from ibpbench.suite.reports.query.settings import shown
@@ -109,6 +110,8 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     flags = {name: v for name in (*OPTIONS, *AXES) if (v := getattr(args, name)) is not None}
     if flags.get("diagnostics") == []:
         flags["diagnostics"] = True
+    if len(flags.get("clip", [])) > 2:
+        flags["clip"] = [clip_from_flag(flags["clip"])]  # one value, and not an axis of two
     if "objective" in flags:
         flags["objective"] = objective_tables(flags["objective"])
     if len(numbers := flags.get("normalize", [])) % 2 and numbers != ["none"]:

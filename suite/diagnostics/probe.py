@@ -30,7 +30,7 @@ _SUBSET = "take a subset with --diagnostic-examples N, or Diagnostics(examples=N
 
 
 class Target(Protocol):
-    """What a probe reads of a recipe: the radius to certify, and its `clip` if it has one."""
+    """What a probe reads of a recipe: the radius to certify, and what it says of the set."""
 
     @property
     def eps(self) -> float: ...
@@ -48,7 +48,11 @@ def probe_for(
         return None
     if not isinstance(diagnostics, Diagnostics):
         raise InputError(f"diagnostics must be a Diagnostics or None, not {diagnostics!r}")
-    perturbation = Perturbation(recipe.eps, getattr(recipe, "clip", None))
+    given = vars(recipe).get
+    perturbation = Perturbation(
+        recipe.eps, given("clip"), given("eps_ratios"), given("norm", "inf")
+    )
+    perturbation.require_uniform_box("recording diagnostics")
     return Instruments(diagnostics, initial, data, backend, perturbation)
 
 

@@ -8,7 +8,7 @@ from ibpbench.text import plain
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?%?|-")
 _SYMBOLS = {"α": "alpha", "δ": "delta", "ε": "varepsilon", "κ": "kappa", "λ": "lambda", "ξ": "xi"}
-_SYMBOLS |= {"Ω": "Omega", "×": "times", "±": "pm", "≤": "le", "≥": "ge", "∞": "infty"}
+_SYMBOLS |= {"Ω": "Omega", "×": "times", "±": "pm", "≤": "le", "≥": "ge", "∞": "infty", "ℓ": "ell"}
 _LATEX = str.maketrans(
     {
         **{sign: "\\" + sign for sign in "&%$#_{}"},

@@ -27,6 +27,9 @@ from ibpbench.suite.training.recipe import Recipe
 
 METHODS: dict[str, type[Recipe] | type[FlowRecipe]] = {"steps": Recipe, "flow": FlowRecipe}
 
+# With the radius, these say which inputs a figure is about. Runs that differ in one do not compete.
+SHAPE_OF_SET = ("clip", "eps_ratios", "norm")
+
 _STEPS = Need("the method 'steps'", lambda method: method == "steps")
 _FLOW = Need("the method 'flow'", lambda method: method == "flow")
 _DIAGNOSTICS = Need("diagnostics", lambda diagnostics: diagnostics)

@@ -10,6 +10,7 @@ from ibpbench.suite.executor.choice import executor_for
 from ibpbench.suite.models.architectures import Architecture
 from ibpbench.suite.progress import say
 from ibpbench.suite.runs.folder import RunFolder
+from ibpbench.suite.runs.settings import SHAPE_OF_SET
 from ibpbench.suite.sweep.driver import Outcome, run_sweep
 from ibpbench.suite.sweep.launch import Launch
 from ibpbench.suite.sweep.plan import keyed
@@ -22,7 +23,7 @@ from ibpbench.suite.sweep.worker.scoring import Scoring
 FOLDER = "tuning"  # for the trials, inside the sweep's own
 
 # Runs that agree on these are trials of one method. All their other settings are tuned.
-_METHOD = ("objective", "eps", "clip", "method", *declared(Architecture))
+_METHOD = ("objective", "eps", *SHAPE_OF_SET, "method", *declared(Architecture))
 
 
 def trials_of(

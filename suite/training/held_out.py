@@ -3,11 +3,10 @@
 from ibpbench.backends.backend import Backend
 from ibpbench.backends.network.inputs import check_examples_and_labels
 from ibpbench.backends.network.networks import Net
-from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.diagnostics.probe import Probe
 from ibpbench.suite.evaluation import check_data, error_rate, inputs_of, labels_for, mean_loss
-from ibpbench.suite.training.recipe import Recipe
+from ibpbench.suite.training.recipe import Recipe, perturbation_of
 
 
 def held_out_probe(held_out: Dataset, start: Net, recipe: Recipe, backend: Backend) -> Probe:
@@ -17,7 +16,7 @@ def held_out_probe(held_out: Dataset, start: Net, recipe: Recipe, backend: Backe
     """
     check_data(start, held_out)
     x, y = inputs_of(held_out), labels_for(start, held_out)
-    boxes = [Perturbation(eps, recipe.clip) for eps in sorted({0.0, recipe.eps})]
+    boxes = [perturbation_of(recipe).at(eps) for eps in sorted({0.0, recipe.eps})]
     check_examples_and_labels(start, x, y, boxes[0])
 
     def measure(net: Net) -> dict[str, float]:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.backend import Backend, check_backend
 from ibpbench.backends.network.networks import Net, TwoLayerNet
-from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.trainer import Trainer
 from ibpbench.checks import require_type
 from ibpbench.datasets.dataset import Dataset
@@ -31,7 +30,13 @@ from ibpbench.suite.progress import progress_bar
 from ibpbench.suite.training.advice import review
 from ibpbench.suite.training.held_out import held_out_probe
 from ibpbench.suite.training.history import History
-from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of
+from ibpbench.suite.training.recipe import (
+    Recipe,
+    loss_of,
+    optimizer_of,
+    perturbation_of,
+    with_one_radius,
+)
 from ibpbench.suite.training.run import Checkpoint, Run
 from ibpbench.suite.training.schedule import (
     drops_last_batch,
@@ -68,7 +73,7 @@ def train(
         raise InputError(f"on_evaluation must be a function of (row, net), not {on_evaluation!r}")
     check_backend(backend)
     check_data(net, data)
-    net = as_classifier(net, data)
+    net, recipe = as_classifier(net, data), with_one_radius(recipe)
     probe = probe_for(diagnostics, net, data, recipe, backend)
     training = RunInProgress(
         net,
@@ -111,6 +116,7 @@ class RunInProgress:
         self._probes = [probe] if probe else []
         if held_out is not None:
             self._probes.append(held_out_probe(held_out, net, recipe, backend))
+        perturbation_of(recipe).require_fit(data.shape)
         self._trainer = Trainer(
             backend,
             net,
@@ -118,7 +124,7 @@ class RunInProgress:
             y,
             optimizer,
             loss=loss,
-            perturbation=Perturbation(clip=recipe.clip),
+            perturbation=perturbation_of(recipe),
             tf32=recipe.tf32,
             plain=recipe.plain,
             step=step,

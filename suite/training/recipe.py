@@ -1,7 +1,7 @@
 """The settings of training by steps. Flags, experiment files and a run's key derive from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,16 @@ import numpy as np
 
 from ibpbench.backends.compute.optimizers import Optimizer
 from ibpbench.backends.network.layers import Shape
-from ibpbench.backends.network.perturbation import check_clip
+from ibpbench.backends.network.perturbation import (
+    ByFeature,
+    Clip,
+    Norm,
+    Perturbation,
+    check_clip,
+    check_norm,
+    check_radii,
+    check_ratios,
+)
 from ibpbench.backends.objectives.augmentation import Augmentation
 from ibpbench.backends.objectives.batch import Objective
 from ibpbench.backends.objectives.loss import Loss
@@ -76,9 +85,14 @@ class Recipe:
     `train_eps` and the weight of the clean loss goes from `kappa` to `kappa_end`.
 
     `objective` is a name, an object from `ib.objectives`, or your own function of a `Batch`.
+
+    `eps` and each end of `clip` may be arrays shaped like one example. Wherever one number is then
+    called for, as in `train_eps` and the history, it is the largest radius.
     """
 
-    eps: float = setting(0.0, "the radius to certify; 0 is standard training", RADIUS, heading="ε")
+    eps: Any = setting(
+        0.0, "the radius to certify; 0 is standard training", Kind(check_radii, "EPS"), heading="ε"
+    )
     objective: str | Objective = setting(
         "ibp",
         f"what is trained: {', '.join(METHODS)}, or FILE.py:NAME for your own; each may be "
@@ -94,11 +108,17 @@ class Recipe:
     )
     seed: int = setting(0, "the seed of the batches' order, and of any noise", count(minimum=0))
     eval_every: int = setting(1, "epochs between evaluations", count("EPOCHS"))
-    clip: tuple[float, float] | None = setting(
+    clip: Clip = setting(
         None,
-        "the range to which each box is cut",
+        "the range to which each box is cut; or each feature's LOW, and then each HIGH",
         Kind(lambda _, clip: check_clip(clip), "LOW HIGH", "numbers"),
     )
+    eps_ratios: ByFeature | None = setting(
+        None,
+        "gives each feature its own radius, in these proportions; eps is the largest",
+        Kind(check_ratios, "RATIO", "numbers"),
+    )
+    norm: Norm = setting("inf", "the norm of the radius, inf or 2", Kind(check_norm, "P", "word"))
     train_eps: float | None = setting(
         None,
         "the radius to train at, if not eps",
@@ -190,10 +210,26 @@ class Recipe:
     def __post_init__(self) -> None:
         check_settings(self)
         require_taken(type(self), vars(self))
+        method = built_in(self.objective)
+        if perturbation_of(self).is_ball and method and method.needs_boxes:
+            raise InputError(f"{method.name} as it is set rescales boxes, so it needs the norm inf")
         if self.momentum == 1:
             raise InputError("momentum must be below 1")
         if self.average > MAX_AVERAGE:
             raise InputError(f"average must be at most {MAX_AVERAGE}")
+
+
+def perturbation_of(recipe: Recipe) -> Perturbation:
+    """The set around each example that `recipe` is to certify."""
+    return Perturbation.checked(recipe.eps, recipe.clip, recipe.norm, recipe.eps_ratios)
+
+
+def with_one_radius(recipe: Recipe) -> Recipe:
+    """The same recipe, with any radii by feature stated as the largest and `eps_ratios`."""
+    around = perturbation_of(recipe)
+    if around.eps == recipe.eps:
+        return recipe
+    return replace(recipe, eps=around.eps, eps_ratios=around.ratios)
 
 
 def training_radius(run: Recipe | Mapping[str, Any]) -> float:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.suite.certification.counterexamples.judge import Evidence, Judge
+from ibpbench.suite.certification.prover.ball import Balls, balls_around
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.prover import Mask
 from ibpbench.suite.certification.prover.rounding import (
@@ -42,14 +43,23 @@ class Goals:
 
     Attributes:
         outer, inner: the boxes of floats just outside and inside the exact ones, each (n, d).
+        balls: the ℓ2 balls to which they are cut, if any.
         unproved: (n, clauses), the clauses that IBP does not prove.
         unproved_over_reals: those of them that it does not prove in real arithmetic either.
         found: the counterexample with the best evidence so far, by the row of its box.
     """
 
-    def __init__(self, judge: Judge, cases: Indices, outer: Box, inner: Box, unproved: Mask):
+    def __init__(
+        self,
+        judge: Judge,
+        cases: Indices,
+        outer: Box,
+        inner: Box,
+        unproved: Mask,
+        balls: Balls | None = None,
+    ):
         self.judge, self.claim, self.cases = judge, judge.prover.claim, cases
-        self.outer, self.inner = outer, inner
+        self.outer, self.inner, self.balls = outer, inner, balls
         self.unproved = self.unproved_over_reals = unproved
         self.found: dict[int, Counterexample] = {}
 
@@ -58,7 +68,8 @@ class Goals:
         judge: Judge, x: Floats, cases: Indices, perturbation: Perturbation, unproved: Mask
     ) -> "Goals":
         """The boxes around the examples `x` (n, d)."""
-        return Goals(judge, cases, outer_box(x, perturbation), inner_box(x, perturbation), unproved)
+        boxes = outer_box(x, perturbation), inner_box(x, perturbation)
+        return Goals(judge, cases, *boxes, unproved, balls_around(x, perturbation))
 
     def evidence(self, row: int) -> Evidence:
         """The evidence for the best counterexample in one box."""
@@ -84,7 +95,11 @@ class Goals:
         finite = np.isfinite(points).all(axis=1)
         rows, points = rows[finite], points[finite].astype(np.float64)
         inside, precision = self._inside(rows, points), self.judge.precision
-        lower, upper = narrowed_to(precision, self.inner[0][rows], self.inner[1][rows])
+        lower, upper = self.inner[0][rows], self.inner[1][rows]
+        if self.balls:
+            lower, upper = np.clip(self.balls.take(rows).box_towards(inside), lower, upper)
+            inside = inside.clip(lower, upper)
+        lower, upper = narrowed_to(precision, lower, upper)
         with np.errstate(over="ignore", under="ignore"):
             stored = points.clip(lower, upper).astype(precision).astype(np.float64)
         rounded = np.where(lower <= upper, stored, inside)

@@ -45,7 +45,11 @@ def verdict_text(
 def _verdict_table(results: Sequence[Certification], effort: Effort | None, title: str) -> Table:
     """For each radius, the count of each verdict and the two bounds on the robust error."""
     first = results[0]
-    headers = ["ε", *VERDICTS, f"robust error\nat least ({_refuter(first, effort)})"]
+    headers = [
+        _radius_title(first),
+        *VERDICTS,
+        f"robust error\nat least ({_refuter(first, effort)})",
+    ]
     headers.append(f"robust error\nat most ({bound_title(first.bound)})")
     rows = [
         [
@@ -85,7 +89,11 @@ def _stage_table(results: Sequence[Certification], effort: Effort | None) -> Tab
         counts = result.stage_counts
         decided = [counts[verdict][stage] for verdict, stage in columns]
         rows.append([f"{result.eps:.15g}", *decided, int(result.timed_out.sum())])
-    headers = ["ε", *(STAGE_TITLES[stage] for _, stage in columns), "out of time"]
+    headers = [
+        _radius_title(results[0]),
+        *(STAGE_TITLES[stage] for _, stage in columns),
+        "out of time",
+    ]
     spans = ["", *(f"{verdict} by" for verdict, _ in columns), "undecided"]
     return Table(headers, rows, spans=spans)
 
@@ -101,9 +109,15 @@ def next_step(results: Sequence[Certification]) -> str | None:
         "alpha-crown": ["--bound complete"],
         "complete": [],
     }[bound]
+    if results[0].norm == 2:
+        steps = ["--bound crown"] * (bound == "ibp")
     if any(result.timed_out.any() for result in results):
         steps.append(f"a --timeout above {timeout:g}")
     return f"To go further with the undecided, give {', or '.join(steps)}." if steps else None
+
+
+def _radius_title(result: Certification) -> str:
+    return "ε (ℓ2)" if result.norm == 2 else "ε"
 
 
 def _certificate(result: Certification) -> str:
@@ -128,6 +142,7 @@ def as_json(results: Sequence[Certification], effort: Effort | None, title: str)
     return {
         "version": VERSION,
         "description": title,
+        "norm": results[0].norm,
         "certificate": _certificate(results[0]),
         "precision": results[0].precision,
         "bound": results[0].bound,

@@ -14,8 +14,10 @@ from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.suite.certification.counterexamples.judge import Judge
-from ibpbench.suite.certification.prover.claims import Claim
+from ibpbench.suite.certification.prover.ball import balls_around
+from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.prover import Mask, Prover
+from ibpbench.suite.certification.prover.rounding import Floats, outer_box
 from ibpbench.suite.evaluation import check_data, labels_for
 
 
@@ -41,6 +43,7 @@ class RobustnessProblem:
         self.net, self.data, self.backend, self.as_run = net, data, backend, as_run
         self.precision = net.as_network().precision
         self.perturbations = sorted(set(perturbations), key=lambda each: each.eps)
+        self.perturbations[0].require_fit(data.shape)
         self.perturbations[0].require_inside(self.x)
         task = f"comparing {net.outputs:,} classes for {len(data):,} examples"
         require_memory(net.outputs * (256 + 12 * len(data)), task, "take fewer of either")
@@ -60,7 +63,7 @@ class RobustnessProblem:
     @cached_property
     def model(self) -> LayeredBounder:
         """The network on the backend's device, for searches."""
-        return self.backend.loader.layered(self.net)
+        return self.backend.loader.layered(self.net, self.perturbations[0])
 
     def detach(self) -> None:
         """Copy the weights, which the caller may change, and drop what was built on them."""
@@ -76,6 +79,14 @@ class RobustnessProblem:
 
     def _without_tools(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if name not in ("judge", "model")}
+
+    def margins(
+        self, rows: Indices | Mask | slice, around: Perturbation, *, as_run: bool
+    ) -> Floats:
+        """(examples, rivals): the prover's IBP margins `around` some examples."""
+        x = self.x[rows]
+        asked = *outer_box(x, around), self.classes[rows], balls_around(x, around)
+        return self.prover.margins(*asked, as_run=as_run)
 
     def misclassified(self, suspects: Mask) -> Mask:
         """(n,): those of `suspects` (n,) whose class does not beat every other."""

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from ibpbench.backends.network.inputs import check_example_shape
 from ibpbench.backends.network.layers import Normalize, Shape
 from ibpbench.backends.network.networks import Net
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.checks import finite_array
 from ibpbench.datasets.dataset import Dataset, has_channels_last
 from ibpbench.datasets.labels import class_indices, named_classes
@@ -57,12 +58,7 @@ class Expectations:
     def arranged(self, net: Net, data: Dataset) -> Dataset:
         """`data` with its pixels in the order of the inputs, and its classes in the outputs'."""
         check_example_shape(net, (len(data), math.prod(data.shape)), data.name)
-        x = data._stored.reshape(-1, *data.shape)
-        given, taken = self._orders(net, data)
-        if given != taken:
-            sides = self.image_sides(net, data)
-            x = x.reshape(-1, *(sides[axis] for axis in given))
-            x = x.transpose(0, *(1 + given.index(axis) for axis in taken))
+        x, (given, taken) = self._in_model_order(net, data, data._stored), self._orders(net, data)
         if is_image(data.shape) and is_image(net.input_shape):
             self._require_shape(x.shape[1:], net, data)
         is_reordering = net.classes and set(net.classes) == set(data.classes)
@@ -71,6 +67,27 @@ class Expectations:
             return data
         labels = class_indices(np.array(data.classes), classes)[data.labels]
         return Dataset._of(x, labels, classes, data._origin)
+
+    def perturbation(self, net: Net, data: Dataset, given: Perturbation) -> Perturbation:
+        """`given`, with its values for each feature of `data` in the order of the inputs."""
+        require_dataset(net, data)
+        given.require_fit(data.shape)
+        if len(data.shape) == 1:  # flat data has no shape to tell channels first from last
+            given.require_fit(self._sides_as_given(net, data))
+        return given.rearranged(lambda values: self._in_model_order(net, data, values).ravel())
+
+    def _in_model_order(self, net: Net, data: Dataset, x: NDArray[Any]) -> NDArray[Any]:
+        given, taken = self._orders(net, data)
+        if given == taken:
+            return x.reshape(-1, *data.shape)
+        x = x.reshape(-1, *self._sides_as_given(net, data))
+        return x.transpose(0, *(1 + given.index(axis) for axis in taken))
+
+    def _sides_as_given(self, net: Net, data: Dataset) -> Shape:
+        given, taken = self._orders(net, data)
+        if given == taken:
+            return net.input_shape
+        return tuple(map(self.image_sides(net, data).__getitem__, given))
 
     def normalization(self, net: Net, data: Dataset) -> Normalize | None:
         """The layer that computes (x - mean) / std on the model's input, if either is stated."""

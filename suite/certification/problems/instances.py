@@ -14,17 +14,24 @@ MODEL_FILE = "model.onnx"
 INSTANCES_FILE = "instances.csv"
 
 
+def require_box(perturbation: Perturbation) -> None:
+    """Refuse a set that a property cannot describe."""
+    if perturbation.is_ball:
+        raise InputError("a VNN-LIB property describes boxes, and no ℓ2 ball: leave out --norm 2")
+
+
 def robustness_property(problem: RobustnessProblem, index: int, perturbation: Perturbation) -> str:
     """The VNN-LIB text that is satisfiable if example `index` is not robust to `perturbation`.
 
     It asks for a point of the ε-box at which another class ties with the true one, or beats it. The
     decimals are rounded outwards, so the box contains the exact one however they are read.
     """
+    require_box(perturbation)
     eps, clip = perturbation.eps, perturbation.clip
     lower, upper = (
-        tuple(map(Context(prec=17, rounding=rounding).create_decimal_from_float, ends.tolist()))
+        tuple(map(Context(prec=17, rounding=rounding).create_decimal_from_float, ends[0].tolist()))
         for ends, rounding in zip(
-            outer_box(problem.x[index], perturbation),
+            outer_box(problem.x[[index]], perturbation),
             (ROUND_FLOOR, ROUND_CEILING),
             strict=True,
         )
@@ -33,6 +40,8 @@ def robustness_property(problem: RobustnessProblem, index: int, perturbation: Pe
         raise InputError(f"the box of example {index} overflows at eps={eps!r}: lower eps")
     own = int(problem.classes[index])
     clipped = "" if clip is None else f", clipped to {list(clip)}"
+    if not perturbation.is_uniform_box:
+        clipped = ", with a radius or a clip range for each feature"
     comment = f"Example {index}, of class Y_{own}, at eps = {eps!r}{clipped}"
     return robustness_text(lower, upper, own, problem.net.outputs, comment)
 

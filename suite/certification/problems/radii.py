@@ -15,7 +15,7 @@ from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.suite.certification.problems.classifier import RobustnessProblem
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.prover import Mask
-from ibpbench.suite.certification.prover.rounding import Floats, outer_box
+from ibpbench.suite.certification.prover.rounding import Floats
 from ibpbench.suite.evaluation import is_certified
 
 # (examples, a rung of the ladder for each) → whether each is certified at that radius
@@ -74,8 +74,7 @@ def _narrow(test: IsCertified, rows: Indices, rungs: Indices, low: Indices, high
 
 
 def _proves(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:
-    box = outer_box(problem.x[rows], _at(problem, rungs))
-    return is_certified(problem.prover.margins(*box, problem.classes[rows], as_run=problem.as_run))
+    return is_certified(problem.margins(rows, _at(problem, rungs), as_run=problem.as_run))
 
 
 def _seems_certified(problem: RobustnessProblem, rows: Indices, rungs: Indices) -> Mask:

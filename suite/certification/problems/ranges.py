@@ -23,7 +23,7 @@ from ibpbench.suite.certification.search.relaxation import Relaxation
 
 RangeBound: TypeAlias = Literal["ibp", "crown", "alpha-crown"]
 
-_RATES = np.geomspace(0.5, 0.05, 20).tolist()
+_RATES: tuple[float, ...] = tuple(np.geomspace(0.5, 0.05, 20).tolist())
 _VALUES_AT_A_TIME = 2**19
 
 
@@ -73,7 +73,7 @@ def output_bounds(
 def _narrow(relaxation: Relaxation, region: Region, bound: RangeBound) -> None:
     graph = relaxation.steps.graph
     reader_of_outputs = graph.then(Identity(), graph.shapes[-1]).nodes[-1]
-    for rates in [[]] if bound == "crown" else [[], _RATES]:
+    for rates in [()] if bound == "crown" else [(), _RATES]:
         relaxation.narrow_all(region, rates, math.inf)
         relaxation.narrow(region, reader_of_outputs, rates, math.inf)
 

@@ -49,6 +49,7 @@ class Searches:
         self._as_run = as_run = problem.as_run and problem.precision.itemsize > 2
         self._driver = Driver(problem.net, problem.backend, effort, limits.bound, as_run=as_run)
         self._found: dict[int, Counterexample] = {}  # each serves the larger radii too
+        limits.require_suits(problem.perturbations[0])
         if limits.later_stages:
             _ = self._driver.verifier  # a backend that cannot search is refused before any work
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.backend import REFERENCE, Backend
 from ibpbench.backends.network.networks import Net
-from ibpbench.backends.network.perturbation import Clip, Perturbation
+from ibpbench.backends.network.perturbation import Clip, Norm, Perturbation
 from ibpbench.backends.registry import get_backend
 from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError, require_known
@@ -23,7 +23,7 @@ from ibpbench.suite.certification.problems.journal import Journal, open_journal
 from ibpbench.suite.certification.problems.radii import largest_radii
 from ibpbench.suite.certification.problems.searches import Searches
 from ibpbench.suite.certification.prover.prover import Mask
-from ibpbench.suite.certification.prover.rounding import Floats, outer_box
+from ibpbench.suite.certification.prover.rounding import Floats
 from ibpbench.suite.certification.search.limits import SearchLimits
 from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.certification.search.verifier import STAGES, Outcome, VerifierBound
@@ -43,7 +43,7 @@ class Certification:
     """What `certify` found. The robust error lies between `attack_error` and `certified_error`.
 
     Attributes:
-        eps: the radius.
+        eps: the radius, or the largest of the features' radii.
         verdicts: (n,), each "certified", "undecided", "attacked" or "misclassified".
         margins: (n,), the least IBP margin less the allowance for rounding; -∞ after an overflow.
         counterexamples: a point (d,) for each attacked example, by the example's index.
@@ -61,6 +61,11 @@ class Certification:
     real_only: Mask = field(kw_only=True)
     _problem: RobustnessProblem = field(kw_only=True)
     _outcomes: tuple[tuple[int, Outcome], ...] = field(default=(), kw_only=True)  # past IBP
+
+    @property
+    def norm(self) -> Norm:
+        """The norm in which `eps` and `radii` are measured: "inf" or 2."""
+        return self._problem.perturbations[0].norm
 
     @property
     def precision(self) -> str | None:
@@ -129,6 +134,8 @@ class Certification:
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items())
         method = "" if self.bound == "ibp" else f", bound={self.bound!r}"
+        kind = self._problem.perturbations[0]
+        method += f" on {kind}" * bool(kind.is_ball or kind.ratios)
         return f"<Certification at eps={self.eps!r}{method}: {counts}>"
 
     def _share(self, *verdicts: str) -> float:
@@ -139,8 +146,9 @@ def certify(
     net: Net,
     data: Dataset,
     *,
-    eps: float,
+    eps: ArrayLike,
     clip: Clip = None,
+    norm: Norm = "inf",
     backend: Backend | None = None,
     attack: bool = True,
     restarts: int = Effort.restarts,
@@ -156,6 +164,9 @@ def certify(
     output_labels: Sequence[object] | None = None,
 ) -> Certification:
     """Prove or refute that `net` gives each example's class on the whole of its ε-box.
+
+    `eps` and each end of `clip` may be arrays shaped like one example of `data`. With `norm` = 2, a
+    ball of one radius takes the box's place, and the `bound` is "ibp" or "crown".
 
     "certified" is proved for the function that the weights define in real arithmetic, and unless
     `arithmetic` is "real", for any run of it in its stored precision. "misclassified" and
@@ -181,10 +192,12 @@ def certify(
     require_known("arithmetic", arithmetic, ARITHMETICS)
     effort = Effort(restarts, steps, seed)
     limits = limits_for_examples(bound, timeout)
-    perturbation, is_slow = Perturbation.checked(eps, clip), limits.bound != "ibp"
+    perturbation, is_slow = Perturbation.checked(eps, clip, norm), limits.bound != "ibp"
     if backend is None:
         backend = get_backend() if is_slow else get_backend(REFERENCE)
-    net, data = Expectations(data_order, model_order, mean, std, output_labels).applied(net, data)
+    stated = Expectations(data_order, model_order, mean, std, output_labels)
+    perturbation = stated.perturbation(net, data, perturbation)
+    net, data = stated.applied(net, data)
     problem = RobustnessProblem(net, data, [perturbation], backend, as_run=arithmetic == "stored")
     (result,) = certifications(
         problem, effort if attack else None, limits, progress=is_slow, warn=True
@@ -280,10 +293,9 @@ def certify_at(
 
 def _ibp_margins(problem: RobustnessProblem, perturbation: Perturbation) -> tuple[Floats, Floats]:
     """(n, rivals): lower bounds on the margins in the problem's arithmetic, and over the reals."""
-    (lower, upper), classes = outer_box(problem.x, perturbation), problem.classes
-    margins = problem.prover.margins(lower, upper, classes, as_run=problem.as_run)
+    margins = problem.margins(slice(None), perturbation, as_run=problem.as_run)
     real = margins.copy()  # real arithmetic is a run with no disturbance
     if problem.as_run:
         rows = ~is_certified(margins)
-        real[rows] = problem.prover.margins(lower[rows], upper[rows], classes[rows])
+        real[rows] = problem.margins(rows, perturbation, as_run=False)
     return margins, np.maximum(margins, real)

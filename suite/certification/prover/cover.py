@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.suite.certification.prover.ball import Balls, FirstSums
 from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover.region import Region
@@ -82,7 +83,9 @@ class Cover:
             boxes[value][:, :, units], table = np.split(table, [len(units)], axis=2)
         known = {value: (lower, upper) for value, (lower, upper) in boxes.items()}
         weights, gaps = self.proof.claim.linear(self.proof.case, np.array(clauses))
-        return Subproblems(tuple(numbers), Region(self.proof.steps, known), weights, gaps)
+        balls = self.proof.root.balls
+        region = Region(self.proof.steps, known, balls and balls.take(np.zeros(len(numbers), int)))
+        return Subproblems(tuple(numbers), region, weights, gaps)
 
     def close(
         self, batch: Subproblems, mix: NDArray[Any], multipliers: Mapping[int, Multipliers]
@@ -103,6 +106,7 @@ class Cover:
 
     def split(self, batch: Subproblems, cuts: Sequence[Cut]) -> list[tuple[int, int]]:
         """Replace each cut subproblem by its lower and upper halves, and return their numbers."""
+        assert batch.region.balls is None, "a half of the input's box may lack the ball's centre"
         table, halves = self._table(batch.region), []
         for row, value, unit, point in cuts:
             whole = self._open[batch.numbers[row]]
@@ -124,6 +128,8 @@ class Cover:
 class Proof:
     """What is proved so far of some `clauses` of a claim's `case`, on a `box` with corners (d,).
 
+    With `balls`, which has one, it is proved only on the points of the box that lie in that.
+
     Attributes:
         root: the box with its intermediate bounds, which searches may tighten.
         clauses: those that are still open. Only a `Cover` can remove one.
@@ -140,8 +146,13 @@ class Proof:
         case: int,
         clauses: Indices,
         real_clauses: Indices | None = None,
+        balls: Balls | None = None,
     ) -> None:
-        self.steps, self.root = steps, Region(steps, {0: (box[0][None], box[1][None])})
+        known = {0: (box[0][None], box[1][None])}
+        if balls:
+            first = FirstSums(steps.graph, lambda index: steps[index].rule)
+            known |= first.boxes(balls, known[0], steps.disturbances)
+        self.steps, self.root = steps, Region(steps, known, balls)
         self.claim, self.case, self.clauses = claim, case, clauses
         self.real_clauses = clauses if real_clauses is None else real_clauses
         self.has_conceded = self.has_crown_bounds = False

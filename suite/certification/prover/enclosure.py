@@ -14,6 +14,7 @@ from ibpbench.backends.network.graph import Node
 from ibpbench.backends.network.head import split_head
 from ibpbench.backends.network.layers import Dense, held
 from ibpbench.backends.network.networks import Network
+from ibpbench.suite.certification.prover.ball import Balls, FirstSums
 from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.disturbances import Disturbances
 from ibpbench.suite.certification.prover.outward import (
@@ -56,26 +57,33 @@ class Enclosure:
         self._rules = {node.index: rule_of(node) for node in net.graph.nodes}
         self._head = head.weight.astype(np.float64), bias_of(head)
 
-    def differences(self, lower: Floats, upper: Floats, claim: Claim, cases: Indices) -> Box:
+    def differences(
+        self, lower: Floats, upper: Floats, claim: Claim, cases: Indices, balls: Balls | None = None
+    ) -> Box:
         """Lower and upper bounds (n, comparisons) on each w · y of `claim`, over boxes (n, d).
 
         `cases` (n,) gives each box's case. Each comparison is folded into the last layer. After an
-        overflow the bounds are (-∞, ∞).
+        overflow the bounds are (-∞, ∞). With `balls`, each box is cut to its ball.
         """
         least, most = np.empty((2, len(cases), len(claim.gap_above)))
         with np.errstate(all="ignore"):
             for rows, _, head in self._blocks(claim, cases):
-                last, finite = self._propagate((lower[rows], upper[rows]))
+                last, finite = self._propagate(
+                    (lower[rows], upper[rows]), balls and balls.take(rows)
+                )
                 box = head(last)
                 least[rows], most[rows] = unbounded_unless(finite & is_finite(box), box)
         return least, most
 
-    def least_as_run(self, lower: Floats, upper: Floats, claim: Claim, cases: Indices) -> Floats:
+    def least_as_run(
+        self, lower: Floats, upper: Floats, claim: Claim, cases: Indices, balls: Balls | None = None
+    ) -> Floats:
         """The lower bounds of `differences`, for any run in the network's stored precision."""
         least = np.empty((len(cases), len(claim.gap_above)))
         with np.errstate(all="ignore"):
             for rows, sums, head in self._blocks(claim, cases):
-                last, finite = self._propagate((lower[rows], upper[rows]), self._disturbances)
+                inputs = (lower[rows], upper[rows]), balls and balls.take(rows)
+                last, finite = self._propagate(*inputs, self._disturbances)
                 down, up = self._moves_of_outputs(last)
                 allowance = (sums.maximum(0) @ down.T - sums.minimum(0) @ up.T).T
                 bound = sum_bound(-allowance * (1 + slack(claim.outputs)), head(last)[0], -1)
@@ -85,6 +93,10 @@ class Enclosure:
     @cached_property
     def _disturbances(self) -> Disturbances:
         return Disturbances(self._net)
+
+    @cached_property
+    def _first_sums(self) -> FirstSums:
+        return FirstSums(self._body, self._rules.__getitem__)
 
     def _moves_of_outputs(self, last: Box) -> Box:
         """How far down and up a run can move the outputs from the exact head's, given its input."""
@@ -110,15 +122,19 @@ class Enclosure:
                 yield members[block], sums, head
 
     def _propagate(
-        self, box: Box, disturbances: Disturbances | None = None
+        self, box: Box, balls: Balls | None, disturbances: Disturbances | None = None
     ) -> tuple[Box, NDArray[np.bool_]]:
         """The boxes that enter the head, and a mask (n, 1) of those that never overflowed."""
         finite = np.ones((len(box[0]), 1), bool)
+        known = self._first_sums.boxes(balls, box, disturbances) if balls else {}
 
         def checked(node: Node, *boxes: Box) -> Box:
             rule = self._rules[node.index]
             box = disturbances.enclose(node, rule, *boxes) if disturbances else rule(*boxes)
             finite[:] &= is_finite(box)
+            if node.index in known:
+                lower, upper = known[node.index]
+                return np.maximum(box[0], lower), np.minimum(box[1], upper)
             return box
 
         return self._body.output(checked, box), finite

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.networks import Net
+from ibpbench.suite.certification.prover.ball import Balls
 from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.enclosure import Enclosure
 from ibpbench.suite.certification.prover.exact import Fractions, exact_least, exact_outputs
@@ -37,18 +38,24 @@ class Prover:
         return other
 
     def margins(
-        self, lower: Floats, upper: Floats, cases: Indices, *, as_run: bool = False
+        self,
+        lower: Floats,
+        upper: Floats,
+        cases: Indices,
+        balls: Balls | None = None,
+        *,
+        as_run: bool = False,
     ) -> Floats:
         """(n, clauses): lower bounds on each clause's margin over the boxes (n, d), by IBP.
 
         A clause's margin is the greatest w · y - gap among its comparisons. Rounding errors are
         accounted for, so a positive bound proves the clause: over the reals, and with `as_run` for
-        any run in the network's stored precision too.
+        any run in the network's stored precision too. With `balls`, each box is cut to its ball.
         """
         claim, enclosure = self.claim, self._enclosure
         margins = np.empty((len(cases), claim.clauses))
         for rows in blocks(len(cases), claim.block_size):
-            asked = lower[rows], upper[rows], claim, cases[rows]
+            asked = lower[rows], upper[rows], claim, cases[rows], balls and balls.take(rows)
             least = enclosure.least_as_run(*asked) if as_run else enclosure.differences(*asked)[0]
             with np.errstate(over="ignore"):  # a difference of floats has the right sign
                 margins[rows] = claim.best_of_clauses(least - claim.gap_above)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ibpbench.suite.certification.prover.ball import Balls, length_above
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers, Unchanged, dot
 from ibpbench.suite.certification.prover.outward import guarded, magnitude
@@ -34,12 +35,15 @@ class Region:
     only ever tightened to bounds that are proved on the whole subdomain. If a lower bound then
     exceeds an upper one, the subdomain has no points, and is marked in `empty` (n,).
 
-    If `steps` has disturbances, a point of a subdomain is an input together with a run's.
+    If `steps` has disturbances, a point of a subdomain is an input together with a run's. With
+    `balls`, each subdomain is cut to its ball, whose centre lies in the input's box.
     """
 
-    def __init__(self, steps: DualSteps, known: Mapping[int, Box]) -> None:
+    def __init__(
+        self, steps: DualSteps, known: Mapping[int, Box], balls: Balls | None = None
+    ) -> None:
         require_ieee_arithmetic()
-        self._steps, self._known = steps, dict(known)
+        self._steps, self._known, self.balls = steps, dict(known), balls
         self._boxes: list[Box] = []
         self.empty = np.zeros(len(known[0][0]), bool)
 
@@ -147,7 +151,13 @@ class Region:
                     else:
                         pending[source] = rows
             rows, (lower, upper) = pending[0], self.box(0)
-            total = total + dot(np.maximum(rows, 0), lower) + dot(np.minimum(rows, 0), upper)
+            at_input = dot(np.maximum(rows, 0), lower) + dot(np.minimum(rows, 0), upper)
+            if self.balls:
+                fall = self.balls.radii * length_above(rows)
+                by_ball = dot(rows, self.balls.centres) - fall
+                size = size + np.where(by_ball > at_input, fall, 0)
+                at_input = np.where(by_ball > at_input, by_ball, at_input)
+            total = total + at_input
             size = size + dot(np.abs(rows), magnitude((lower, upper)))
             roundings = 2 * sum(self._steps.sizes) + 4 * self._steps.graph.last + width
             least = total - (slack(roundings) * size + FLOOR * reach[:, None])

@@ -20,14 +20,14 @@ FLOOR = 2.0**-400
 
 
 def outer_box(x: Floats, perturbation: Perturbation) -> Box:
-    """The smallest box of floats that contains the exact one around `x`, for proofs."""
-    eps, clip = perturbation.eps, perturbation.clip
+    """The smallest box of floats that contains the exact set around `x` (n, d), for proofs."""
+    eps, clip = perturbation.radii, perturbation.ends
     return _clipped(-_sum_rounded_up(-x, eps), _sum_rounded_up(x, eps), clip)
 
 
 def inner_box(x: Floats, perturbation: Perturbation) -> Box:
-    """The largest box of floats inside the exact one around `x`, for counterexamples."""
-    eps, clip = perturbation.eps, perturbation.clip
+    """The largest box of floats inside the exact box around `x` (n, d), for counterexamples."""
+    eps, clip = perturbation.radii, perturbation.ends
     return _clipped(_sum_rounded_up(x, -eps), -_sum_rounded_up(-x, -eps), clip)
 
 

@@ -136,7 +136,8 @@ class Driver:
         clauses, real = (
             each[row].nonzero()[0] for each in (goals.unproved, goals.unproved_over_reals)
         )
-        return Proof(self.verifier.steps, box, goals.claim, case, clauses, real)
+        ball = goals.balls and goals.balls.take(slice(row, row + 1))
+        return Proof(self.verifier.steps, box, goals.claim, case, clauses, real, ball)
 
     def _turn(
         self, goal: _Goal, proof: Proof, deadline: float, attack_share: float, needed: Evidence

@@ -2,6 +2,7 @@
 
 An inactive ReLU passes no gradient, and may be active only in a far corner of the box. So most
 restarts begin in a wider box, where more are active, and shrink it to the true one on the way.
+In an ℓ2 ball, a step follows the gradient itself and not its signs.
 """
 
 import math
@@ -19,6 +20,7 @@ from ibpbench.backends.layered.model import LayeredBounder
 from ibpbench.checks import whole_number
 from ibpbench.suite.certification.counterexamples.goals import Goals
 from ibpbench.suite.certification.counterexamples.judge import Evidence
+from ibpbench.suite.certification.prover.ball import Balls
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.prover import Mask
 from ibpbench.suite.certification.prover.rounding import Box, Floats
@@ -63,7 +65,7 @@ class Pgd:
         self._model, self._goals, self._claim, self._effort = model, goals, goals.claim, effort
         self._rng = np.random.default_rng(effort.seed)
 
-    @np.errstate(over="ignore", invalid="ignore")
+    @np.errstate(over="ignore", invalid="ignore", divide="ignore")
     def search(
         self,
         clauses: Mapping[int, Indices],
@@ -92,8 +94,9 @@ class Pgd:
                 filled = np.resize(batch, (_power_of_two(2 * len(batch) - 1), 3))
                 restarts, rows, aimed = filled.T
                 box = goals.outer[0][rows], goals.outer[1][rows]
+                balls = goals.balls and goals.balls.take(rows)
                 points, margins = self._descend(
-                    box, goals.cases[rows], aimed, restarts == 0, deadline
+                    box, balls, goals.cases[rows], aimed, restarts == 0, deadline
                 )
                 best = _lowest_of_each(rows, margins)
                 best = best[margins[best] <= 0]
@@ -125,7 +128,7 @@ class Pgd:
                 yield restart, row, aims[row][restart % len(aims[row])]
 
     def _descend(
-        self, box: Box, cases: Indices, aims: Indices, first: Mask, end: float
+        self, box: Box, balls: Balls | None, cases: Indices, aims: Indices, first: Mask, end: float
     ) -> tuple[Floats, Floats]:
         """Run one descent in each of n boxes, on the margin of its clause in `aims` (n,).
 
@@ -136,6 +139,10 @@ class Pgd:
         weights = self._claim.weights(cases, self._claim.members[aims, 0]).toarray()
         centre, half_width = lower / 2 + upper / 2, upper / 2 - lower / 2
         place, widening = self._starts(lower.shape, first)
+        if balls:
+            centre, half_width = balls
+            limits = (lower - centre) / half_width, (upper - centre) / half_width
+            place = _directions(place).clip(*limits)
         best, lowest, velocity = place.copy(), np.full(len(rows), np.inf), np.zeros_like(place)
         for step, power in self._schedule():
             if time.monotonic() >= end:
@@ -149,8 +156,16 @@ class Pgd:
             better = (least < lowest) & (scale == 1)
             best[better], lowest[better] = place[better], least[better]
             velocity *= _MOMENTUM
-            velocity += (gradient > 0).view(np.int8) - (gradient < 0).view(np.int8)  # NaN gives 0
-            place = (place - step * velocity).clip(-1, 1)
+            if balls:
+                is_blocked = np.where(gradient > 0, place <= limits[0], place >= limits[1])
+                velocity += _directions(np.where(is_blocked, 0, gradient))
+                place = (place - step * velocity).clip(*limits)
+                place /= np.linalg.norm(place, axis=1, keepdims=True).clip(1)
+            else:
+                velocity += (gradient > 0).view(np.int8) - (gradient < 0).view(np.int8)  # NaN: 0
+                place = (place - step * velocity).clip(-1, 1)
+        if balls:
+            return (centre + half_width * best).clip(lower, upper), lowest
         share = (best.astype(np.float64) + 1) / 2  # this form reaches each face exactly
         return (lower * (1 - share) + upper * share).clip(lower, upper), lowest
 
@@ -182,6 +197,13 @@ class Pgd:
     def _margins(self, outputs: Floats, cases: Indices) -> Floats:
         """The margins w · y - gap (n, comparisons) for the `outputs` y (n, outputs)."""
         return self._claim.sides(outputs, cases) - self._claim.gap_above
+
+
+def _directions(vectors: NDArray[np.floating]) -> NDArray[np.floating]:
+    """`vectors` (n, d) at length 1, or 0 where they have no direction."""
+    return np.nan_to_num(
+        vectors / np.linalg.norm(vectors, axis=1, keepdims=True), posinf=0, neginf=0
+    )
 
 
 def _power_of_two(limit: int) -> int:

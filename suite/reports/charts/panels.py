@@ -16,11 +16,12 @@ from ibpbench.suite.reports.query import measures
 from ibpbench.suite.reports.query.groups import Group, differing, split_by
 from ibpbench.suite.reports.query.settings import NETWORK, TRAINING, phrase
 from ibpbench.suite.reports.tables.columns import seed_range
+from ibpbench.suite.runs.settings import SHAPE_OF_SET
 from ibpbench.text import some
 
 _MAX_PANELS = 20  # more would be illegible, and slow to draw
 _NEVER_IMPLIED = (
-    *("data", "clip", "diagnostic_examples"),  # they decide what an axis measures
+    *("data", *SHAPE_OF_SET, "diagnostic_examples"),  # they decide what an axis measures
     *("method", "backend", "hardware", "dtype", "device", "model", "width"),
 )
 # Inches. Placing panels by hand takes half the time of a layout engine, which measures every tick.

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -19,7 +19,7 @@ NETWORK = (*(name for name in declared(Architecture) if name != "width"), "width
 # A value such as "mlp" needs no name before it.
 NAMED_BY_VALUE = ("model", "method", "objective", "training", "backend")
 _NONE_READS_AS = {name: setting.none for name, setting in AXES.items() if setting.none}
-_RADII = ("eval_eps", *(name for name, setting in AXES.items() if setting.kind is RADIUS))
+_RADII = ("eval_eps", "eps", *(name for name, setting in AXES.items() if setting.kind is RADIUS))
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,8 @@ def shown(name: str, value: Any) -> str:
         return f"{mean} / {std}"
     if not isinstance(value, tuple):
         return str(value)
+    if name in ("clip", "eps_ratios") and (len(value) > 6 or isinstance(value[0], tuple)):
+        return f"by feature #{zlib.crc32(repr(value).encode()):08x}"
     if name == "model":
         return f"{len(value)} layers #{zlib.crc32(repr(value).encode()):08x}"
     return " ".join(shown(name if name in _RADII else "", item) for item in value) or "-"
@@ -120,3 +122,21 @@ def with_batch_norm(settings: Settings) -> Settings:
 def radius_label(eps: float) -> str:
     """Such as "ε=0.04"."""
     return f"ε={shown('eps', eps)}"
+
+
+def radius_kind(settings: Settings) -> str:
+    """What follows a run's radius in a label, unless that is one for all features in ℓ∞."""
+    if settings.get("norm") == 2:
+        return " (ℓ2)"
+    return " (by feature)" if settings.get("eps_ratios") else ""
+
+
+def radius_notes(all_settings: Iterable[Settings]) -> Iterator[str]:
+    """What ε means in these runs, unless it is one radius in the ℓ∞ norm for them all."""
+    kinds = {(s.get("norm") == 2, bool(s.get("eps_ratios"))) for s in all_settings}
+    if any(is_ball for is_ball, _ in kinds):
+        yield (
+            "ε is in the ℓ2 norm" + " where the norm is 2, and else in ℓ∞" * (len(kinds) > 1) + "."
+        )
+    if any(has_ratios for _, has_ratios in kinds):
+        yield "With eps_ratios, each feature has its own ℓ∞ radius, and ε is the largest."

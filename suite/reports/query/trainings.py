@@ -10,6 +10,7 @@ from ibpbench.suite.reports.query.settings import (
     Label,
     Settings,
     bound_title,
+    radius_kind,
     radius_label,
     shown,
     sort_key,
@@ -40,7 +41,8 @@ def labels(all_settings: Sequence[Settings]) -> Iterator[dict[str, Label]]:
         text = " ".join([title, *(f"{n}={own[n]}" for n in own if n in varied[version])])
         if standard := is_standard(settings):
             text = "standard" if text == "IBP" else f"standard ({text})"
-        text += f" {radius_label(eps)}" + (f" ramp {shown('ramp', ramp)}" if ramp else "")
+        text += f" {radius_label(eps)}{radius_kind(settings)}"
+        text += f" ramp {shown('ramp', ramp)}" if ramp else ""
         values = tuple((n, sort_key(settings[OWN + n])) for n in sorted(own))
         yield {
             "objective": Label((), "standard") if standard else Label(version, title),

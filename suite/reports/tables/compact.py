@@ -19,17 +19,25 @@ from ibpbench.suite.reports.query.groups import (
     split_by,
 )
 from ibpbench.suite.reports.query.selection import condition, matches
-from ibpbench.suite.reports.query.settings import TRAINING, Settings, phrase, radius_label, shown
+from ibpbench.suite.reports.query.settings import (
+    TRAINING,
+    Settings,
+    phrase,
+    radius_label,
+    radius_notes,
+    shown,
+)
 from ibpbench.suite.reports.tables.columns import Column, seed_range, setting_column, table_of
 from ibpbench.suite.reports.tables.convergence import SEEDS, STATUS, for_each_engine, hardware_marks
 from ibpbench.suite.reports.tables.quantities import Quantity, quantity
 from ibpbench.suite.reports.tables.summary import cases, lost_classes
 from ibpbench.suite.reports.tables.tuning import best
 from ibpbench.suite.runs.record import RunRecord
+from ibpbench.suite.runs.settings import SHAPE_OF_SET
 from ibpbench.text import counted
 
 _ALONG_A_RUN = ("epoch", "flow_time")
-_NEVER_TUNED = ("data", "objective", "eps", "clip")  # unless --rows says otherwise
+_NEVER_TUNED = ("data", "objective", "eps", *SHAPE_OF_SET)  # unless --rows says otherwise
 _SPREADS = {
     "deviation": "means ± the sample standard deviation, which is left out where it is 0",
     "range": "the least and the greatest",
@@ -174,6 +182,7 @@ def _notes(
             f"A signed figure is the difference from {phrase(baseline, baseline)}, paired by "
             "seed. Between percentages it is in points."
         )
+    yield from radius_notes(group.settings for group in groups)
     if request.best:
         yield f"Each has the settings with the lowest {', then '.join(request.best)}."
     if hidden := _varied(groups, [*request.layout, *request.show]):

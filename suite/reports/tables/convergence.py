@@ -14,7 +14,7 @@ from ibpbench.suite.runs.record import UNKNOWN
 
 _ERRORS = {
     "clean": "clean error: the share misclassified. A tie counts as an error.",
-    "certified": "{0.title} error: the share that this bound does not prove correct on the ε-box.",
+    "certified": "{0.title} error: the share that this bound does not prove correct within ε.",
     "attack": "PGD error: misclassified, or with a counterexample found. The true robust error "
     "lies between it and the certified error.",
 }

@@ -18,7 +18,7 @@ from ibpbench.suite.reports.query.groups import (
     split_by,
 )
 from ibpbench.suite.reports.query.measures import SPLITS, STATUSES
-from ibpbench.suite.reports.query.settings import NETWORK, TRAINING, phrase
+from ibpbench.suite.reports.query.settings import NETWORK, TRAINING, phrase, radius_notes
 from ibpbench.suite.reports.query.trainings import CODE_DIGITS, OWN
 from ibpbench.suite.reports.tables import convergence
 from ibpbench.suite.reports.tables.columns import table_of
@@ -120,6 +120,7 @@ def _setting(groups: Sequence[Group]) -> list[str]:
     return [
         f"Data: {data.description}" + ("" if data.description.startswith(name) else f" ({name})"),
         f"{counted(len(runs), kind)} on {sizes}, {tally}: {recipe}",
+        *radius_notes(group.settings for group in groups),
         *_objectives(groups),
         *_machines(groups),
     ]

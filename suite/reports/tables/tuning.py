@@ -9,6 +9,7 @@ from ibpbench.suite.reports.query.groups import ENGINE, OF_ONE_RUN, Group, diffe
 from ibpbench.suite.reports.query.measures import succeeded
 from ibpbench.suite.reports.query.settings import phrase
 from ibpbench.suite.reports.tables.quantities import Quantity, quantity
+from ibpbench.suite.runs.settings import SHAPE_OF_SET
 
 
 def best(groups: Sequence[Group], names: Sequence[str], criteria: Sequence[str]) -> list[Group]:
@@ -42,7 +43,8 @@ def _require_fair(name: str, figure: Quantity, rivals: Sequence[Group]) -> None:
         raise InputError(
             f"--best {name} cannot compare contended runs: time them on a quiet machine"
         )
-    fixed = ["data", "clip", *["eps"] * figure.at_own_radius, *["method"] * figure.of_whole_run]
+    fixed = ["data", *SHAPE_OF_SET, *["eps"] * figure.at_own_radius]
+    fixed += ["method"] * figure.of_whole_run
     unequal = [setting for setting in differing(rivals) if setting in fixed]
     if len(rivals) > 1:
         unequal += [n for n in ENGINE if len(set(map(OF_ONE_RUN[n], timed))) > 1]

@@ -43,8 +43,10 @@ def collapse_warnings(specs: list[RunSpec], data: Dataset) -> Iterator[str]:
     radii: dict[tuple[int | None, Clip], list[float]] = defaultdict(list)
     for spec in specs:
         start = spec.architecture
-        if isinstance(start, Architecture) and start.is_two_layer and (eps := _fixed_radius(spec)):
-            radii[start.nonzeros, spec.clip].append(eps)
+        if not (isinstance(start, Architecture) and start.is_two_layer):
+            continue
+        if (eps := _fixed_radius(spec)) and spec.perturbation.is_uniform_box:
+            radii[start.nonzeros, spec.perturbation.clip].append(eps)
     for (nonzeros, clip), tried in radii.items():
         with suppress(InputError):  # the data does not suit the network, as later checks will say
             risk = CollapseRisk(data, nonzeros=nonzeros, clip=clip)

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from ibpbench.backends.compute.optimizers import Optimizer
 from ibpbench.backends.network.networks import Net
-from ibpbench.backends.network.perturbation import Clip
+from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
 from ibpbench.backends.registry import BACKENDS, check_device_name
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.errors import require_known
+from ibpbench.errors import InputError, require_known
 from ibpbench.settings import declared, unmet
 from ibpbench.suite.diagnostics.request import Diagnostics
 from ibpbench.suite.evaluation import as_classifier, is_rematched
@@ -24,7 +24,13 @@ from ibpbench.suite.sweep.spec.objectives import objective_settings
 from ibpbench.suite.sweep.spec.saved_model import SavedModel
 from ibpbench.suite.sweep.spec.settings import PerWidth
 from ibpbench.suite.training.objective import built_in
-from ibpbench.suite.training.recipe import Recipe, loss_of, optimizer_of, training_radius
+from ibpbench.suite.training.recipe import (
+    Recipe,
+    loss_of,
+    optimizer_of,
+    perturbation_of,
+    training_radius,
+)
 from ibpbench.suite.training.schedule import drops_last_batch
 
 DEFAULTS = {name: setting.default for name, setting in AXES.items()}
@@ -58,6 +64,8 @@ class RunSpec:
             for name in ("backend", "method", "seed", "follow_held_out")
         )
         check_device_name(values["device"])
+        if isinstance(values["eps"], list):
+            raise InputError("a sweep's eps are single radii: give the features' as eps_ratios")
         dtype = BACKENDS[backend][0] if values["dtype"] is None else values["dtype"]
         require_known(f"dtype for the {backend} backend", dtype, BACKENDS[backend])
         architecture = values["model"]
@@ -103,9 +111,10 @@ class RunSpec:
         return objective_settings(self.recipe.objective)["objective"]
 
     @property
-    def clip(self) -> Clip:
-        """The range to which each box is cut, in training and in scoring."""
-        return self.recipe.clip if isinstance(self.recipe, Recipe) else None
+    def perturbation(self) -> Perturbation:
+        """The set around each example, in training and in scoring."""
+        recipe = self.recipe
+        return perturbation_of(recipe) if isinstance(recipe, Recipe) else Perturbation(recipe.eps)
 
     @property
     def bf16(self) -> bool:

@@ -11,7 +11,7 @@ from ibpbench.backends.execution.footprint import (
     training_footprint,
 )
 from ibpbench.backends.machine.memory import own_host_bytes, require_memory, resident_bytes
-from ibpbench.backends.network.perturbation import Perturbation
+from ibpbench.backends.network.perturbation import UNCLIPPED
 from ibpbench.backends.objectives.loss import PLAIN_IBP
 from ibpbench.backends.trainer import Trainer
 from ibpbench.datasets.dataset import Dataset
@@ -41,7 +41,8 @@ def settle_devices(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> list[
 def footprint(spec: RunSpec, data: Dataset) -> Footprint:
     """The memory that a run takes at its peak."""
     parameters, recipe, loss = spec.parameter_count(data), spec.recipe, spec.loss(data)
-    closed = spec.architecture.is_two_layer and spec.clip is None and loss == PLAIN_IBP
+    is_plain = spec.perturbation.at(0.0) == UNCLIPPED and loss == PLAIN_IBP
+    closed = spec.architecture.is_two_layer and is_plain
     layers = None if closed else spec.architecture.blank_network(data.shape, len(data.classes))
     step = step_shape(recipe, len(data)) if isinstance(recipe, Recipe) else StepShape(len(data))
     size = TrainingSize(parameters, layers, inputs_of(data), spec.optimizer, loss, step)
@@ -56,9 +57,11 @@ def require_feasible(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> Non
     footprints = [footprint(spec, worker.data.train) for spec in specs]
     if worker.data.held_out is None and any(spec.follow_held_out for spec in specs):
         raise InputError("follow_held_out needs a test set, and this data has none: set validation")
-    for clip in {spec.clip for spec in specs}:
+    for around in {spec.perturbation.at(0.0) for spec in specs}:
+        around.require_fit(worker.data.train.shape)
         for split in worker.data.splits.values():
-            Perturbation(clip=clip).require_inside(inputs_of(split).extremes())
+            if around.clip:
+                around.require_inside(inputs_of(split).extremes())
     for spec in {_kind(spec, worker.data.train): spec for spec in specs}.values():
         _rehearse(spec, worker)
     for spec in {(spec.backend, spec.device): spec for spec in specs}.values():
@@ -68,11 +71,18 @@ def require_feasible(worker: Worker[SweepData], specs: Sequence[RunSpec]) -> Non
 
 def _kind(spec: RunSpec, data: Dataset) -> tuple[object, ...]:
     """The settings that can make a backend refuse a run. One run of each kind is rehearsed."""
-    kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.clip, spec.tf32, spec.bf16
+    kernels = spec.backend, spec.device, spec.dtype, spec.method, spec.tf32, spec.bf16
     given = vars(spec.recipe).get
     loss = spec.loss(data) == PLAIN_IBP, given("objective"), given("class_weights")
     norms = given("statistics"), given("batch_size") == 1
-    return *kernels, *loss, *norms, _narrowest(spec).architecture, spec.diagnostics
+    return (
+        *kernels,
+        spec.perturbation.at(0.0),
+        *loss,
+        *norms,
+        _narrowest(spec).architecture,
+        spec.diagnostics,
+    )
 
 
 def _narrowest(spec: RunSpec) -> RunSpec:
@@ -93,7 +103,7 @@ def trainer_on_sample(
         labels_for(net, data),
         spec.optimizer,
         loss=spec.loss(data),
-        perturbation=Perturbation(clip=spec.clip),
+        perturbation=spec.perturbation,
         tf32=spec.tf32,
         plain=plain,
         step=step_shape(recipe, len(data)) if isinstance(recipe, Recipe) else None,

@@ -203,12 +203,12 @@ class _Scorer:
 
     @property
     def _perturbations(self) -> list[Perturbation]:
-        return [Perturbation(eps, self.spec.clip) for eps in self.radii]
+        return list(map(self.spec.perturbation.at, self.radii))
 
     def _margins(self, radii: list[float], bound: Bound = "ibp") -> dict[float, NDArray[Any]]:
         """For each radius, the backend's margins (n, rivals)."""
         x, y = inputs_of(self.data), labels_for(self.net, self.data)
-        boxes = (Perturbation(eps, self.spec.clip) for eps in radii)
+        boxes = map(self.spec.perturbation.at, radii)
         found = self.backend.rival_margins(self.net, x, y, *boxes, bound=bound)
         return_freed_memory()  # the backend's copy of the weights
         return dict(zip(radii, found, strict=True))

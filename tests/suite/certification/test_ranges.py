@@ -15,7 +15,8 @@ from tests.suite.certification.oracles import DIGITS, exact_bounds, random_mlp
 def test_each_bound_is_tighter_and_holds_the_exact_outputs(framework):
     rng = np.random.default_rng(0)
     net, x = random_mlp(rng, [3, 8, 8, 2]), rng.normal(size=(2, 3))
-    lower, upper = x - [[0.5], [0]], x + [[0.5], [0]]
+    radii = np.array([[0.5], [0]])
+    lower, upper = x - radii, x + radii
     bounds = "ibp", "crown", "alpha-crown"
     ranges = [output_bounds(net, lower, upper, bound=b, backend=framework) for b in bounds]
     assert (np.diff([(most - least)[0].sum() for least, most in ranges]) < 0).all()

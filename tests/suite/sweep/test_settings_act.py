@@ -20,6 +20,8 @@ BASE = {"eps": 0.01, "epochs": 3, "batch_size": 4, "lr": 0.1}
 VALUES = {
     "objective": "pgd",
     "clip": (0, 1),
+    "eps_ratios": np.arange(9),
+    "norm": 2,
     "ramp_shape": "quartic",
     "optimizer": "adam",
     "lr_decay": "cosine",
@@ -58,9 +60,8 @@ def test_a_setting_is_idle_exactly_if_the_weights_are_the_same_without_it(contex
 
     plain = ib.Recipe(**BASE | context)
     without = weights(plain)
-    for name in (
-        VALUES.keys() - context.keys() - ({"train_eps", "clip"} if plain.eps == 0 else set())
-    ):
+    of_a_radius = {"train_eps", "clip", "eps_ratios", "norm"}  # the last three decide the scores
+    for name in VALUES.keys() - context.keys() - (of_a_radius if plain.eps == 0 else set()):
         recipe = replace(plain, **{name: VALUES[name]})
         is_same = np.allclose(weights(recipe), without, rtol=0, atol=1e-13)
         assert is_same == (name in dict(idle(recipe))), name
