@@ -44,6 +44,7 @@ __all__ = [
     "build_network",
     "certify",
     "check",
+    "from_jax",
     "from_torch",
     "get_backend",
     "gradient_flow",
@@ -55,6 +56,7 @@ __all__ = [
     "save_model",
     "sweep",
     "theory",
+    "to_jax",
     "to_torch",
     "train",
 ]

@@ -27,6 +27,8 @@ from ibpbench.suite.certification.problems.verdicts import certify as certify
 from ibpbench.suite.check.own_model import check as check
 from ibpbench.suite.diagnostics.request import Diagnostics as Diagnostics
 from ibpbench.suite.flow.loop import gradient_flow as gradient_flow
+from ibpbench.suite.formats.jax_functions import from_jax as from_jax
+from ibpbench.suite.formats.jax_functions import to_jax as to_jax
 from ibpbench.suite.formats.models import load_model as load_model
 from ibpbench.suite.formats.models import save_model as save_model
 from ibpbench.suite.formats.torch_modules import bounded as bounded
