@@ -1,5 +1,7 @@
 """Walking an ONNX graph from its input to its scores. Constants are evaluated on the way."""
 
+import math
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,10 @@ def read_onnx(path: Path) -> Network:
     try:
         opset, scores = _opset(model), find_scores(model.graph, constants)
         net = _network(model.graph, opset, constants, scores)
+        if len(scores.tensors) > 1:
+            names = one_line([value.name for value in model.graph.output])
+            notice = f"{path}: the outputs {names} are joined, and a class is the largest of all"
+            warnings.warn(notice, stacklevel=1)
         if scores.label_follows_softmax:  # which may tie, even if the scores do not pass through it
             net.squashing = net.squashing or "Softmax"
         return net.with_classes(stated_classes(model, scores) or net.classes)
@@ -81,7 +87,7 @@ class _Walk:
     ) -> None:
         self.position = 0  # of the node that is being read
         self._opset, self._constants, self._scores = opset, constants, scores
-        self._nodes, self._uses = _leading_to(scores.tensor, graph)
+        self._nodes, self._uses = _leading_to(scores.tensors, graph)
         in_nodes = (entry.t.ByteSize() for node in graph.node for entry in node.attribute)
         self._budget = Budget(sum(array.size for array in constants.values()) + sum(in_nodes))
         # For each tensor that depends on the input: a chain for each use to come, and its shape.
@@ -102,13 +108,26 @@ class _Walk:
                 self._visit(node)
             except InputError as error:
                 raise InputError(f"{_title(index, node)}: {error}") from None
-        if self._scores.tensor not in self._chains:
-            raise InputError("its output does not depend on its input")
-        chain = self._chains[self._scores.tensor].pop()
+        for name in self._scores.tensors:
+            if name not in self._chains:
+                raise InputError(f"its output {name!r} does not depend on its input")
+        chains = [self._chains[name].pop() for name in self._scores.tensors]
+        chain = chains[0] if len(chains) == 1 else self._joined(chains)
         if self._scores.two_from_one:  # those two scores are the softmax of (0, f)
             chain.add_dense(Dense(np.array([[0], [1]], np.float32), frozen=True))
             chain.squash("Softmax")
         return chain.network()
+
+    def _joined(self, outputs: list[Chain]) -> Chain:
+        """Each example's `outputs`, flattened and one after another."""
+        try:
+            for chain in outputs:
+                chain.reshape((chain.batch, math.prod(chain.shape) // chain.batch))
+            node = Node("Concat", self._opset, [*outputs], {"axis": 1}, self._budget)
+            return ON_VALUES["Concat"](node)
+        except InputError as error:
+            names = one_line(self._scores.tensors)
+            raise InputError(f"joining its outputs {names}: {error}") from None
 
     def _visit(self, proto: NodeProto) -> None:
         operator = proto.op_type
@@ -129,11 +148,15 @@ class _Walk:
             attributes = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
         except ValueError as error:
             raise InputError(f"it is not valid ({one_line(error)})") from error
-        node = Node(operator, self._opset, inputs, attributes, self._budget)
+        node = Node(operator, self._opset, inputs, attributes, self._budget, len(proto.output))
         if any(isinstance(given, Chain) for given in inputs):
             if operator not in ON_VALUES:
                 raise InputError("it is only supported on weights and shapes")
-            self._define(proto.output[0], ON_VALUES[operator](node))
+            made = ON_VALUES[operator](node)
+            chains = made if isinstance(made, list) else [made]
+            for name, chain in zip(proto.output, chains, strict=False):
+                if name:
+                    self._define(name, chain)
         elif operator in ON_CONSTANTS:
             self._constants[proto.output[0]] = evaluate(node)
         else:
@@ -164,13 +187,15 @@ def _opset(model: onnx.ModelProto) -> int:
     return versions[0]
 
 
-def _leading_to(output: str, graph: onnx.GraphProto) -> tuple[dict[int, NodeProto], Counter[str]]:
-    """The nodes that `output` depends on, by position, and how often each tensor is read."""
+def _leading_to(
+    outputs: list[str], graph: onnx.GraphProto
+) -> tuple[dict[int, NodeProto], Counter[str]]:
+    """The nodes that `outputs` depend on, by position, and how often each tensor is read."""
     given = {value.name for value in (*graph.input, *graph.initializer)}
     names = Counter([*given, *(name for node in graph.node for name in node.output if name)])
     if repeated := [name for name, count in names.items() if count > 1]:
         raise InputError(f"it has two tensors named {repeated[0]!r}")
-    nodes, uses = {}, Counter([output])
+    nodes, uses = {}, Counter(outputs)
     for index, node in reversed(list(enumerate(graph.node))):
         if any(name in uses for name in node.output if name):
             nodes[index] = node

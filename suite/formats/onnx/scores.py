@@ -10,7 +10,6 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from ibpbench.datasets.labels import named_classes
 from ibpbench.errors import InputError
-from ibpbench.suite.formats.onnx.node import one_line
 
 CLASSES_KEY = "ibpbench.classes"  # in the metadata: a JSON list
 _KEEP_SCORES = ("Identity", "ZipMap")  # the second only pairs each score with its class
@@ -19,19 +18,19 @@ _KEEP_LABELS = ("Identity", "Cast", "Reshape", "Squeeze", "ArrayFeatureExtractor
 
 
 class Scores(NamedTuple):
-    """The tensor to read, and the `classes` that a label output gives to the scores, if any.
+    """The tensors to read, and the `classes` that a label output gives to the scores, if any.
 
-    If `two_from_one`, the tensor is a logit f, and the scores are (1 - sigmoid(f), sigmoid(f)).
+    If `two_from_one`, the one tensor is a logit f, and the scores are (1 - sigmoid(f), sigmoid(f)).
     """
 
-    tensor: str
+    tensors: list[str]
     two_from_one: bool
     classes: list[Any]
     label_follows_softmax: bool
 
 
 def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Scores:
-    """The one output, or the one of two whose ArgMax the other is, as scikit-learn writes it."""
+    """The outputs, or the one of two whose ArgMax the other is, as scikit-learn writes it."""
     makers = {node.output[0]: node for node in graph.node if node.output and node.input}
     names, classes, follows_softmax = [value.name for value in graph.output], [], False
     labels = [
@@ -48,13 +47,11 @@ def find_scores(graph: GraphProto, constants: Mapping[str, NDArray[Any]]) -> Sco
         for step in steps:
             if _is(makers, step, "ArrayFeatureExtractor"):
                 classes = np.ravel(constants.get(makers[step].input[0], [])).tolist()
-    if len(names) != 1:
-        raise InputError(
-            f"it has the outputs {one_line(names)}: only scores, and their ArgMax, are supported"
-        )
-    tensor = _trace(makers, names[0], _KEEP_SCORES)[-1]
-    logit = _logit_of_pair(makers, tensor, constants)
-    return Scores(logit or tensor, logit is not None, classes, follows_softmax)
+    if not names:
+        raise InputError("it has no output")
+    tensors = [_trace(makers, name, _KEEP_SCORES)[-1] for name in names]
+    logit = _logit_of_pair(makers, tensors[0], constants) if len(tensors) == 1 else None
+    return Scores([logit] if logit else tensors, logit is not None, classes, follows_softmax)
 
 
 def stated_classes(model: ModelProto, scores: Scores) -> tuple[str, ...] | None:

@@ -244,10 +244,9 @@ def test_the_rest_is_refused_by_name(shape, steps, message, path):
 
 def test_only_a_label_of_the_scores_is_dropped(path):
     steps = [step("Relu"), step("Gemm", draw(4, 2)), node("ArgMax", "t0", axis=1)]
-    for names, message in (["t0", "t1"], "outputs ..t0., .t1"), (["t1", "t2"], "not the ArgMax"):
-        write(path, VECTOR, steps, outputs=names)
-        with pytest.raises(InputError, match=message):
-            load_model(path)
+    write(path, VECTOR, steps, outputs=["t1", "t2"])
+    with pytest.raises(InputError, match="not the ArgMax"):
+        load_model(path)
 
 
 def test_names_that_are_no_text_stay_on_one_line(path):

@@ -2,10 +2,21 @@
 
 import gzip
 
+import numpy as np
+import onnx
 import pytest
 
 import ibpbench as ib
-from tests.suite.formats.onnx_graphs import VECTOR, assert_matches_runtime, draw, step, write
+from tests.suite.formats.onnx_graphs import (
+    IMAGE,
+    VECTOR,
+    assert_matches_runtime,
+    draw,
+    outputs,
+    run,
+    step,
+    write,
+)
 
 
 @pytest.fixture
@@ -43,4 +54,35 @@ def test_a_first_axis_is_a_batch_unless_the_graph_mixes_along_it(shape, steps, e
 def test_a_graph_with_no_batch_axis_is_refused_at_the_node_that_is_to_blame(path):
     write(path, (3, 4), [step("Reshape", [-1]), step("Hardmax")])
     with pytest.raises(ib.InputError, match=r"node 1 \(Hardmax\)"):
+        ib.load_model(path)
+
+
+def assert_joined(path):
+    with pytest.warns(UserWarning, match="are joined"):
+        net = ib.load_model(path)
+    x, theirs = run(path)
+    ours = outputs(net, x)
+    expected = np.hstack([part.reshape(len(ours), -1) for part in theirs])
+    np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_several_outputs_are_joined_in_order(path):
+    head = [step("Flatten"), step("Gemm", draw(48, 2)), step("Sigmoid")]
+    write(path, IMAGE, [step("Conv", draw(3, 2, 3, 3)), *head], outputs=["t3", "t0", "t2"])
+    assert_joined(path)
+    write(path, (4,), [step("MatMul", draw(4, 3)), step("Relu")], outputs=["t0", "t1"])
+    assert_joined(path)
+
+
+def test_each_part_of_a_split_can_be_read(path):
+    write(path, VECTOR, [step("Split", [1, 3], axis=1), step("Tanh")], outputs=["rest", "t1"])
+    model = onnx.load(path)
+    model.graph.node[0].output.append("rest")
+    onnx.save(model, path)
+    assert_joined(path)
+
+
+def test_a_softmax_on_one_of_several_outputs_is_never_dropped(path):
+    write(path, VECTOR, [step("Relu"), step("LogSoftmax")], outputs=["t0", "t1"])
+    with pytest.raises(ib.InputError, match=r"joining its outputs .*t1.*LogSoftmax"):
         ib.load_model(path)
