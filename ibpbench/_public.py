@@ -8,12 +8,14 @@ from ibpbench.backends.network.layers import AvgPool as AvgPool
 from ibpbench.backends.network.layers import BatchNorm as BatchNorm
 from ibpbench.backends.network.layers import Conv as Conv
 from ibpbench.backends.network.layers import Dense as Dense
+from ibpbench.backends.network.layers import Dropout as Dropout
 from ibpbench.backends.network.layers import Flatten as Flatten
 from ibpbench.backends.network.layers import MaxPool as MaxPool
 from ibpbench.backends.network.layers import Normalize as Normalize
 from ibpbench.backends.network.layers import Pad as Pad
 from ibpbench.backends.network.layers import Permute as Permute
 from ibpbench.backends.network.layers import Reshape as Reshape
+from ibpbench.backends.network.layers import Upsample as Upsample
 from ibpbench.backends.network.networks import Network as Network
 from ibpbench.backends.network.networks import TwoLayerNet as TwoLayerNet
 from ibpbench.backends.network.stacks import Residual as Residual

@@ -284,6 +284,7 @@ ON_VALUES: dict[str, Rule[Any]] = {
         for k in ACTIVATIONS
         if k.onnx_name
     },
+    "Split": Rule(spatial.split, 2, ("axis", "split", "num_outputs")),
     "Pow": Rule(_power, 2),
     "ConvTranspose": Rule(spatial.conv_transpose, 3, (*_WINDOW, "group", "output_padding")),
     "Resize": Rule(spatial.resize, 4, _RESIZE),

@@ -136,3 +136,12 @@ def test_a_module_that_cannot_hold_the_weights_is_left_as_it_is(x):
         with pytest.raises(ib.InputError, match=cause):
             ib.to_torch(net, into=module)
         torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_layers_that_are_read_as_other_layers_are_followed_both_ways(x):
+    parts = nn.ConvTranspose2d(2, 3, 2, 2), nn.GELU(), nn.Dropout(), nn.Linear(8, 2), nn.Flatten()
+    module = nn.Sequential(*parts, nn.Linear(48, 2)).double().eval()
+    assert_follows(ib.bounded(module, SHAPE), x)
+    net = trained(module, x)
+    expected = ib.get_backend("numpy").bounds(net, x, x)[0]
+    np.testing.assert_allclose(ib.to_torch(net, into=module)(x).detach(), expected)
