@@ -76,7 +76,8 @@ class _Following(Differentiable):
         self._module, self._layout = module, _layout(module)
         self._constants = [tensor.detach().clone() for tensor in _constants(module)]
         sources = _sources(module, net).items()
-        self._sources = {place: self._on_device(source) for place, source in sources}
+        with backend.runtime.scope():  # which leaves inference mode
+            self._sources = {place: self._on_device(source) for place, source in sources}
 
     def is_stale(self) -> bool:
         """Whether the module has changed in more than the tensors that are followed."""

@@ -145,3 +145,10 @@ def test_layers_that_are_read_as_other_layers_are_followed_both_ways(x):
     net = trained(module, x)
     expected = ib.get_backend("numpy").bounds(net, x, x)[0]
     np.testing.assert_allclose(ib.to_torch(net, into=module)(x).detach(), expected)
+
+
+def test_a_reading_in_inference_mode_serves_training_too(x):
+    module = Model().eval()
+    with torch.inference_mode():
+        live = ib.bounded(module, SHAPE)
+    assert_follows(live, x)
