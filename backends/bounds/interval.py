@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ibpbench.backends.compute.forward import apply
+from ibpbench.backends.compute.forward import apply, partners
 from ibpbench.backends.compute.ops import Box, Ops
 from ibpbench.backends.network.activations import Activation, ReLU
 from ibpbench.backends.network.graph import Graph, Node
@@ -23,6 +23,7 @@ from ibpbench.backends.network.layers import (
     MaxPool,
     Move,
     Normalize,
+    Product,
 )
 
 
@@ -54,6 +55,10 @@ def interval(ops: Ops, layer: Layer, *boxes: Box) -> Box:
             return centre - radius, centre + radius
         case Activation(increasing=True) | Move() | Add() | Normalize() | AvgPool() | MaxPool():
             return apply(ops, layer, *lowers), apply(ops, layer, *uppers)
+        case Product():
+            ends = *lowers, *uppers
+            corners = ops.concatenate([(x * partners(ops, y))[None] for x in ends for y in ends])
+            return -ops.amax(-corners, 0), ops.amax(corners, 0)
         case Activation(turns=tuple(turns)):
             return _range(ops, layer, turns, *boxes)
     raise layer.has_no_rule("IBP")

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from ibpbench.backends.bounds.lines import Lines
-from ibpbench.backends.compute.forward import apply, on_images, spread
+from ibpbench.backends.compute.forward import apply, on_images, partners, spread
 from ibpbench.backends.compute.ops import Box, Ops
 from ibpbench.backends.network.activations import Activation
 from ibpbench.backends.network.graph import Graph, Node
@@ -32,10 +32,11 @@ from ibpbench.backends.network.layers import (
     MaxPool,
     Move,
     Normalize,
+    Product,
     Reshape,
 )
 
-Nonlinear: TypeAlias = Activation | MaxPool
+Nonlinear: TypeAlias = Activation | MaxPool | Product
 # (a nonlinear node, the rows on its output) → the rows on its input, and a constant (n, k)
 Relax: TypeAlias = Callable[[Node, Array], tuple[Array, Array]]
 
@@ -49,6 +50,8 @@ def backward(ops: Ops, graph: Graph, start: int, rows: Array, relax: Relax) -> t
             return (rows,) * len(node.sources)
         if not isinstance(node.layer, Nonlinear):
             return (_transposed(ops, node, rows),)
+        if isinstance(node.layer, Product):  # its halves are equal, and its lines hold in pairs
+            rows = (rows + partners(ops, rows)) / 2
         rows, constant = relax(node, rows)
         constants.append(constant)
         return (rows,)

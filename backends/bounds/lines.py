@@ -3,6 +3,8 @@
 - A ReLU with l < 0 < u lies under its chord, and over α z for any α in [0, 1]. CROWN takes α = 1 if
   u > -l, and otherwise 0. A leaky ReLU is slope z + (1 - slope) relu(z).
 - Any other activation takes the two lines that are closest to it in the middle of the box.
+- A product x y is within r_x r_y of its tangent plane at the centre of the box, whose radii are r.
+  Each of its two copies takes twice its own factor's slope, so the lines hold for their sum.
 - A max pool is bounded in terms of one input z of each window, the one whose interval has the
   highest centre. This is the *followed* input. The maximum lies over z, and under the chord of
   max(z, m), where m is the greatest upper bound of the window's other inputs.
@@ -12,9 +14,10 @@ import math
 from itertools import product
 from typing import NamedTuple
 
+from ibpbench.backends.compute.forward import partners
 from ibpbench.backends.compute.ops import Box, Ops
 from ibpbench.backends.network.activations import Activation, Rectifier
-from ibpbench.backends.network.layers import Array, Layer, MaxPool
+from ibpbench.backends.network.layers import Array, Layer, MaxPool, Product
 
 PIECES = 16  # a curved activation is sampled at the ends of this many equal parts of its box
 
@@ -49,6 +52,8 @@ def lines_around(ops: Ops, layer: Layer, box: Box) -> Lines:
             return _around_rectifier(ops, leak, box)
         case Activation(increasing=True) | Activation(turns=tuple()):
             return _around_curve(ops, layer, box)
+        case Product():
+            return _around_product(ops, box)
         case MaxPool():
             return _around_maximum(ops, layer, box)
     raise layer.has_no_rule("linear relaxation")
@@ -102,6 +107,14 @@ def _around_curve(ops: Ops, layer: Activation, box: Box) -> Lines:
     top = ops.amax(y - slope[..., None] * z, -1) + bulge
     bottom = -ops.amax(low_slope[..., None] * z - y, -1) - bulge
     return Lines(slope, top, low_slope, bottom, ((slope - low_slope) * middle + top - bottom) / 2)
+
+
+def _around_product(ops: Ops, box: Box) -> Lines:
+    centre, radius = (box[1] + box[0]) / 2, (box[1] - box[0]) / 2
+    other, other_radius = partners(ops, centre), partners(ops, radius)
+    offset, error = -centre * other, radius * other_radius
+    gap = ops.where(radius < other_radius, error, 2 * error)  # so the wider factor is split first
+    return Lines(2 * other, offset + error, 2 * other, offset - error, gap)
 
 
 def _around_maximum(ops: Ops, pool: MaxPool, box: Box) -> Lines:

@@ -26,6 +26,7 @@ from ibpbench.backends.network.layers import (
     Normalize,
     Pad,
     Permute,
+    Product,
     Reshape,
     Upsample,
 )
@@ -54,6 +55,8 @@ def apply(ops: Ops, layer: Layer, x: Array, *others: Array) -> Array:
             return layer.value(ops, x)
         case Add():
             return x + others[0]
+        case Product():
+            return x * partners(ops, x)
         case Identity() | Dropout():
             return x
         case Flatten():
@@ -72,6 +75,12 @@ def apply(ops: Ops, layer: Layer, x: Array, *others: Array) -> Array:
         case MaxPool():
             return on_images(lambda z, pool: ops.max_pool(z, pool.window(z.shape[1:3])), x, layer)
     raise layer.has_no_rule("evaluation")
+
+
+def partners(ops: Ops, x: Array) -> Array:
+    """`x` with the halves of its channels swapped: each value's other factor in a `Product`."""
+    half = x.shape[-1] // 2
+    return ops.concatenate([x[..., half:], x[..., :half]], -1)
 
 
 def channels_last(ops: Ops, x: Array) -> Array:

@@ -210,7 +210,9 @@ class Exp(Activation):
     torch_name, onnx_name = "exp", "Exp"
 
     def value(self, ops: Any, x: Array) -> Array:
-        return ops.exp(x)
+        # After an overflow the gradient is 0 and not NaN, so that a softmax can saturate.
+        overflows = ops.exp(ops.stop_gradient(x)) == math.inf
+        return ops.where(overflows, math.inf, ops.exp(ops.where(overflows, 0, x)))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from ibpbench.backends.network.layers import (
     Permute,
     Reshape,
     Shape,
+    Upsample,
 )
 from ibpbench.backends.network.windows import Borders, borders
 from ibpbench.errors import InputError
@@ -65,15 +66,13 @@ def transposed_convolution(layer: Conv, shape: Shape, output_padding: Sequence[i
     """
     inputs, outputs, *kernel = layer.weight.shape
     layers: list[Layer] = []
-    sides, amounts = list(shape), []
+    if max(layer.stride) > 1:
+        spaced = np.zeros(np.multiply(shape, (1, *layer.stride)), np.float32)
+        spaced[:, *(slice(None, None, step) for step in layer.stride)] = 1
+        layers += [Upsample((1, *layer.stride)), Affine(spaced, frozen=True)]
     reach = layer.window(shape[1:]).reach
     axes = zip(layer.stride, reach, borders(layer.padding), output_padding, strict=True)
-    for axis, (step, size, (before, after), extra) in enumerate(axes, start=1):
-        if step > 1:
-            apart = math.prod(sides[: axis + 1]), 1, math.prod(sides[axis + 1 :])
-            sides[axis] *= step
-            layers += [Reshape(apart), Pad(along(1, 3, 0, step - 1)), Reshape(tuple(sides))]
-        amounts.append((size - 1 - before, size - step - after + extra))
+    amounts = [(size - 1 - a, size - step - b + extra) for step, size, (a, b), extra in axes]
     if np.min(amounts) < 0:
         layers.append(Pad([(0, 0), *amounts]))
         amounts = [(0, 0)] * len(kernel)

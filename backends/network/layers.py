@@ -127,6 +127,22 @@ class Affine(Layer):
 
 
 @dataclass(frozen=True, eq=False)
+class Cancellation(Affine):
+    """An `Affine` of weight 0, which tells the prover that a variance is taken of its input.
+
+    A runtime may find that as E x² - (E x)², over `terms` values, which rounds relative to x².
+    """
+
+    terms: int = 1
+
+    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        layer, shape = super().fitted(shape)
+        if layer.weight.any() or layer.bias is not None or not layer.frozen:
+            raise InputError("it must be frozen, with a weight of 0 and no bias")
+        return replace(layer, terms=whole_number("terms", self.terms)), shape
+
+
+@dataclass(frozen=True, eq=False)
 class Normalize(Layer):
     """x → (x - mean) / std, with arrays shaped like those of an `Affine`.
 
@@ -188,6 +204,19 @@ class Add(Layer):
     arity = 2
 
     def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        return self, shape
+
+
+@dataclass(frozen=True)
+class Product(Layer):
+    """(x, y) → (x ∘ y, x ∘ y), where x and y are the two halves of the channels.
+
+    Since it keeps its input's shape, its units are bounded and split like an activation's.
+    """
+
+    def fitted(self, shape: Shape) -> tuple[Self, Shape]:
+        if shape[0] % 2:
+            raise InputError(f"its {shape[0]} channels have no two halves")
         return self, shape
 
 
@@ -327,7 +356,7 @@ class MaxPool(_Pool):
 
 
 LAYERS: tuple[type[Layer], ...] = (
-    *(Dense, Conv, Affine, Normalize, BatchNorm),
+    *(Dense, Conv, Affine, Normalize, BatchNorm, Product, Cancellation),
     *(Flatten, Reshape, Permute, Pad, Upsample, Dropout, AvgPool, MaxPool),
 )
 

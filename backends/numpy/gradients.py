@@ -28,6 +28,7 @@ from ibpbench.backends.network.layers import (
     MaxPool,
     Move,
     Normalize,
+    Product,
     tracked,
     trained,
 )
@@ -150,6 +151,8 @@ def _through(node: Node, box: Box, rows: Floats, rounding: float, found: _Found)
         found[node.index, "weight"] += on_weight
         found[node.index, "bias"] += on_bias
         return [rows]
+    if isinstance(layer, Product):
+        return [_through_corners(box, rows, rounding)]
     if isinstance(layer, Activation) and not layer.increasing:
         return [_through_turns(layer, box, rows, rounding)]
     if not isinstance(layer, Activation | Move | Add | Normalize | AvgPool | MaxPool):
@@ -179,6 +182,22 @@ def _through_turns(layer: Activation, box: Box, rows: Floats, rounding: float) -
     is_near_kink = (abs(points[:2, ..., None] - np.array(layer.kinks)) < rounding).any((0, -1))
     doubt = doubt + 2 * (may_swap | is_near_kink) * (abs(on_least) + abs(on_most))
     return np.stack([on_upper + on_lower, on_upper - on_lower, doubt * abs(slopes).max(0)])
+
+
+def _through_corners(box: Box, rows: Floats, rounding: float) -> Floats:
+    """Each end of a product comes from a corner of its factors' box. Equal corners share it."""
+    on_centre, on_radius, doubt = (row + rules.partners(row) for row in rows)
+    others = np.array([rules.partners(end) for end in box])
+    corners, on_ends = np.array(box)[:, None] * others, np.zeros_like(others)
+    for sign in -1, 1:
+        on_output = (on_centre + sign * on_radius) / 2
+        is_chosen = sign * corners == (sign * corners).max(axis=(0, 1))
+        on_ends += on_output * (is_chosen * others).sum(axis=1) / is_chosen.sum(axis=(0, 1))
+        gaps = (sign * corners).max(axis=(0, 1)) - sign * corners
+        is_near = (gaps > 0) & (gaps < rounding * (abs(others) + abs(np.array(box))).max(axis=0))
+        doubt = doubt + 2 * abs(on_output) * is_near.any(axis=(0, 1))
+    on_lower, on_upper = on_ends
+    return np.stack([on_upper + on_lower, on_upper - on_lower, doubt * abs(others).max(axis=0)])
 
 
 def _through_weights(

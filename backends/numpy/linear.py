@@ -6,8 +6,16 @@ import numpy as np
 
 from ibpbench.backends.network.activations import Activation, Rectifier
 from ibpbench.backends.network.graph import Graph, Node
-from ibpbench.backends.network.layers import Add, MaxPool
-from ibpbench.backends.numpy.rules import Box, Floats, apply, intervals, pulled_back, windows
+from ibpbench.backends.network.layers import Add, MaxPool, Product
+from ibpbench.backends.numpy.rules import (
+    Box,
+    Floats,
+    apply,
+    intervals,
+    partners,
+    pulled_back,
+    windows,
+)
 
 _SAMPLES = np.linspace(0, 1, 17)
 
@@ -27,6 +35,11 @@ def least_values(graph: Graph, box: Box, rows: Floats) -> Floats:
             slope, intercept = _maximum_line(layer, lower, upper, rows < 0)
             constants.append(_sums(rows * intercept))
             return pulled_back(layer, (lower + upper) / 2, rows * slope)
+        if isinstance(layer, Product):  # its tangent plane, which is off by the radii's product
+            centre, radius = (upper + lower) / 2, (upper - lower) / 2
+            error = abs(rows + partners(rows)) / 2 * apply(layer, radius)
+            constants.append(-_sums(rows * apply(layer, centre) + error))
+            return pulled_back(layer, centre, rows)
         if not isinstance(layer, Add):
             constants.append(_sums(rows * apply(layer, np.zeros_like(lower))))
         return pulled_back(layer, lower, rows)

@@ -46,6 +46,7 @@ from ibpbench.backends.network.layers import (
     Normalize,
     Pad,
     Permute,
+    Product,
     Reshape,
     Upsample,
 )
@@ -126,6 +127,8 @@ def apply(layer: Layer, x: Floats, *others: Floats) -> Floats:
             return _ACTIVATIONS[type(layer)][0](layer, x)
         case Add():
             return x + others[0]
+        case Product():
+            return x * partners(x)
         case Dropout():
             return x
         case Upsample(factors):
@@ -173,6 +176,9 @@ def interval(layer: Layer, *boxes: Box, apply: Callable[..., Floats] = apply) ->
             return np.minimum(*ends), np.maximum(*ends)
         case Activation(increasing=True) | Move() | Add() | Normalize() | AvgPool() | MaxPool():
             return apply(layer, *lowers), apply(layer, *uppers)
+        case Product():
+            corners = np.array([x * partners(y) for x in boxes[0] for y in boxes[0]])
+            return corners.min(axis=0), corners.max(axis=0)
         case Activation(turns=tuple()):
             y = apply(layer, extreme_points(layer, *boxes))
             y = np.where(layer.is_defined_on(*boxes[0]), y, np.nan)
@@ -214,6 +220,8 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             return gradient * spread(gain(layer), x)
         case Activation() if type(layer) in _ACTIVATIONS:
             return gradient * _ACTIVATIONS[type(layer)][1](layer, x)
+        case Product():
+            return (gradient + partners(gradient)) * partners(x)
         case Flatten() | Reshape() | Dropout():
             return gradient.reshape(x.shape)
         case Upsample(factors):
@@ -232,6 +240,11 @@ def _pull_back(layer: Layer, x: Floats, gradient: Floats) -> Floats:
             chosen = first[..., None] == np.arange(np.prod(kernel))
             return summed_into(x, gradient[..., None] * chosen, window)
     raise layer.has_no_rule("the reference's gradient")
+
+
+def partners(x: Floats) -> Floats:
+    """Each value's other factor in a `Product`."""
+    return np.roll(x, x.shape[1] // 2, axis=1)
 
 
 def gain(layer: BatchNorm) -> Floats:

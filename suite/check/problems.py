@@ -83,6 +83,8 @@ def every_layer() -> Problem:
         {"type": "reshape", "shape": [2, 4]},
         {"type": "affine", "weight": [2, -1], "bias": 0.1},
         {"type": "clamp", "low": -0.4, "high": 0.4},
+        {"type": "product"},
+        {"type": "residual", "body": [{"type": "cancellation", "weight": 0, "frozen": True}]},
         {"type": "upsample", "factors": [1, 2]},
         {"type": "dropout", "rate": 0.0},
         {"type": "flatten"},

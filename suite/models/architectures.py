@@ -203,9 +203,9 @@ def build_network(
 ) -> Net:
     """The untrained network for `data` that a sweep with these settings starts from.
 
-    `model` is "two-layer", "mlp", "cnn", "cnn7", "resnet" or a list of layers, as in an experiment
-    file. `normalize`, such as {"mean": 0.13, "std": 0.31}, starts a named deep model with a
-    `Normalize`. `nonzeros` gives the two-layer network the sparse start of `TwoLayerNet.random`.
+    `model` is "two-layer", "mlp", "cnn", "cnn7", "resnet", "vit" or a list of layers, as in an
+    experiment file. `normalize`, such as {"mean": 0.13, "std": 0.31}, starts a named deep model
+    with a `Normalize`. `nonzeros` gives the two-layer network `TwoLayerNet.random`'s sparse start.
     """
     require_type("data", data, Dataset, "a Dataset")
     given = model, width, depth, init, batch_norm, normalize, nonzeros

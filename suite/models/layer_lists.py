@@ -1,9 +1,11 @@
 """Lists of layers without weights, such as [{"type": "flatten"}, {"type": "dense"}].
 
 An entry's "type" is a name in `stacks.KINDS`, and its other keys are the fields of that class.
-The exceptions are the layers whose weights are drawn, which give sizes in place of a `weight`.
+The exceptions are the layers whose weights are drawn, which give sizes in place of a `weight`,
+and `transformer.PARTS`, whose keys are the arguments of those functions.
 """
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
@@ -19,6 +21,7 @@ from ibpbench.backends.network.windows import per_axis, spatial_sides
 from ibpbench.checks import require_flat, switch, whole_number
 from ibpbench.errors import InputError, require_known
 from ibpbench.suite.formats.limits import fitted_within_limits
+from ibpbench.suite.models.transformer import PARTS, blank_part
 
 Entry: TypeAlias = Mapping[str, Any]
 
@@ -57,16 +60,18 @@ class _Builder:
     classes: int
     total_bytes: int = 0  # of the arrays of the layers so far
 
-    def layers(
-        self, entries: Sequence[Entry], shape: Shape, noun: str
-    ) -> tuple[list[Layer | Residual], Shape]:
-        layers: list[Layer | Residual] = []
+    def layers(self, entries: Sequence[Entry], shape: Shape, noun: str) -> tuple[list[Any], Shape]:
+        layers: list[Any] = []
         for index, entry in enumerate(entries):
             try:
                 if entry["type"] == "residual":
                     shortcut, _ = self.layers(entry.get("shortcut", ()), shape, "shortcut layer")
                     body, shape = self.layers(entry["body"], shape, "body layer")
                     layers.append(Residual(body, shortcut))
+                elif entry["type"] in PARTS:
+                    options = {key: value for key, value in entry.items() if key != "type"}
+                    layers.append(part := blank_part(entry["type"], shape, **options))
+                    shape = part.shapes[-1]
                 else:
                     layer, shape = fitted_within_limits(self._layer(entry, shape), shape)
                     layers.append(layer)
@@ -98,6 +103,9 @@ class _Builder:
 
 def _keys(kind: str) -> dict[str, bool]:
     """The keys that an entry of this type takes, and whether each must be given."""
+    if kind in PARTS:
+        _, *arguments = inspect.signature(PARTS[kind]).parameters.values()
+        return {"type": True, **{each.name: each.default is each.empty for each in arguments}}
     keys = {field.name: field.default is MISSING for field in fields(KINDS[kind])}
     if kind in _SIZES:
         del keys["weight"]
@@ -105,7 +113,7 @@ def _keys(kind: str) -> dict[str, bool]:
 
 
 def _checked_entry(entry: dict[str, Any], name: str, nesting: int) -> Entry:
-    require_known(f"type of {name}", entry.get("type"), KINDS)
+    require_known(f"type of {name}", entry.get("type"), KINDS | PARTS)
     keys, title = _keys(entry["type"]), f"{name} ({entry['type']})"
     for key, value in entry.items():
         require_known(f"key in {name}", key, keys)

@@ -19,7 +19,7 @@ class Blocks:
     def conv(self, divisor: int, kernel: int = 3, stride: int = 1) -> list[Entry]:
         """A convolution to width / `divisor` channels, with its batch norm if there is one."""
         sizes = {"channels": max(1, self.width // divisor), "kernel": kernel, "stride": stride}
-        return self._normed({"type": "conv", **sizes, "padding": (kernel - 1) // 2})
+        return self.normed({"type": "conv", **sizes, "padding": (kernel - 1) // 2})
 
     def residual(self, divisor: int, stride: int = 1) -> Entry:
         """The basic block of He et al. (2016), whose shortcut is a convolution if it strides."""
@@ -29,10 +29,11 @@ class Blocks:
 
     def classifier(self, units: int) -> list[Entry]:
         """`depth` hidden dense layers of `units` each, and then an output for each class."""
-        hidden = [*self._normed({"type": "dense", "units": units}), _RELU]
+        hidden = [*self.normed({"type": "dense", "units": units}), _RELU]
         return [{"type": "flatten"}, *hidden * self.depth, {"type": "dense"}]
 
-    def _normed(self, entry: Entry) -> list[Entry]:
+    def normed(self, entry: Entry) -> list[Entry]:
+        """`entry`, with its batch norm if there is one."""
         return [entry, {"type": "batchnorm"}] if self.batch_norm else [entry]
 
 
@@ -66,6 +67,22 @@ def _resnet(blocks: Blocks) -> list[Entry]:
     return _with_relus(stages) + blocks.classifier(blocks.width)
 
 
+def _vit(blocks: Blocks) -> list[Entry]:
+    """At width 256, one transformer block of two heads, on 16 tokens of 32 channels.
+
+    It has no layer norm, whose bounds grow very loose once a box lets the variance reach 0.
+    """
+    channels = 2 * max(1, blocks.width // 16)
+    hidden, back = ({"type": "conv", "channels": k * channels, "kernel": 1} for k in (2, 1))
+    return [
+        {"type": "patches", "channels": channels},
+        {"type": "residual", "body": [{"type": "attention", "heads": 2}]},
+        {"type": "residual", "body": [*blocks.normed(hidden), _RELU, back]},
+        _RELU,
+        *blocks.classifier(blocks.width),
+    ]
+
+
 def _with_relus(stages: list[list[Entry]]) -> list[Entry]:
     return [entry for stage in stages for entry in (*stage, _RELU)]
 
@@ -75,5 +92,6 @@ DEEP_MODELS: dict[str, Callable[[Blocks], list[Entry]]] = {
     "cnn": _cnn,
     "cnn7": _cnn7,
     "resnet": _resnet,
+    "vit": _vit,
 }
 BATCH_NORM_BY_DEFAULT = "cnn7", "resnet"

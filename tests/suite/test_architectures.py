@@ -94,12 +94,8 @@ def test_a_file_can_list_every_layer(tmp_path):
     (spec,) = expand(load_experiment(str(tmp_path / "all.toml")))
     net = spec.initial_network(DIGITS)
     plain = [name for name, kind in KINDS.items() if not fields(kind)]  # they have no keys to read
-    assert set(kinds(net).lower().split()) >= KINDS.keys() - {
-        "residual",
-        "upsample",
-        "dropout",
-        *plain,
-    }
+    elsewhere = "residual", "upsample", "dropout", "cancellation"  # as in check's `every_layer`
+    assert set(kinds(net).lower().split()) >= KINDS.keys() - {*elsewhere, *plain}
     assert net.layers[2].weight.shape == (4, 1, 3, 3)
     assert (net.layers[3].bias, net.layers[3].momentum) == (None, 0.5)
     assert net.layers[4].body[1].bias is None

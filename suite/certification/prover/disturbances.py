@@ -10,18 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ibpbench.backends.network.activations import Abs, Activation, ReLU
+from ibpbench.backends.network.activations import Abs, Activation, ReLU, Square
 from ibpbench.backends.network.graph import Node
 from ibpbench.backends.network.layers import (
     Add,
     Affine,
     AvgPool,
     BatchNorm,
+    Cancellation,
     Conv,
     Dense,
     MaxPool,
     Move,
     Normalize,
+    Product,
     held,
 )
 from ibpbench.backends.network.networks import Network
@@ -61,7 +63,7 @@ class Disturbances:
         """The node's interval `rule`, widened to hold its output in any run."""
         if (sums := self._sums[node.index]) is None:
             box = rule(*boxes)
-            return box if _is_exact(node) else _widened(box, self._of_activation(node, *boxes, box))
+            return box if _is_exact(node) else _widened(box, self._of_nonlinear(node, *boxes, box))
         sizes, share = list(map(magnitude, boxes)), self._share(sums)
         rest = share * sums.constant + self._beyond_range(sums, sizes)
         # Moving the inputs outwards by share |z| moves the outputs by share |A| |z|.
@@ -71,7 +73,7 @@ class Disturbances:
     def bound(self, node: Node, rule: Rule, *boxes: Box) -> Floats | None:
         """(n, units): the most that a run can disturb the node's output, or None if not at all."""
         if (sums := self._sums[node.index]) is None:
-            return None if _is_exact(node) else self._of_activation(node, *boxes, rule(*boxes))
+            return None if _is_exact(node) else self._of_nonlinear(node, *boxes, rule(*boxes))
         sizes = list(map(magnitude, boxes))
         lower, upper = rule(*((-size, size) for size in sizes))
         terms = (upper - lower) / 2 + sums.constant
@@ -103,6 +105,9 @@ class Disturbances:
                 terms, constant = weight[0].size, np.abs(by_unit(bias_of(layer), node.shape))
             case AvgPool(kernel):
                 terms = math.prod(kernel)
+            case Cancellation() | Product():
+                self._sums[node.index] = None
+                return 0
             case Affine(_, bias):
                 constant = 0.0 if bias is None else np.abs(by_unit(bias, node.shape))
             case Normalize(mean, std):
@@ -138,9 +143,12 @@ class Disturbances:
         extent *= sums.roundings * (1 + self._share(sums))
         return np.where(extent < self._most, 4 * self._tiny * extent, np.inf)
 
-    def _of_activation(self, node: Node, *boxes: Box) -> Floats:
-        assert isinstance(node.layer, Activation)
-        curve, (z, y) = curve_of(node.layer), map(magnitude, boxes)
+    def _of_nonlinear(self, node: Node, *boxes: Box) -> Floats:
+        layer, (z, y) = node.layer, map(magnitude, boxes)
+        if isinstance(layer, Cancellation):
+            sums, squares = _Sums(5 * layer.terms + 2 * self._spare, 0.0, 1.0), z * z
+            return self._share(sums) * squares + self._beyond_range(sums, [squares])
+        curve = curve_of(layer if isinstance(layer, Activation) else Square())  # as for a product
         size = 1 + y + (curve.run_size(z, y) if curve.run_size else 0)
         error = ACTIVATION_ERROR * self._u * size + curve.cut_off
         # A reciprocal of less than this has an input that is too large to be flushed to 0.

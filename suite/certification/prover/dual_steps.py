@@ -33,6 +33,7 @@ from ibpbench.backends.network.layers import (
     Normalize,
     Pad,
     Permute,
+    Product,
     Reshape,
     Upsample,
 )
@@ -45,6 +46,7 @@ from ibpbench.suite.certification.prover.outward import (
     guarded,
     is_finite,
     magnitude,
+    partners,
     rule_of,
 )
 from ibpbench.suite.certification.prover.places import (
@@ -182,7 +184,24 @@ class Maximum:
         return term._replace(rows=on_input.reshape(count, -1, units))
 
 
-DualStep: TypeAlias = Unchanged | Sums | Elementwise | Maximum
+@dataclass(frozen=True)
+class Bilinear:
+    """A `Product`. For each pair of factors, μ x y - λ·(x, y) is least at a corner of their box."""
+
+    rule: Rule
+
+    def backward(self, rows: Floats, box: Box, multipliers: Multipliers | None) -> Term:
+        on_inputs = np.zeros(rows.shape) + (multipliers.values if multipliers else 0)
+        on_product = np.add(*np.split(rows, 2, axis=2))
+        on_x, on_y = np.split(on_inputs, 2, axis=2)
+        xs, ys = np.split(np.array(box)[:, :, None], 2, axis=3)
+        corners = [on_product * (x * y) - on_x * x - on_y * y for x in xs for y in ys]
+        most = magnitude(box)
+        size = dot(np.abs(rows), most * partners(most) + FLOOR) + dot(np.abs(on_inputs), most)
+        return Term(on_inputs, np.min(corners, axis=0).sum(axis=2), size)
+
+
+DualStep: TypeAlias = Unchanged | Sums | Elementwise | Maximum | Bilinear
 
 
 class DualSteps:
@@ -215,6 +234,8 @@ def _step_of(node: Node) -> DualStep:
             return Sums(node, np.ones((1, 1, math.prod(kernel))), places, counts)
         case Permute() | Pad() | Upsample():
             return Sums(node, np.ones((1, 1, 1)), moved_places(layer, shape)[None, None])
+        case Product():
+            return Bilinear(rule_of(node))
         case MaxPool():
             return Maximum(rule_of(node), np.hstack([*pooled_places(layer, shape)]))
         case Affine() | Normalize() | BatchNorm():

@@ -30,6 +30,7 @@ from ibpbench.backends.network.layers import (
     Normalize,
     Pad,
     Permute,
+    Product,
     Reshape,
     Shape,
     Upsample,
@@ -114,6 +115,8 @@ def rule_of(node: Node) -> Rule:
             return _in_turn()
         case Permute() | Pad() | Upsample():
             return _exact(partial(gathered, places=moved_places(layer, shape)))
+        case Product():
+            return _products
         case Add():
             return lambda x, y: (sum_bound(x[0], y[0], -1), sum_bound(x[1], y[1], 1))
     raise layer.has_no_rule("the prover's IBP")
@@ -225,6 +228,17 @@ def _scaling(weight: NDArray[Any] | None, bias: NDArray[Any] | None, shape: Shap
     if bias is not None:
         rules.append(_increasing(partial(sum_bound, by_unit(bias, shape))))
     return rules
+
+
+def partners(x: Floats) -> Floats:
+    """Flat values with their halves swapped: each one's other factor in a `Product`."""
+    return np.roll(x, x.shape[-1] // 2, axis=-1)
+
+
+def _products(box: Box) -> Box:
+    corners = [(x, partners(y)) for x in box for y in box]
+    least = np.min([product_bound(x, y, -1) for x, y in corners], axis=0)
+    return least, np.max([product_bound(x, y, 1) for x, y in corners], axis=0)
 
 
 def _signed_product(weight: Floats, box: Box) -> Box:

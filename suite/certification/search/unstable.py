@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from ibpbench.backends.layered.linear_bounder import unstable
 from ibpbench.backends.network.activations import Activation
 from ibpbench.backends.network.graph import Node
+from ibpbench.backends.network.layers import Product
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.region import Region
 
 
 class UnstableNeurons:
-    """The inputs of activations that are `unstable` on the one box of `root`, one to a column.
+    """The inputs of activations and products that are `unstable` on `root`, one to a column.
 
     Attributes:
         nodes, units: (columns,), the index of each column's node, and its unit in that node.
@@ -30,7 +31,7 @@ class UnstableNeurons:
             (value,) = node.sources
             units = np.flatnonzero(mask := unstable(node, root.box(value)))
             self.by_value[value] = np.union1d(self.by_value.get(value, units), units)
-            if isinstance(node.layer, Activation):
+            if isinstance(node.layer, Activation | Product):
                 self._by_node[node.index], self._sizes[node.index] = units, mask.size
         self.nodes = np.array([index for index, units in self._by_node.items() for _ in units], int)
         self.units = np.array([unit for units in self._by_node.values() for unit in units], int)

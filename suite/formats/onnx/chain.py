@@ -3,14 +3,15 @@
 import copy
 import math
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.network.activations import Sigmoid
+from ibpbench.backends.network import products
+from ibpbench.backends.network.activations import Sigmoid, Square
 from ibpbench.backends.network.composites import on_last_axis
 from ibpbench.backends.network.graph import GraphBuilder
 from ibpbench.backends.network.layers import (
@@ -54,6 +55,8 @@ class Chain:
         self._squashing: str | None = None
         self._is_shared = False  # whether another chain has the same value
         self._keys: Mapping[str, Hashable] = {}  # those of the last layer's arrays
+        # The latest value that was x minus something smaller, with that x and the sizes' ratio
+        self._centred: tuple[int, products.Tensor, int] | None = None
 
     def network(self) -> Network:
         """The finished network, whose output is a vector. A final squashing is left out."""
@@ -86,7 +89,7 @@ class Chain:
     def join(self, other: Self) -> Self:
         """Add another branch to this one."""
         if self.shape != other.shape:
-            raise InputError(f"it adds the unlike shapes {list(self.shape)}, {list(other.shape)}")
+            return self.apply(products.added, other)
         body, shortcut = (other, self) if self._is_shared else (self, other)
         body.hold(shortcut._held)
         other._require_unsquashed()
@@ -94,6 +97,50 @@ class Chain:
         self._value = self._builder.add(Add(), body._value, shortcut._value)
         self._is_shared = False
         return self
+
+    def apply(self, function: Callable[..., products.Tensor], *others: Self) -> Self:
+        """Extend this chain by a function from `products`, which is given whole tensors."""
+        chains, batched = (self, *others), int(self.batch > 1)
+        if batched and any(len(other.shape) != len(self.shape) for other in others):
+            raise InputError("its inputs' axes differ in number, which mixes the examples")
+        result = function(*(chain._tensor() for chain in chains))
+        self._value, self._is_shared, self._keys = result.value, False, {}
+        self.shape = self.shape[:batched] + result.shape
+        return self
+
+    def softmax(self, axis: int, count: int) -> None:
+        """A softmax as layers, over the `count` values that start at `axis`."""
+        shape, batched = self.shape, int(self.batch > 1)
+        outer = math.prod(shape[batched:axis])
+        sides = outer, count, math.prod(shape[axis:]) // count
+        self.apply(lambda x: products.softmax(x._replace(shape=sides), 1)).shape = shape
+
+    def unsquash(self) -> None:
+        """Turn a softmax into layers, since it was not the network's end after all."""
+        if self._squashing == "Softmax":
+            self._squashing = None
+            self.softmax(int(self.batch > 1), self._held[0])
+
+    def subtract(self, other: Self) -> Self:
+        """Subtract another branch, and note it if that may be this one's mean."""
+        x, count = self._tensor(), math.prod(self.shape) // math.prod(other.shape)
+        other.multiply(np.array(-1, np.float32))
+        self.join(other)
+        if count > 1:
+            self._centred = self._value, x, count
+        return self
+
+    def square(self) -> Self:
+        """x → x². A runtime may fuse the square of x - mean into a variance that cancels."""
+        if self._centred and self._centred[0] == self._value:
+            _, x, count = self._centred
+            return self.apply(lambda deviations: products.squared_deviations(deviations, x, count))
+        self.append(Square())
+        return self
+
+    def _tensor(self) -> products.Tensor:
+        self._require_unsquashed()
+        return products.Tensor(self._builder, self._value, self.shape[self.batch > 1 :])
 
     def hold(self, shape: Shape) -> None:
         """Reshape each example to `shape`. Before the first layer, this sets the input's shape."""

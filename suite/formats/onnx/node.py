@@ -14,6 +14,8 @@ from ibpbench.suite.formats.onnx.chain import Chain
 
 Result = TypeVar("Result")
 
+_AFTER_A_FINAL_SOFTMAX = {"Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"}
+_AFTER_A_FINAL_SOFTMAX |= {"Cast", "CastLike", "Dropout"}
 _MOST_INTEGERS = 128  # two for each of the most axes that an array can have
 
 
@@ -106,6 +108,9 @@ class Rule(Generic[Result]):
         if len(node.inputs) > self.most_inputs:
             raise InputError(f"it has {len(node.inputs)} inputs, which is too many")
         try:
+            for given in node.inputs:
+                if isinstance(given, Chain) and node.operator not in _AFTER_A_FINAL_SOFTMAX:
+                    given.unsquash()
             return self.apply(node)
         except InputError:
             raise

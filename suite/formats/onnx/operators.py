@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
+from ibpbench.backends.network import products
 from ibpbench.backends.network.activations import (
     ACTIVATIONS,
     Activation,
@@ -60,6 +61,8 @@ def _matmul(node: Node) -> Chain:
     if not isinstance(chain, Chain):
         _add_dense(node.chain, _matrix(node, 1), by_rows=False, origin=node.origin(1))
         return node.chain
+    if isinstance(node.inputs[0], Chain):
+        return node.chain.apply(products.matrix_product, chain)
     weight, shape = _matrix(node, 0), chain.shape
     if len(shape) > 1 and shape[-1] != 1:
         raise InputError(f"a weight on the left takes a column, but is given {list(shape)}")
@@ -89,7 +92,7 @@ def _chains_and_constants(node: Node) -> tuple[list[Chain], list[NDArray[Any]]]:
     fixed = [index for index, given in enumerate(node.inputs) if not isinstance(given, Chain)]
     chains = [given for given in node.inputs if isinstance(given, Chain)]
     if len(chains) > 1 and node.operator not in ("Add", "Sub", "Sum"):
-        raise InputError("two branches can only be added or subtracted")
+        raise InputError("it is not supported on two branches")
     return chains, list(map(node.weights, fixed))
 
 
@@ -106,6 +109,8 @@ def _sub(node: Node) -> Chain:
     first, second = node.inputs
     if not isinstance(second, Chain):
         return _add(replace(node, inputs=[first, -node.weights(1)]))
+    if isinstance(first, Chain):
+        return first.subtract(second)
     second.multiply(_MINUS_ONE)
     return _add(node)
 
@@ -120,11 +125,11 @@ def _mul(node: Node) -> Chain:
 
 def _product(first: Any, second: Any) -> Chain:
     if first.is_same(second):
-        return _activate(first, Square())
+        return first.square()
     for x, gate in (first, second), (second, first):
         if gate.is_same(x, after=Sigmoid()):
             return _activate(x, SiLU())
-    raise InputError("two branches can only be added or subtracted")
+    return first.apply(products.multiplied, second)
 
 
 def _power(node: Node) -> Chain:
@@ -132,10 +137,12 @@ def _power(node: Node) -> Chain:
     exponent, *others = np.unique(node.chain.spread(node.constant(1))).tolist()
     if others or exponent not in kinds:
         raise InputError("its exponent must be 2, 0.5 or -1")
-    return _activate(node.chain, kinds[exponent])
+    return node.chain.square() if exponent == 2 else _activate(node.chain, kinds[exponent])
 
 
 def _div(node: Node) -> Chain:
+    if isinstance(divisor := node.inputs[1], Chain):
+        return _mul(replace(node, inputs=[node.inputs[0], _activate(divisor, Reciprocal())]))
     node.chain.divide(node.weights(1))
     return node.chain
 
@@ -175,6 +182,26 @@ def _normalize_channels(node: Node) -> Chain:
     chain.hold_channels_first()
     epsilon = node.attributes.get("epsilon", float(np.float32(1e-5)))
     chain.append(BatchNorm(weight, bias, mean, variance, epsilon, frozen=True))
+    return chain
+
+
+def _normalization(node: Node) -> Chain:
+    """LayerNormalization and InstanceNormalization, which is how a group norm is exported."""
+    node.require(stash_type=1)
+    chain, by_channel = node.chain, node.operator == "InstanceNormalization"
+    axis = normalize_axis_index(
+        2 if by_channel else node.attributes.get("axis", -1), len(chain.shape)
+    )
+    if chain.dtype == np.float64 and not by_channel:
+        raise InputError("it finds the variance of float64 values in float32")
+    if axis == 0 and chain.batch > 1:
+        raise InputError("it mixes the examples of a batch")
+    count, spare = math.prod(chain.shape[axis:]), (1,) * by_channel * (len(chain.shape) - 2)
+    epsilon = node.attributes.get("epsilon", float(np.float32(1e-5)))
+    chain.apply(lambda x: products.standardized(x, count, epsilon))
+    chain.multiply(node.weights(1).reshape(node.weights(1).shape + spare))
+    if node.optional(2) is not None:
+        chain.shift(node.weights(2).reshape(node.weights(2).shape + spare))
     return chain
 
 
@@ -218,7 +245,11 @@ def _softmax(node: Node) -> Chain:
     axis = normalize_axis_index(node.attributes.get("axis", 1 if old else -1), len(chain.shape))
     count = math.prod(chain.shape[axis:]) if old else chain.shape[axis]
     mixes_examples = math.prod(chain.shape[:axis]) != chain.batch
-    if mixes_examples or count == 1 or count * chain.batch != math.prod(chain.shape):
+    is_partial = count * chain.batch != math.prod(chain.shape)
+    if node.operator == "Softmax" and is_partial and (axis or chain.batch == 1) and count > 1:
+        chain.softmax(axis, count)
+        return chain
+    if mixes_examples or count == 1 or is_partial:
         raise InputError(
             f"it must run over all of an example's outputs, two or more, not over axis {axis} "
             f"of {list(chain.shape)}"
@@ -285,6 +316,8 @@ ON_VALUES: dict[str, Rule[Any]] = {
         if k.onnx_name
     },
     "Split": Rule(spatial.split, 2, ("axis", "split", "num_outputs")),
+    "LayerNormalization": Rule(_normalization, 3, ("axis", "epsilon", "stash_type")),
+    "InstanceNormalization": Rule(_normalization, 3, ("epsilon",)),
     "Pow": Rule(_power, 2),
     "ConvTranspose": Rule(spatial.conv_transpose, 3, (*_WINDOW, "group", "output_padding")),
     "Resize": Rule(spatial.resize, 4, _RESIZE),

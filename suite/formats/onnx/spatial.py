@@ -13,6 +13,7 @@ from ibpbench.backends.network.layers import AvgPool, Conv, MaxPool, Pad, Shape,
 from ibpbench.backends.network.windows import Borders, Window, per_axis
 from ibpbench.checks import whole_number
 from ibpbench.errors import InputError
+from ibpbench.suite.formats.limits import require_small
 from ibpbench.suite.formats.onnx.chain import Chain
 from ibpbench.suite.formats.onnx.constants import sliced_ranges
 from ibpbench.suite.formats.onnx.node import Node
@@ -40,6 +41,7 @@ def conv_transpose(node: Node) -> Chain:
     layer = Conv(weight, bias, stride, padding, dilation=dilation, groups=groups)
     extra = node.attributes.get("output_padding", [0] * axes)
     keys = {"weight": (node.origin(1), "transposed")}
+    require_small((*chain.example_shape(), *stride))
     for each in transposed_convolution(layer, chain.example_shape(), extra):
         chain.add_shaped(each, keys)
     return chain

@@ -25,6 +25,7 @@ from ibpbench.backends.network.layers import (
     Normalize,
     Pad,
     Permute,
+    Product,
     Reshape,
     Shape,
     Upsample,
@@ -114,6 +115,13 @@ class _Graph:
                 given = self._newest
                 self._add("Sigmoid")
                 self._add("Mul", given)
+            case Product():
+                given, half = self._newest, shape[0] // 2
+                self._add("Slice", [0], [half], [1])
+                first, self._newest = self._newest, given
+                self._add("Slice", [half], [2 * half], [1])
+                self._add("Mul", first)
+                self._add("Concat", self._newest, axis=1)
             case Square():
                 self._add("Mul", self._newest)
             case Dropout(rate):

@@ -186,6 +186,43 @@ def _batch_norm(
     return [BatchNorm(weights, biases, mean, variance, eps, momentum, _frozen(weight, bias))]
 
 
+@dataclass(frozen=True)
+class Standardize(Layer):
+    """Stands for the nodes of `products.standardized`, which are no plain list of layers."""
+
+    count: int
+    epsilon: float
+
+
+def _layer_norm(
+    call: Call, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> list[Layer]:
+    count = math.prod(_per_axis(normalized_shape, 1))
+    _require(len(_per_axis(normalized_shape, 1)) <= len(call.given), "it mixes the examples")
+    if weight is None and bias is None:
+        return [Standardize(count, eps)]
+    if count == math.prod(call.given):
+        return [Standardize(count, eps), _rescaling(call.given, weight, bias)]
+    rows, swap = math.prod(call.given) // count, Permute((1, 0))
+    by_channel = Reshape((rows, count)), swap, _rescaling((count,), weight, bias), swap
+    return [Standardize(count, eps), *by_channel, *rearranged(Call((rows, count), call.produced))]
+
+
+def _group_norm(
+    call: Call, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> list[Layer]:
+    layers: list[Layer] = [Standardize(math.prod(call.given) // num_groups, eps)]
+    is_plain = weight is None and bias is None
+    return layers if is_plain else [*layers, _rescaling(call.given[:1], weight, bias)]
+
+
+def _rescaling(shape: Shape, weight: Tensor | None, bias: Tensor | None) -> Affine:
+    gain = 1.0 if weight is None else _array(weight).reshape(shape)
+    return Affine(
+        gain, None if bias is None else _array(bias).reshape(shape), _frozen(weight, bias)
+    )
+
+
 def _dropout(
     by_channel: bool | None, call: Call, p: float = 0.5, training: bool = True
 ) -> list[Layer]:
@@ -351,7 +388,7 @@ def _divide(call: Call, other: Any) -> list[Layer]:
 # By the function's name, without the underscores of an operator or of an in-place form.
 RULES: dict[str, Callable[..., list[Layer]]] = {
     "linear": _linear,
-    **dict.fromkeys(["matmul", "mm"], _matmul),
+    **dict.fromkeys(["matmul", "mm", "bmm"], _matmul),
     **dict.fromkeys(["conv1d", "conv2d"], _conv),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d"], _conv_transpose),
     "interpolate": _interpolate,
@@ -362,6 +399,8 @@ RULES: dict[str, Callable[..., list[Layer]]] = {
     "maximum": _clamp,
     "minimum": lambda call, other: _clamp(call, max=other),
     "sum": _sum,
+    "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
     "batch_norm": _batch_norm,
     **{kind.torch_name: partial(_activation, kind) for kind in ACTIVATIONS if kind.torch_name},
     "leaky_relu": lambda call, negative_slope=0.01: [LeakyReLU(negative_slope)],

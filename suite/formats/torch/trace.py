@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ibpbench.backends.network import products
 from ibpbench.backends.network.composites import along, concatenated
 from ibpbench.backends.network.graph import GraphBuilder
 from ibpbench.backends.network.layers import Add, Layer, Pad, Shape, example_shape, held
@@ -18,6 +19,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.formats.torch.calls import (
     RULES,
     Call,
+    Standardize,
     negated,
     rearranged,
 )
@@ -28,6 +30,9 @@ _METADATA |= {"is_contiguous", "is_cuda", "is_floating_point", "is_nested"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu"}
 _VALUE_READS = {"bool", "int", "index", "item", "tolist", "numpy", "array"}
 _VALUE_READS |= {"gt", "ge", "lt", "le", "eq", "ne"}
+_OF_TWO_BRANCHES = {"add": products.added, "sub": products.subtracted}
+_OF_TWO_BRANCHES |= {"mul": products.multiplied, "div": products.divided}
+_OF_TWO_BRANCHES |= dict.fromkeys(["matmul", "bmm"], products.matrix_product)
 
 
 class Origin(NamedTuple):
@@ -50,6 +55,7 @@ class Tracer(TorchFunctionMode):
         self.detached: set[int] = set()  # values after a `detach`, or under `no_grad`
         self.casts: set[torch.dtype] = set()  # the types that a real run rounds its values to
         self._batch = len(x)
+        self._is_log: dict[Tensor | None, bool] = {}  # of the softmax of each `Origin.logits`
         # Holding each tensor keeps its id from being used again. None marks an unknown origin.
         self._known: dict[int, tuple[Tensor, Origin | None]] = {id(x): (x, Origin(0))}
 
@@ -95,11 +101,16 @@ class Tracer(TorchFunctionMode):
             return self._keep(x.clone(), self.origin(x)) if kwargs.get("copy") else x
         if name in ("softmax", "log_softmax"):
             dim = [*args[1:], kwargs.get("dim")][0]
-            if x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1):
+            is_inner = name == "softmax" and x.ndim > 2 and dim is not None
+            if not is_inner and (x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1)):
                 raise InputError("it is not over each example's vector of two or more outputs")
             scores = func(*args, **kwargs)
             self.casts.add(scores.dtype)
-            return self._keep(scores, Origin(self._value(x), x.clone()))
+            if is_inner:
+                return self._keep(scores, Origin(self._softmax(self._value(x), _axis(x, dim))))
+            origin = Origin(self._value(x), x.clone())
+            self._is_log[origin.logits] = name == "log_softmax"
+            return self._keep(scores, origin)
         if name in ("cat", "concat", "concatenate"):
             return self._joined(func, *args, **kwargs)
         if name in ("split", "split_with_sizes", "chunk"):
@@ -168,8 +179,11 @@ class Tracer(TorchFunctionMode):
                 holder = value - next((k for k, one in enumerate(made[::-1]) if held(one)), 0)
                 self.constants[holder], self.tied[holder] = tensors, keys
             return value
+        if name not in _OF_TWO_BRANCHES or x.ndim != others[0].ndim:
+            raise InputError("two branches can only meet in +, -, *, / or @, with as many axes")
         if name not in ("add", "sub") or x.shape != others[0].shape:
-            raise InputError("two branches can only be added or subtracted, and need one shape")
+            both = (self._tensor(self._value(each)) for each in (x, others[0]))
+            return _OF_TWO_BRANCHES[name](*both).held_as(*call.produced)
         second = self._added(negated(call) if name == "sub" else [], others[0], call)
         return self.builder.add(Add(), self._value(x), second)
 
@@ -179,7 +193,11 @@ class Tracer(TorchFunctionMode):
         """The value after `layers` on the tensor `x`, checked here so that a refusal is named."""
         value = self._value(x)
         for layer in layers:
-            value = self.builder.add(layer, value, keys=keys)
+            if isinstance(layer, Standardize):
+                normed = products.standardized(self._tensor(value), layer.count, layer.epsilon)
+                value = normed.held_as(*normed.shape)
+            else:
+                value = self.builder.add(layer, value, keys=keys)
         if (shape := self.builder.shape(value)) != call.produced:
             raise InputError(
                 f"it turns {call.given} into {call.produced}, and a layer into {shape}"
@@ -188,9 +206,15 @@ class Tracer(TorchFunctionMode):
 
     def _value(self, tensor: Tensor) -> int:
         value, logits = self.origin(tensor)
-        if logits is not None:
-            raise InputError("it follows a softmax, which must come last")
-        return value
+        if logits is not None and self._is_log[logits]:
+            raise InputError("it follows a log_softmax, which must come last")
+        return value if logits is None else self._softmax(value, 0)
+
+    def _tensor(self, value: int) -> products.Tensor:
+        return products.Tensor(self.builder, value, self.builder.shape(value))
+
+    def _softmax(self, value: int, axis: int) -> int:
+        return products.softmax(self._tensor(value), axis).held_as(*self.builder.shape(value))
 
     def _keep(self, tensor: Tensor, origin: Origin | None) -> Tensor:
         self._known[id(tensor)] = tensor, origin

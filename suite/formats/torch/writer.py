@@ -89,6 +89,13 @@ class Upsample(nn.Module):
         return x
 
 
+class Product(nn.Module):
+    """The product of the two halves of the channels, twice over."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([torch.mul(*x.chunk(2, 1))] * 2, 1)
+
+
 class Function(nn.Module):
     """The function of one value that torch has under `name`."""
 
@@ -169,6 +176,8 @@ def _modules(layer: Layer, shape: Shape) -> list[nn.Module]:
             return [(nn.Dropout, nn.Dropout1d, nn.Dropout2d)[axes](rate)]
         case Activation(torch_name=str(name)) if not hasattr(nn, type(layer).__name__):
             return [Function(name)]
+        case kinds.Product():
+            return [Product()]
         case kinds.Add():
             return []
         case kinds.Flatten() | Activation(torch_name=str()):

@@ -1,5 +1,6 @@
 """The prover's enclosures of the curves that turn, grow or have a pole, against 100 digits."""
 
+import itertools
 from decimal import Decimal, localcontext
 
 import numpy as np
@@ -16,10 +17,12 @@ from ibpbench.backends.network.activations import (
     Sqrt,
     Square,
 )
+from ibpbench.backends.network.layers import Product
 from ibpbench.backends.numpy.rules import apply
 from ibpbench.suite.certification.prover.curves import curve_of
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover.region import Region
+from tests.suite.certification.oracles import awkward, fractions
 
 TORCH = ib.get_backend("torch", dtype="float64")
 PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494459230781640628")
@@ -94,3 +97,18 @@ def test_no_line_crosses_the_curve_and_none_crosses_a_pole(layer, low, high):
             assert ((y - slopes * z >= lower.T - 1e-12) & (y - slopes * z <= upper.T + 1e-12)).all()
         else:
             assert not np.isfinite([lower, upper]).any()
+
+
+@pytest.mark.parametrize("scale", [0, 8, 170])
+def test_no_multipliers_overstate_a_bound_on_products(scale):
+    rng, one = np.random.default_rng(scale), np.ones((1, 1, 1))
+    steps = DualSteps(ib.Network(4, [Product()]).graph)
+    for first, second, weights, proposed in awkward(rng, (60, 4, 4), scale):
+        box = np.sort([first, second if rng.random() < 0.5 else first], axis=0)
+        region = Region(steps, {0: (box[:1], box[1:])})
+        bound = region.margins(weights * one, 0 * one[0], one, {1: Multipliers(proposed, None)})
+        (lower,), (upper,) = (ends.astype(object) for ends in region.box(1))
+        for corner in itertools.product(*fractions(box).T):
+            exact = np.array(corner) * np.roll(corner, 2)
+            assert ((lower <= exact) & (exact <= upper)).all()
+            assert bound.real.item() <= fractions(weights) @ exact

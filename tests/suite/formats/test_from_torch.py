@@ -145,7 +145,7 @@ def test_what_is_taken(name):
         (swallowed, "mish"),
         (lambda m, x: F.gelu(x, approximate="tanh"), "gelu.*approximate='none'"),
         (lambda m, x: torch.cat([x, x]), "cat.*batch axis"),
-        (lambda m, x: x * x.sigmoid(), "mul.*only be added"),
+        (lambda m, x: x.maximum(-x), "maximum.*can only meet"),
         (lambda m, x: x**3, "pow.*only 2"),
         (lambda m, x: torch.add(x, x, alpha=2), "add.*alpha"),
         (lambda m, x: x if x[:, 0, 0, 0].tolist()[0] < 1e9 else -x, "tolist.*input's values"),
@@ -160,7 +160,7 @@ def test_what_is_taken(name):
         (lambda m, x: F.pad(x, (1, 1), value=-np.inf), "-inf"),
         (lambda m, x: F.max_pool2d(x, 2, dilation=2), "no dilation"),
         (lambda m, x: F.adaptive_avg_pool2d(x, 5), "7 values pool unevenly into 5"),
-        (lambda m, x: x.flatten(1).softmax(1) * 2, "follows a softmax"),
+        (lambda m, x: x.flatten(1).log_softmax(1) * 2, "follows a log_softmax"),
         (lambda m, x: x.flatten(1).softmax(0), "softmax.*each example"),
         (lambda m, x: torch.zeros(x.shape).add_(x), "first argument"),
         (changed_through_a_slice, "changed in place through a slice"),
@@ -177,8 +177,8 @@ def test_what_is_refused(function, cause):
 
 
 def test_a_refusal_names_the_submodule():
-    with pytest.raises(ib.InputError, match=r"layer_norm in 1\.0 \(LayerNorm\)"):
-        ib.from_torch(nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.LayerNorm(3))), (3,))
+    with pytest.raises(ib.InputError, match=r"mish in 1\.0 \(Mish\)"):
+        ib.from_torch(nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.Mish())), (3,))
     with pytest.raises(ib.InputError, match=r"0 \(LSTM\): no layer is recurrent"):
         ib.from_torch(nn.Sequential(nn.LSTM(3, 2, batch_first=True)), (4, 3))
     with pytest.raises(ib.InputError, match="must be one tensor, not tuple"):

@@ -10,9 +10,10 @@ from torch.nn import functional as F
 
 import ibpbench as ib
 from ibpbench.backends.layered.linear_bounder import Ascent
-from ibpbench.backends.network.layers import Dropout
+from ibpbench.backends.network.layers import Dropout, Product
 from ibpbench.backends.numpy.gradients import margin_gradient
-from ibpbench.suite.certification.prover.dual_steps import Multipliers
+from ibpbench.suite.certification.prover.disturbances import Disturbances
+from ibpbench.suite.certification.prover.dual_steps import DualSteps, Multipliers
 from ibpbench.suite.certification.prover.region import Region
 from ibpbench.suite.certification.search.relaxation import Relaxation
 from ibpbench.suite.formats.native import network_digest
@@ -31,6 +32,7 @@ class Around(nn.Module):
         torch.manual_seed(0)
         self.function, self.first, self.head = function, nn.Conv2d(2, 2, 1), nn.LazyLinear(3)
         self.tokens = nn.Linear(4, 6)
+        self.layer_norm, self.group_norm = nn.LayerNorm(4), nn.GroupNorm(2, 2)
         self.up = nn.ConvTranspose2d(2, 4, (3, 2), (2, 3), (1, 2), (1, 0), 2, dilation=(2, 1))
         self.eval()(torch.zeros(1, *SHAPE))
 
@@ -51,6 +53,11 @@ FUNCTIONS = {
     "tokens": lambda m, x: m.tokens(x).relu(),
     "limits": lambda m, x: x.clamp(-LIMITS, LIMITS),
     "dropout": lambda m, x: x + F.dropout(x, 0.3, m.training),
+    "gate": lambda m, x: x * x.sum(3, keepdim=True).sigmoid() / (x.exp() + 1),
+    "layer norm": lambda m, x: m.layer_norm(x + 9 * LIMITS),
+    "group norm": lambda m, x: m.group_norm(x),
+    "softmax": lambda m, x: x.softmax(2).flatten(1).softmax(1) * 2,
+    "attention": lambda m, x: (x @ x.relu().transpose(2, 3) / 2).softmax(-1) @ x,
     "turning": lambda m, x: F.gelu(x) + F.silu(x - 1) - x.abs() + x**2,
     "monotone": lambda m, x: F.elu(x) + 1 / (x.exp() + 1).sqrt(),
 }
@@ -65,6 +72,7 @@ def examples(count=2):
     return np.random.default_rng(0).random((count, *SHAPE)).astype(np.float32)
 
 
+@pytest.mark.filterwarnings("ignore:float64 weights are rounded")  # a norm's epsilon
 def test_it_passes_through_every_format(module, tmp_path):
     net, x = ib.from_torch(module, SHAPE), examples()
     expected = module(torch.tensor(x)).detach()
@@ -143,6 +151,63 @@ def test_dropout_draws_its_masks_from_the_seed():
     assert (moves(0.25, epochs=2) == 0).mean() < 0.1
 
 
+@pytest.mark.parametrize("offset", [0, 30, 1000])
+@pytest.mark.parametrize("kind", ["softmax", "layer norm", "fused layer norm"])
+def test_a_runtimes_own_kernel_stays_within_the_run_that_is_proved(kind, offset, tmp_path):
+    unfused = [step("ReduceMean", axes=[-1]), node("Sub", "x", ...), step("Pow", np.float32(2))]
+    unfused += [step("ReduceMean", axes=[-1]), step("Add", np.float32(1e-5)), step("Sqrt")]
+    ones = np.ones(8, np.float32)
+    steps = {
+        "softmax": [step("Softmax")],
+        "layer norm": [step("LayerNormalization", ones)],
+        "fused layer norm": [
+            *unfused,
+            node("Div", "t1", ...),
+            step("Mul", ones),
+            step("Add", ones),
+        ],
+    }[kind]
+    write(path := tmp_path / "net.onnx", ("n", 2, 8), steps, opset=17)
+    net, x = ib.load_model(path), 3 * draw(40, 2, 8) + offset
+    point = x.reshape(40, -1).astype(float)
+    region = Region(DualSteps(net.graph, Disturbances(net)), {0: (point, point)})
+    lower, upper = region.box(net.graph.last)
+    runs = [onnxruntime.InferenceSession(path).run(None, {"x": x})[0]]
+    if kind == "layer norm":  # as some runtimes compute it
+        mean = x.mean(-1, keepdims=True)
+        runs.append((x - mean) / np.sqrt((x * x).mean(-1, keepdims=True) - mean**2 + 1e-5))
+    for run in runs:
+        assert ((lower <= run.reshape(40, -1)) & (run.reshape(40, -1) <= upper)).all()
+    assert offset > 30 or (upper - lower).max() < 0.05
+
+
+def test_the_search_splits_a_product_that_crown_leaves_open():
+    """(s, s) → s² + 0.1, for the sum s of more inputs than the search would halve."""
+    head = ib.Dense([[1.0, 0.0], [0.0, 0.0]], [0.1, 0.0])
+    net = ib.Network(12, [ib.Dense(np.ones((2, 12))), Product(), head])
+    data = ib.Dataset.from_labels(np.zeros((1, 12)), [0], classes=range(2))
+    options = {"eps": 0.1, "clip": None, "backend": TORCH, "restarts": 1}
+    assert ib.certify(net, data, bound="alpha-crown", **options).certified_error == 1
+    assert ib.certify(net, data, bound="complete", **options).certified_error == 0
+
+
+def test_the_named_transformer_learns_to_be_certified():
+    x, labels = np.repeat([0.1, 0.9], 8 * 16).reshape(16, 1, 4, 4), [0] * 8 + [1] * 8
+    data = ib.Dataset.from_labels(x, labels)
+    recipe = ib.Recipe(eps=1e-4, epochs=30, optimizer="adam", lr=0.01)
+    net = ib.train(
+        ib.build_network("vit", data, width=64, init="he"), data, recipe, backend=TORCH
+    ).net
+    assert ib.certify(net, data.take(slice(7, 9)), eps=1e-4, backend=TORCH).certified_error == 0
+
+
+def test_a_listed_layer_norm_is_torchs():
+    data = ib.Dataset.from_labels(x := examples(), [0, 1])
+    net = ib.build_network([{"type": "layernorm"}, {"type": "flatten"}], data)
+    expected = F.layer_norm(torch.tensor(x).movedim(1, 3), [2]).movedim(3, 1).flatten(1)
+    assert_allclose(NUMPY.bounds(net, x, x)[0], expected, atol=1e-4)
+
+
 UPWARDS = {"strides": [2, 3], "pads": [0, 1, 2, 0], "output_padding": [1, 0], "group": 2}
 FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
@@ -157,6 +222,11 @@ FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"
         [step("ReduceSum", [1, 3], keepdims=0)],
         [step("MatMul", draw(4, 5)), step("Add", draw(5))],
         [step("Max", draw(4)), step("Min", draw(3, 1)), step("Pow", np.float32(2))],
+        [step("ReduceMean", [3]), node("Sub", "x", ...), step("Mul", ..., ...), step("Sqrt")],
+        [step("LayerNormalization", draw(3, 4), draw(4), axis=2)],
+        [step("InstanceNormalization", draw(2), np.float32([1, 2]))],
+        [step("Transpose", perm=[0, 1, 3, 2]), step("Softmax", axis=2), step("MatMul", "x")],
+        [step("Flatten"), step("Softmax"), step("Div", "t0")],
         [step("Sigmoid"), node("Mul", "x", ...), step("Elu", alpha=1.0)],
     ],
     ids=lambda steps: steps[-1][0],
