@@ -221,6 +221,8 @@ def test_every_setting_the_data_and_the_kind_of_device_are_in_the_key():
         "lr_decay": "step",
         "statistics": "population",
         "class_weights": [1, 2],
+        "eps_ratios": [1, 2],
+        "norm": 2,
         **dict.fromkeys(["kappa", "kappa_end", "momentum", "geometric_from", "average"], 0.5),
         **dict.fromkeys(["stop_early", "bf16", "tf32", "batch_norm", "plain", "flip"], True),
         "follow_held_out": True,
