@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ibpbench.backends.execution.interface import Examples
@@ -32,8 +33,7 @@ class CrownBounder:
         return Examples(x.floats(), labels)
 
     def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
-        identity = np.eye(self.linear.graph.outputs)
-        rows, (low, high) = np.vstack([identity, -identity]), self.ibp.bounds(lower, upper)
+        rows, (low, high) = _both_ways(self.linear.graph.outputs), self.ibp.bounds(lower, upper)
         parts = [
             self._least(lower[some], upper[some], np.broadcast_to(rows, (count, *rows.shape)))
             for some, count in self._blocks(len(lower), len(rows))
@@ -87,3 +87,10 @@ class CrownBounder:
             return found.bounds
         moves = np.abs(found.on_input) * widths[:, None] / 2
         return found.bounds + moves.sum(axis=2) - np.linalg.norm(moves, axis=2)
+
+
+def _both_ways(count: int) -> Values:
+    """(2 count, count): the identity above its negative, as a view of one short vector."""
+    diagonals = np.zeros(3 * count - 1)
+    diagonals[[count - 1, 2 * count - 1]] = -1, 1
+    return sliding_window_view(diagonals, count)[::-1]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from operator import itemgetter
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -16,9 +18,9 @@ from ibpbench.backends.layered.kernels import Kernels
 from ibpbench.backends.layered.step import Fixed, LayeredStep
 from ibpbench.backends.machine.memory import blocks
 from ibpbench.backends.network.graph import Graph
-from ibpbench.backends.network.head import with_head
+from ibpbench.backends.network.head import has_head, with_head
 from ibpbench.backends.network.inputs import Inputs
-from ibpbench.backends.network.layers import Array, Conv, tracked, trained
+from ibpbench.backends.network.layers import Array, Conv, Dense, tracked, trained
 from ibpbench.backends.network.networks import Network
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.backends.objectives.loss import Criterion
@@ -28,7 +30,8 @@ from ibpbench.backends.two_layer.gram import Block, symmetric_from_blocks
 class LayerKernels(Protocol):
     """The computations on one block of examples, (n, *input_shape), by one kind of bound.
 
-    `graph` holds device arrays and ends in a `Dense`. One output stands for the logits (f, 0).
+    `graph` holds device arrays, and for `bounds` and `margins` ends in a `Dense`. One output stands
+    for the logits (f, 0).
     """
 
     @property
@@ -67,7 +70,7 @@ class LayeredBounder:
         if perturbation.is_ball:
             kernels = kernels.on_balls(self.perturbation)
         self.kernels, self.runtime, self._net = kernels, runtime, net
-        graph = with_head(net.graph).map_arrays(runtime.put)
+        graph = self._loaded(net.graph).map_arrays(runtime.put)
         self.params, self.statistics = graph.arrays(trained), graph.arrays(tracked)
         # The placeholder is (), which JAX does not trace.
         self.fixed = Fixed(
@@ -103,7 +106,12 @@ class LayeredBounder:
         return self._joined(self._map(self.kernels.outputs, self.shaped(x)))
 
     def bounds(self, lower: NDArray[Any], upper: NDArray[Any]) -> NDArray[Any]:
-        parts = self._map(self.kernels.bounds, self.shaped(lower), self.shaped(upper))
+        box = self.shaped(lower), self.shaped(upper)
+        parts: Iterator[Box]
+        if self.kernels.bound == "ibp" and not has_head(self._net.graph):
+            parts = map(itemgetter(-1), self._map(self.kernels.activation_bounds, *box))
+        else:
+            parts = self._map(self.kernels.bounds, *box, graph=self._headed)
         return np.concatenate([np.stack(self.to_host(part)) for part in parts], axis=1)
 
     def activation_bounds(
@@ -119,7 +127,7 @@ class LayeredBounder:
     ) -> NDArray[Any]:
         """(n, rivals): lower bounds on the margins over boxes (n, d), for class indices (n,)."""
         box = self.shaped(lower), self.shaped(upper)
-        return self._joined(self._map(self.kernels.margins, *box, labels))
+        return self._joined(self._map(self.kernels.margins, *box, labels, graph=self._headed))
 
     def input_gradient(
         self, x: NDArray[Any], weights: NDArray[Any]
@@ -130,11 +138,25 @@ class LayeredBounder:
         return outputs, gradient.reshape(x.shape)
 
     def margins(self, examples: Examples, radii: Sequence[float]) -> NDArray[Any]:
-        graph, parts = self.graph, []
+        graph, parts = self._headed, []
         for rows in blocks(len(examples.y), self._evaluation_size):
             boxes = [self._boxes(examples, rows, eps) for eps in radii]
             parts.append([self.kernels.margins(graph, *box) for box in boxes])
         return np.concatenate([np.stack(self.to_host(part)) for part in parts], axis=1)
+
+    def _loaded(self, graph: Graph) -> Graph:
+        """What goes to the device at once. An identity head may not fit, so it waits for a use."""
+        return graph
+
+    @property
+    def _headed(self) -> Graph:
+        graph = self.graph
+        return graph if has_head(graph) else graph.then(self._identity, graph.shapes[-1])
+
+    @cached_property
+    def _identity(self) -> Dense:
+        with self.runtime.scope():
+            return Dense(self.runtime.put(np.eye(self._net.outputs)), frozen=True)
 
     def _examples_per_block(self, *, linear: bool) -> int:
         fitting = max(1, self._workspace // values_per_example(self._net, linear=linear))
@@ -148,10 +170,13 @@ class LayeredBounder:
     def _floats(self, x: Array) -> Array:
         return x
 
-    def _map(self, kernel: Callable[..., Any], *arrays: NDArray[Any]) -> Iterator[Any]:
+    def _map(
+        self, kernel: Callable[..., Any], *arrays: NDArray[Any], graph: Graph | None = None
+    ) -> Iterator[Any]:
+        graph = graph or self.graph
         for rows in blocks(len(arrays[0]), self._evaluation_size):
             with self.runtime.scope():
-                result = kernel(self.graph, *(self.runtime.put(array[rows]) for array in arrays))
+                result = kernel(graph, *(self.runtime.put(array[rows]) for array in arrays))
             yield result
 
     def _joined(self, parts: Iterator[Array]) -> NDArray[Any]:
@@ -214,6 +239,9 @@ class LayeredModel(LayeredBounder):
         size = self._examples_per_block(linear=linear)
         shares = self._tiling.shares if self._net.graph.of_kind(Conv) else 1
         return LayeredStep(self.kernels.ops, self.perturbation, size, shares, kind)
+
+    def _loaded(self, graph: Graph) -> Graph:
+        return with_head(graph)
 
     def _boxes_or_points(self, examples: Examples, rows: slice, eps: float) -> tuple[Array, ...]:
         lower, upper, labels = self._boxes(examples, rows, eps)

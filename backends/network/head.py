@@ -9,9 +9,14 @@ from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.layers import Array, Dense
 
 
+def has_head(graph: Graph) -> bool:
+    """Whether `graph` ends in a `Dense` of its own."""
+    return isinstance(graph.nodes[-1].layer, Dense)
+
+
 def with_head(graph: Graph) -> Graph:
     """`graph` ending in a `Dense`, into which margins are folded: its own, or else the identity."""
-    if isinstance(graph.nodes[-1].layer, Dense):
+    if has_head(graph):
         return graph
     return graph.then(Dense(np.eye(graph.outputs), frozen=True), graph.shapes[-1])
 

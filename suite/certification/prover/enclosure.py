@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, eye_array
 
 from ibpbench.backends.machine.memory import blocks, require_memory
 from ibpbench.backends.network.graph import Node
-from ibpbench.backends.network.head import split_head
-from ibpbench.backends.network.layers import Dense, held
+from ibpbench.backends.network.head import has_head, split_head
+from ibpbench.backends.network.layers import held
 from ibpbench.backends.network.networks import Network
 from ibpbench.suite.certification.prover.ball import Balls, FirstSums
 from ibpbench.suite.certification.prover.claims import Claim, Indices
@@ -48,14 +48,16 @@ class Enclosure:
         widest = max([math.prod(net.input_shape), *sizes])
         # A block stays in the cache, unless reading the weights again for each would cost more.
         self._block_size = max(1, min(max(2**19, sum(counts) // 8), 2**25) // widest)
-        identity = 0 if isinstance(net.graph.nodes[-1].layer, Dense) else net.outputs**2
         # A weight is held with its magnitude, each layer holds places or values for its units,
         # and a rule works in up to ten arrays.
-        needed = 17 * weights + 40 * identity + 32 * sum(sizes) + 80 * self._block_size * widest
+        needed = 17 * weights + 32 * sum(sizes) + 80 * self._block_size * widest
         require_memory(needed, "certifying this network", "choose a smaller one")
-        self._net, (self._body, head) = net, split_head(net.graph)
+        self._net, self._body = net, net.graph
         self._rules = {node.index: rule_of(node) for node in net.graph.nodes}
-        self._head = head.weight.astype(np.float64), bias_of(head)
+        self._head: tuple[Floats, Floats] | None = None
+        if has_head(net.graph):
+            self._body, head = split_head(net.graph)
+            self._head = head.weight.astype(np.float64), bias_of(head)
 
     def differences(
         self, lower: Floats, upper: Floats, claim: Claim, cases: Indices, balls: Balls | None = None
@@ -101,7 +103,7 @@ class Enclosure:
     def _moves_of_outputs(self, last: Box) -> Box:
         """How far down and up a run can move the outputs from the exact head's, given its input."""
         node, disturbances = self._net.graph.nodes[-1], self._disturbances
-        if node.index == self._body.last:  # the head is only the identity
+        if node.index == self._body.last:  # there is no head
             return disturbances.at_outputs(last)
         rule = self._rules[node.index]
         down, up = disturbances.at_outputs(guarded(partial(disturbances.enclose, node, rule), last))
@@ -112,11 +114,15 @@ class Enclosure:
         """Blocks of boxes of one case, with its comparisons' weights and the folded head's rule."""
         require_ieee_arithmetic()
         comparisons = np.arange(len(claim.gap_above))
-        needed = 48 * len(comparisons) * self._head[0].shape[1]
+        needed = 48 * len(comparisons) * self._body.outputs
         require_memory(needed, f"folding {len(comparisons):,} comparisons", "make fewer at once")
         for case in np.unique(cases):
             sums = claim.weights(np.full_like(comparisons, case), comparisons)
-            head = comparisons_rule(sums, claim.is_difference, *self._head)
+            if self._head:
+                head = comparisons_rule(sums, claim.is_difference, *self._head)
+            else:  # C z as I (C z), since an identity over the outputs may not fit in memory
+                each, zeros = eye_array(len(comparisons), format="csr"), np.zeros(len(comparisons))
+                head = comparisons_rule(each, claim.is_difference, sums.toarray(), zeros)
             members = np.flatnonzero(cases == case)
             for block in blocks(len(members), self._block_size):
                 yield members[block], sums, head
