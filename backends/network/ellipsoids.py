@@ -6,6 +6,7 @@ from ibpbench.backends.network.layers import (
     BatchNorm,
     Conv,
     Dense,
+    Dropout,
     Flatten,
     Identity,
     Normalize,
@@ -15,7 +16,8 @@ from ibpbench.backends.network.layers import (
 )
 
 # Each output is an affine function of at most one input, and no input serves two outputs.
-_ONE_TO_ONE = Affine | BatchNorm | Normalize | Identity | Flatten | Reshape | Permute | Pad
+_SCALINGS = Affine | BatchNorm | Normalize | Dropout
+_ONE_TO_ONE = _SCALINGS | Identity | Flatten | Reshape | Permute | Pad
 
 
 def ellipsoids(graph: Graph) -> set[int]:

@@ -115,6 +115,24 @@ def test_no_point_of_a_ball_falls_below_its_margins(seed):
     np.testing.assert_allclose(found[0], REFERENCE.margins(net, x, y, eps=0.05, norm=2), atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("before", "gain"),
+    [
+        (ib.Dropout(0.5), 2),
+        (ib.Affine(-3.0), 6),
+        (ib.Pad(((0, 0), (1, -1), (0, 0))), 2**0.5),
+        (ib.Upsample((1, 2, 2)), 16),  # copies move together, so only the box bounds their sum
+    ],
+)
+def test_a_ball_reaches_the_first_sum_only_through_layers_that_copy_nothing(before, gain):
+    side = 4 if isinstance(before, ib.Upsample) else 2
+    total = ib.Conv(np.ones((1, 1, side, side)), np.array([99.0]))
+    net, x = ib.Network((1, 2, 2), [before, total, ib.Flatten()]), np.zeros((2, 4))
+    proved = ib.certify(net, ib.Dataset(x, [1, -1]), eps=1, norm=2, attack=False).margins
+    found = ib.get_backend("torch", dtype="float64").margins(net, x, [1, -1], eps=1, norm=2)
+    np.testing.assert_allclose([proved, found], [[99 - gain, -99 - gain]] * 2, 1e-9)
+
+
 def test_an_affine_network_is_decided_at_its_distance_from_the_boundary(framework):
     rng = np.random.default_rng(0)
     first, second, x = rng.normal(size=(5, 6)), rng.normal(size=(1, 5)), rng.normal(size=(1, 6))
