@@ -36,6 +36,7 @@ __all__ = [
     "Normalize",
     "Pad",
     "Permute",
+    "Product",
     "ReLU",
     "Recipe",
     "Reciprocal",

@@ -14,6 +14,7 @@ from ibpbench.backends.network.layers import MaxPool as MaxPool
 from ibpbench.backends.network.layers import Normalize as Normalize
 from ibpbench.backends.network.layers import Pad as Pad
 from ibpbench.backends.network.layers import Permute as Permute
+from ibpbench.backends.network.layers import Product as Product
 from ibpbench.backends.network.layers import Reshape as Reshape
 from ibpbench.backends.network.layers import Upsample as Upsample
 from ibpbench.backends.network.networks import Network as Network

@@ -124,16 +124,33 @@ def _require_plain_products(step: Step) -> None:
 
 def _dot(walk: _Walk, step: Step, left: Any, right: Any) -> Held:
     _require_plain_products(step)
+    if isinstance(left, Held) and isinstance(right, Held):
+        return _dot_of_branches(walk, step, left, right)
     summed, (paired, _) = step.params["dimension_numbers"]
     is_left = isinstance(left, Held)
     (x, matrix), (own, its) = ((left, right), summed) if is_left else ((right, left), summed[::-1])
-    _require(isinstance(matrix, Constant) and not paired, "it takes only one constant matrix")
+    _require(not paired, "it has a constant matrix for each row")
     kept, made = other_axes(x.shape, own), other_axes(np.shape(matrix.value), its)
     length, tokens = math.prod(sides(x.shape, own)), math.prod(sides(x.shape, kept))
     chain = x.laid([*kept, *own], (1, length) if tokens == 1 else (1, tokens, length))
     chain = walk.apply("MatMul", chain, walk.weight(matrix, [*its, *made], (length, -1)))
     axes, start = list(range(len(step.shape))), 0 if is_left else len(made)
     return held(chain, step.shape, axes[start:] + axes[:start])
+
+
+def _dot_of_branches(walk: _Walk, step: Step, left: Held, right: Held) -> Held:
+    def matrices(x: Held, *groups: Sequence[int]) -> Chain:
+        lengths = (math.prod(sides(x.shape, group)) for group in groups)
+        return x.laid([axis for group in groups for axis in group], (1, *lengths))
+
+    summed, paired = step.params["dimension_numbers"]
+    rows = other_axes(left.shape, [*summed[0], *paired[0]])
+    columns = other_axes(right.shape, [*summed[1], *paired[1]])
+    pair = (
+        matrices(left, paired[0], rows, summed[0]),
+        matrices(right, paired[1], summed[1], columns),
+    )
+    return held(walk.apply("MatMul", *pair), step.shape)
 
 
 def _convolution(walk: _Walk, step: Step, x: Any, kernel: Any) -> Held:

@@ -218,7 +218,7 @@ def test_a_module_is_as_precise_as_its_narrowest_step_also_once_saved(module, pr
 
 
 def test_a_module_in_both_half_precisions_is_refused():
-    with pytest.raises(ib.InputError, match=r"torch\.bfloat16 and torch\.float16"):
+    with pytest.raises(ib.InputError, match="bfloat16 and float16"):
         ib.from_torch(Mixed(torch.bfloat16, lambda x: x.half()), (1,))
 
 

@@ -39,12 +39,21 @@ def grouped(image):
     )[0]
 
 
-def gate(x):
+def parts(x):
     left, right = jnp.split(x, [1], -1)
     return jnp.concatenate([right[:, 1:, ::2], jnp.pad(left, [(0, 0), (0, 0), (1, 0)])[:, :1]], 1)
 
 
+def attention(x):
+    q, k = ((x @ matrix).reshape(-1, 3, 2, 2) for matrix in (W, W.T))
+    weights = nn.softmax(jnp.einsum("nqhd,nkhd->nhqk", q, k) / 4)
+    x = x + jnp.einsum("nhqk,nkhd->nqhd", weights, k).reshape(x.shape)
+    return nn.standardize(x) * nn.sigmoid(x)
+
+
 FUNCTIONS = {
+    "attention": (attention, (3, 4)),
+    "a softmax inside": (lambda x: nn.softmax(x) @ W, (4,)),
     "channels last": (lambda x: apply(PARAMS, x), IMAGE),
     "channels first, mapped": (jax.vmap(grouped), (2, 5, 4)),
     "residual": (
@@ -56,7 +65,7 @@ FUNCTIONS = {
         IMAGE,
     ),
     "tokens": (lambda x: jnp.einsum("ij,ntj->nit", W, jnp.tanh(x)), (3, 4)),
-    "parts": (gate, (3, 4)),
+    "parts": (parts, (3, 4)),
     "kinks": (jax.checkpoint(lambda x: nn.relu6(nn.leaky_relu(x @ W, 0.2) + 1) - jnp.abs(x)), (4,)),
     "curves": (jax.jit(lambda x: nn.softplus(nn.elu(nn.silu(nn.gelu(x @ W, False))))), (4,)),
     "powers": (lambda x: lax.rsqrt(1 + x**2) @ W[0], (4,)),

@@ -83,6 +83,8 @@ def test_each_part_of_a_split_can_be_read(path):
 
 
 def test_a_softmax_on_one_of_several_outputs_is_never_dropped(path):
+    write(path, VECTOR, [step("Relu"), step("Softmax")], outputs=["t1", "t0"])
+    assert_joined(path)
     write(path, VECTOR, [step("Relu"), step("LogSoftmax")], outputs=["t0", "t1"])
     with pytest.raises(ib.InputError, match=r"joining its outputs .*t1.*LogSoftmax"):
         ib.load_model(path)
