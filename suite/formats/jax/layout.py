@@ -4,14 +4,14 @@ Flax keeps the channels last, and `vmap` puts the batch anywhere. Following each
 part a convolution from its bias, and put two permutations around it.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ibpbench.backends.network.layers import Shape
-from ibpbench.errors import InputError
+from ibpbench.backends.network.layers import Shape, Upsample
 from ibpbench.suite.formats.onnx.chain import Chain
 
 
@@ -43,10 +43,18 @@ class Held(NamedTuple):
             return Held(self.chain, shape, [new[old.index(axis)] for axis in self.order])
         return held(self.laid(old, (1, *(sides(shape, new) or [1]))), shape)
 
+    def repeated(self, shape: Shape) -> "Held":
+        """The array, broadcast to a `shape` with as many axes."""
+        if shape == self.shape:
+            return self
+        axis = next(axis for axis, side in enumerate(shape) if side != self.shape[axis])
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        chain = self.laid(range(len(shape)), (1, math.prod(before), 1, math.prod(after)))
+        chain.add_shaped(Upsample((1, shape[axis], 1)))
+        return held(chain, (*before, shape[axis], *after)).repeated(shape)
+
     def aligned(self, constant: NDArray[Any]) -> NDArray[Any]:
         """`constant`, broadcast against the array, in the shape of the chain."""
-        if np.broadcast_shapes(constant.shape, self.shape) != self.shape:
-            raise InputError(f"its constant of shape {constant.shape} repeats the values")
         whole = np.broadcast_to(constant, self.shape)
         return np.moveaxis(whole, self.order, range(len(self.order))).reshape(self.chain.shape)
 

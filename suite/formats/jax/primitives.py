@@ -79,8 +79,13 @@ def _array(constant: Any) -> NDArray[Any]:
 
 def _reshape(walk: _Walk, step: Step, x: Held) -> Held:
     _require(step.params.get("dimensions") is None or step.name == "squeeze", "it also transposes")
-    _require(math.prod(step.shape) == math.prod(x.shape), "it repeats the values")
     return x.reshaped(step.shape)
+
+
+def _broadcast(walk: _Walk, step: Step, x: Held) -> Held:
+    kept = dict(zip(step.params["broadcast_dimensions"], x.shape, strict=True))
+    _require(list(kept) == sorted(kept), "it also transposes")
+    return x.reshaped(tuple(kept.get(a, 1) for a in range(len(step.shape)))).repeated(step.shape)
 
 
 def _transpose(walk: _Walk, step: Step, x: Held) -> Held:
@@ -108,6 +113,9 @@ def _arithmetic(operator: str, walk: _Walk, step: Step, *operands: Held | Consta
     x, *others = values = [operand for operand in operands if isinstance(operand, Held)]
     if any(other.shape != x.shape for other in others):
         return held(walk.apply(operator, *(value.plain() for value in values)), step.shape)
+    if x.shape != step.shape:  # a constant is the larger
+        x = x.reshaped(x.shape or (1,) * len(step.shape)).repeated(step.shape)
+        operands = tuple(x if isinstance(each, Held) else each for each in operands)
     inputs = [
         each.laid(x.order, x.chain.shape) if isinstance(each, Held) else x.aligned(_array(each))
         for each in operands
@@ -244,7 +252,8 @@ _SAME_NAMES = ("add", "sub", "mul", "div", "max", "min")
 _ACTIVATIONS = ("neg", "tanh", "abs", "exp", "sqrt", "softplus", "elu", "gelu")
 
 _RULES: dict[str, Callable[..., Held]] = {
-    **dict.fromkeys(["reshape", "squeeze", "broadcast_in_dim"], _reshape),
+    **dict.fromkeys(["reshape", "squeeze"], _reshape),
+    "broadcast_in_dim": _broadcast,
     **dict.fromkeys(["convert_element_type", "copy", "stop_gradient"], lambda walk, step, x: x),
     **{name: partial(_arithmetic, name.title()) for name in _SAME_NAMES},
     **{name: partial(_activation, name.title()) for name in _ACTIVATIONS},

@@ -53,6 +53,10 @@ def attention(x):
 
 FUNCTIONS = {
     "attention": (attention, (3, 4)),
+    "repeated": (
+        lambda x: x.sum(1, keepdims=True) * W[0] - jnp.broadcast_to(x[:, :1], x.shape),
+        (4,),
+    ),
     "a softmax inside": (lambda x: nn.softmax(x) @ W, (4,)),
     "channels last": (lambda x: apply(PARAMS, x), IMAGE),
     "channels first, mapped": (jax.vmap(grouped), (2, 5, 4)),
