@@ -30,6 +30,7 @@ tanh: Elementwise = jnp.tanh
 softplus: Elementwise = jax.nn.softplus
 gelu: Elementwise = functools.partial(jax.nn.gelu, approximate=False)
 elu: Elementwise = jax.nn.elu
+erf: Elementwise = lax.erf
 sign: Elementwise = jnp.sign
 exp: Elementwise = jnp.exp
 log: Elementwise = jnp.log

@@ -240,7 +240,18 @@ class Sqrt(Activation):
         return ops.where(x == 0, 0, ops.where(x == 0, 1, x) ** 0.5)
 
 
+@dataclass(frozen=True)
+class Erf(Activation):
+    """x → erf(x), with which ONNX files before opset 20 write a GELU."""
+
+    increasing, curvature = True, 0.968
+    torch_name, onnx_name = "erf", "Erf"
+
+    def value(self, ops: Any, x: Array) -> Array:
+        return ops.erf(x)
+
+
 ACTIVATIONS: tuple[type[Activation], ...] = (
     *(ReLU, LeakyReLU, Sigmoid, Tanh, Softplus, Clamp),
-    *(GELU, SiLU, ELU, Abs, Square, Exp, Reciprocal, Sqrt),
+    *(GELU, SiLU, ELU, Abs, Square, Exp, Reciprocal, Sqrt, Erf),
 )

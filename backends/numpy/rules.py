@@ -19,6 +19,7 @@ from ibpbench.backends.network.activations import (
     Abs,
     Activation,
     Clamp,
+    Erf,
     Exp,
     LeakyReLU,
     Reciprocal,
@@ -84,6 +85,10 @@ _ACTIVATIONS: dict[type, tuple[_Function, _Function]] = {
     ELU: (
         lambda _, x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
         lambda _, x: np.exp(np.minimum(x, 0)),
+    ),
+    Erf: (
+        lambda _, x: np.vectorize(math.erf, otypes=[float])(x),
+        lambda _, x: 2 * np.exp(-x * x) / math.sqrt(math.pi),
     ),
     Abs: (lambda _, x: np.abs(x), lambda _, x: np.sign(x)),
     Square: (lambda _, x: x * x, lambda _, x: 2 * x),

@@ -21,6 +21,7 @@ tanh: Elementwise = torch.tanh
 softplus: Elementwise = partial(functional.softplus, threshold=40)  # exact in float64 too
 gelu: Elementwise = functional.gelu
 elu: Elementwise = functional.elu
+erf: Elementwise = torch.erf
 abs: Elementwise = torch.abs
 sign: Elementwise = torch.sign
 exp: Elementwise = torch.exp

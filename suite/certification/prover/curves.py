@@ -18,6 +18,7 @@ from ibpbench.backends.network.activations import (
     Abs,
     Activation,
     Clamp,
+    Erf,
     Exp,
     LeakyReLU,
     Reciprocal,
@@ -44,7 +45,7 @@ Directed: TypeAlias = Callable[[Floats, int], Floats]
 _SLACK = 2.0**-47  # 64 u
 _TABLE_END = 256
 _TABLE_STEP = 1 / 16
-_GELU_END, _GELU_TERMS, _GELU_SLACK = 8, 100, 2.0**-42
+_CDF_END, _CDF_TERMS, _CDF_SLACK = 8, 100, 2.0**-42
 _SERIES = [1 / math.factorial(power) for power in range(9, 0, -1)]
 
 
@@ -115,6 +116,8 @@ def curve_of(layer: Activation) -> Curve:
         case SiLU():  # likewise, 1 / 2
             valley = Valley(-1.2784646, -1.2784645, -0.27846454276108)
             return Curve(silu_bound, curvature=0.501, valley=valley, run_size=lambda z, _: z)
+        case Erf():
+            return Curve(erf_bound, curvature=0.968)  # √(8 / (π e))
         case ELU():
             return Curve(elu_bound, curvature=1.001)
         case Abs():
@@ -167,15 +170,25 @@ def silu_bound(x: Floats, outwards: int) -> Floats:
 
 
 def gelu_bound(x: Floats, outwards: int) -> Floats:
-    """A bound on x Φ(x), from Φ(t) = 1/2 + φ(t) (t + t³/3 + t⁵/(3·5) + …)."""
-    t, x = x.clip(-_GELU_END, _GELU_END), np.maximum(x, -_GELU_END)
+    """A bound on x Φ(x)."""
+    x = np.maximum(x, -_CDF_END)
+    return x * _normal_cdf(x) + outwards * (_CDF_SLACK * np.abs(x) + FLOOR * (x != 0))
+
+
+def erf_bound(x: Floats, outwards: int) -> Floats:
+    """A bound on erf(x) = 2 Φ(√2 x) - 1."""
+    return (2 * _normal_cdf(math.sqrt(2) * x) - 1 + outwards * _CDF_SLACK).clip(-1, 1)
+
+
+def _normal_cdf(x: Floats) -> Floats:
+    """Φ(t) = 1/2 + φ(t) (t + t³/3 + t⁵/(3·5) + …), to within 500 u."""
+    t = x.clip(-_CDF_END, _CDF_END)
     square, series = t * t, np.ones_like(t)
-    for odd in range(2 * _GELU_TERMS + 1, 1, -2):
+    for odd in range(2 * _CDF_TERMS + 1, 1, -2):
         series *= square
         series /= odd
         series += 1
-    share = 0.5 + t * series / ((_expm1(square / 2) + 1) * math.sqrt(math.tau))
-    return x * share + outwards * (_GELU_SLACK * np.abs(x) + FLOOR * (x != 0))
+    return 0.5 + t * series / ((_expm1(square / 2) + 1) * math.sqrt(math.tau))
 
 
 def _square_bound(x: Floats, outwards: int) -> Floats:

@@ -100,7 +100,7 @@ class Tracer(TorchFunctionMode):
             self.casts.add(cast.dtype)
             return self._keep(x.clone(), self.origin(x)) if kwargs.get("copy") else x
         if name in ("softmax", "log_softmax"):
-            dim = [*args[1:], kwargs.get("dim")][0]
+            dim: Any = [*args[1:], kwargs.get("dim")][0]
             is_inner = name == "softmax" and x.ndim > 2 and dim is not None
             if not is_inner and (x.ndim != 2 or x.shape[1] < 2 or dim not in (None, 1, -1)):
                 raise InputError("it is not over each example's vector of two or more outputs")

@@ -11,6 +11,7 @@ from ibpbench.backends.network.activations import (
     ELU,
     GELU,
     Abs,
+    Erf,
     Exp,
     Reciprocal,
     SiLU,
@@ -40,6 +41,7 @@ def gelu(x):
 
 EXACT = {
     GELU: gelu,
+    Erf: lambda x: 2 * gelu(t := x * Decimal(2).sqrt()) / t - 1,
     SiLU: lambda x: x / (1 + (-x).exp()),
     ELU: lambda x: x if x > 0 else x + x * x / 2 if x > -1e-40 else x.exp() - 1,
     Abs: Decimal.copy_abs,

@@ -59,7 +59,7 @@ FUNCTIONS = {
     "softmax": lambda m, x: x.softmax(2).flatten(1).softmax(1) * 2,
     "attention": lambda m, x: (x @ x.relu().transpose(2, 3) / 2).softmax(-1) @ x,
     "turning": lambda m, x: F.gelu(x) + F.silu(x - 1) - x.abs() + x**2,
-    "monotone": lambda m, x: F.elu(x) + 1 / (x.exp() + 1).sqrt(),
+    "monotone": lambda m, x: F.elu(x) - x.erf() + 1 / (x.exp() + 1).sqrt(),
 }
 
 
