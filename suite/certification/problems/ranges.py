@@ -1,6 +1,5 @@
 """`output_bounds`: a proved range for each output of a network that has no classes."""
 
-import copy
 import math
 from typing import Literal, TypeAlias, get_args
 
@@ -9,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from ibpbench.backends.backend import Backend, check_backend
 from ibpbench.backends.machine.memory import blocks
+from ibpbench.backends.network.activations import Sigmoid
 from ibpbench.backends.network.inputs import check_box
 from ibpbench.backends.network.layers import Identity
-from ibpbench.backends.network.networks import Net, TwoLayerNet
+from ibpbench.backends.network.networks import Net, Network, TwoLayerNet
 from ibpbench.backends.registry import get_backend
-from ibpbench.errors import require_known
+from ibpbench.errors import InputError, require_known
 from ibpbench.suite.certification.problems.verdicts import ARITHMETICS, Arithmetic
 from ibpbench.suite.certification.prover.disturbances import Disturbances
 from ibpbench.suite.certification.prover.dual_steps import DualSteps
@@ -42,14 +42,15 @@ def output_bounds(
     a network with one output. They hold in real arithmetic, and unless `arithmetic` is "real", for
     any run in the stored precision. After an overflow they are infinite. Each `bound` is at least
     as tight as the one before it. The `backend`, by default torch, only proposes multipliers.
+
+    A final sigmoid that was dropped on reading is put back, and a dropped softmax is refused.
     """
     require_known("bound", bound, get_args(RangeBound))
     require_known("arithmetic", arithmetic, ARITHMETICS)
     lower, upper = (corner.astype(np.float64) for corner in check_box(net, lower, upper))
     if backend is not None:
         check_backend(backend)
-    network, as_run = copy.copy(net.as_network()), arithmetic == "stored"
-    network.squashing = None  # the range is that of the logits
+    network, as_run = _whole(net.as_network()), arithmetic == "stored"
     relaxation = None
     if bound == "ibp":
         steps = DualSteps(network.graph, Disturbances(network) if as_run else None)
@@ -68,6 +69,20 @@ def output_bounds(
         if isinstance(net, TwoLayerNet):  # its factor 1/√m is rounded
             least, most = _widened((least, most), (slack(0) * abs(least), slack(0) * abs(most)))
     return (least[:, 0], most[:, 0]) if net.outputs == 1 else (least, most)
+
+
+def _whole(net: Network) -> Network:
+    """`net` with the outputs of the model that it was read from, and not their logits."""
+    if not net.squashing:
+        return net
+    if net.squashing != "Sigmoid":
+        raise InputError(
+            f"the model's final {net.squashing} was dropped, so its outputs have no range: for "
+            "that of the logits, read the model without it"
+        )
+    whole = Network(net.input_shape, [net.graph, Sigmoid()])
+    whole.stated_precision = net.stated_precision
+    return whole
 
 
 def _narrow(relaxation: Relaxation, region: Region, bound: RangeBound) -> None:

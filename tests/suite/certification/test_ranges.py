@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import ibpbench as ib
 from ibpbench.suite.certification.problems.ranges import output_bounds
@@ -55,3 +56,15 @@ def test_the_two_layer_networks_factor_is_not_taken_as_rounded():
 def test_an_overflow_gives_an_infinite_range(bound):
     net = ib.Network((1,), [ib.Dense(np.array([[1e300]])), ib.ReLU(), ib.Dense(np.ones((1, 1)))])
     assert output_bounds(net, [[-1e300]], [[1e300]], bound=bound) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("bound", ["ibp", "crown"])
+def test_a_files_range_is_of_its_own_outputs_and_not_their_logits(bound, tmp_path):
+    net, x = ib.Network((2,), [ib.Dense(np.eye(2)), ib.Sigmoid()]), np.array([[-3.0, 5.0]])
+    ib.save_model(net, file := tmp_path / "net.onnx")
+    with pytest.warns(UserWarning, match="Sigmoid"):
+        read = ib.load_model(file)
+    np.testing.assert_allclose(output_bounds(read, x, x, bound=bound), [expit(x)] * 2, atol=1e-4)
+    read.squashing = "Softmax"
+    with pytest.raises(ib.InputError, match="Softmax"):
+        output_bounds(read, x, x, bound=bound)
