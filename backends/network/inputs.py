@@ -76,7 +76,8 @@ def check_examples_and_labels(
         check_network(net)
         check_example_shape(net, x.stored.shape, "x")
     else:
-        x = Inputs(check_examples(net, x))
+        x, shape = Inputs(check_examples(net, x)), np.shape(x)
+        perturbation.require_fit(shape[1:])  # a flat network takes images in any order
     labels = check_labels(net, y, len(x.stored))
     perturbation.require_fit(net.input_shape)
     if perturbation.clip:

@@ -80,7 +80,11 @@ class Perturbation:
 
     def placed(self, put: Callable[[NDArray[Any]], Any]) -> Self:
         """The same, for the arrays of the device that `put` copies to."""
-        return replace(self, _placed={name: put(each) for name, each in self._on_host.items()})
+        arrays = dict(self._on_host)
+        if self.ratios:  # a power of two brings them exactly into the range of any float type
+            shift = 1 - np.frexp(arrays["largest"])[1]
+            arrays |= {name: np.ldexp(arrays[name], shift) for name in ("ratios", "largest")}
+        return replace(self, _placed={name: put(each) for name, each in arrays.items()})
 
     def rearranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> Self:
         """The same, for examples whose features `move` has put in another order."""
@@ -121,8 +125,9 @@ class Perturbation:
         """Refuse examples `x` (n, d) that lie outside the clip range."""
         if (ends := self.ends) is None:
             return
-        least, most, low, high = np.broadcast_arrays(x.min(0), x.max(0), *map(np.ravel, ends))
-        if (outside := (least < low) | (most > high)).any():
+        least, most = x.min(0), x.max(0)
+        if (outside := (least < ends[0]) | (most > ends[1])).any():  # a number takes x's type
+            low, high = map(np.ravel, ends)
             if "low" in self._arrays:
                 j = int(outside.argmax())
                 subject = f"feature {j} runs from {least[j]:g} to {most[j]:g}"

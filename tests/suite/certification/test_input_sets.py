@@ -77,6 +77,8 @@ def test_values_by_feature_follow_their_pixels_into_the_models_order():
     np.testing.assert_array_equal(moved.margins, direct.margins)
     with pytest.raises(ib.InputError, match="shape"):
         ib.certify(net, data, eps=np.moveaxis(radii, 0, -1))
+    with pytest.raises(ib.InputError, match="shape"):
+        REFERENCE.margins(net, x, [0, 1, 0, 1], eps=np.moveaxis(radii, 0, -1))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -266,3 +268,17 @@ def test_the_commands_score_and_name_the_set(flags, asked, words, tmp_path, caps
 def test_what_is_not_defined_is_refused(call):
     with pytest.raises(ib.InputError, match=r"norm|feature|shape"):
         call(*case()[:2])
+
+
+def test_float32_examples_may_lie_on_the_clip_range_as_float32_rounds_it():
+    net, x = ib.TwoLayerNet.random(6, 2), np.float32([[0.3, -0.3], [0.1, 0.3]])
+    found = REFERENCE.margins(net, x, [1, -1], eps=0, clip=(-0.3, 0.3))
+    np.testing.assert_allclose(found, REFERENCE.margins(net, x, [1, -1], eps=0), atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-50, 1e50])
+def test_only_the_proportions_of_the_ratios_count_in_float32(scale):
+    (net, data, _), torch = case(8), ib.get_backend("torch", dtype="float32")
+    recipes = (ib.Recipe(eps=0.1, eps_ratios=RADII * s, epochs=1, lr=0.01) for s in (scale, 1))
+    found, expected = (ib.train(net, data, r, backend=torch).history["loss"] for r in recipes)
+    np.testing.assert_allclose(found, expected, 1e-5)
