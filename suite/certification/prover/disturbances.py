@@ -28,7 +28,7 @@ from ibpbench.backends.network.layers import (
 )
 from ibpbench.backends.network.networks import Network
 from ibpbench.suite.certification.prover.curves import curve_of, sigmoid_bound
-from ibpbench.suite.certification.prover.outward import Rule, bias_of, by_unit, magnitude
+from ibpbench.suite.certification.prover.outward import Rule, bias_of, by_unit, magnitude, partners
 from ibpbench.suite.certification.prover.rounding import Box, Floats, limits_of
 
 SPARE_ROUNDINGS = 20
@@ -151,6 +151,8 @@ class Disturbances:
         curve = curve_of(layer if isinstance(layer, Activation) else Square())  # as for a product
         size = 1 + y + (curve.run_size(z, y) if curve.run_size else 0)
         error = ACTIVATION_ERROR * self._u * size + curve.cut_off
+        if isinstance(layer, Product):  # either factor may be flushed to 0
+            error += self._tiny * (z + partners(z))
         # A reciprocal of less than this has an input that is too large to be flushed to 0.
         in_range = np.maximum(z, y + error) < self._most / 8
         return np.where(in_range, error, np.inf) if curve.may_overflow else error

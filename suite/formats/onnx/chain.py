@@ -55,8 +55,8 @@ class Chain:
         self._squashing: str | None = None
         self._is_shared = False  # whether another chain has the same value
         self._keys: Mapping[str, Hashable] = {}  # those of the last layer's arrays
-        # The latest value that was x minus something smaller, with that x and the sizes' ratio
-        self._centred: tuple[int, products.Tensor, int] | None = None
+        # The latest tensor that was x minus something smaller, with that x and the sizes' ratio
+        self._centred: tuple[products.Tensor, products.Tensor, int] | None = None
 
     def network(self) -> Network:
         """The finished network, whose output is a vector. A final squashing is left out."""
@@ -127,12 +127,12 @@ class Chain:
         other.multiply(np.array(-1, np.float32))
         self.join(other)
         if count > 1:
-            self._centred = self._value, x, count
+            self._centred = self._tensor(), x, count
         return self
 
     def square(self) -> Self:
         """x → x². A runtime may fuse the square of x - mean into a variance that cancels."""
-        if self._centred and self._centred[0] == self._value:
+        if self._centred and self._centred[0] == self._tensor():
             _, x, count = self._centred
             return self.apply(lambda deviations: products.squared_deviations(deviations, x, count))
         self.append(Square())

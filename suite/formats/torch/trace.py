@@ -127,7 +127,7 @@ class Tracer(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.shape[:1] != (self._batch,):
             raise InputError("its result does not have one row for each example")
         if "dropout" in name and not in_place:  # in eval mode it gives back the very same tensor
-            result = result.clone()
+            result = result.view_as(result)  # a later change in place must still reach both
         kwargs.pop("inplace", None)
         call = Call(given, _example_shape(result))
         value = self._value_after(name, call, args, kwargs)

@@ -181,6 +181,25 @@ def test_a_runtimes_own_kernel_stays_within_the_run_that_is_proved(kind, offset,
     assert offset > 30 or (upper - lower).max() < 0.05
 
 
+def test_a_product_allows_for_a_factor_that_is_flushed_to_zero():
+    net, point = ib.Network(2, [Product()]), np.array([[1e-39, 1e37]])
+    lower, _ = Region(DualSteps(net.graph, Disturbances(net)), {0: (point, point)}).box(1)
+    assert (lower > -1).all()
+    assert (lower <= 0).all()
+
+
+def test_a_change_in_place_after_dropout_also_reaches_its_input():
+    module, x = Around(lambda m, x: F.dropout(x, 0.3, m.training).relu_() + x), examples()
+    found = NUMPY.bounds(ib.from_torch(module, SHAPE), x, x)[0]
+    assert_allclose(found, module(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_deviations_that_are_reshaped_and_then_squared_keep_their_new_shape(tmp_path):
+    steps = [step("ReduceMean", [1]), node("Sub", "x", ...), step("Unsqueeze", [2])]
+    write(path := tmp_path / "net.onnx", (1, 4), [*steps, step("Pow", np.float32(2))])
+    assert_matches_runtime(ib.load_model(path), path)
+
+
 def test_the_search_splits_a_product_that_crown_leaves_open():
     """(s, s) → s² + 0.1, for the sum s of more inputs than the search would halve."""
     head = ib.Dense([[1.0, 0.0], [0.0, 0.0]], [0.1, 0.0])
