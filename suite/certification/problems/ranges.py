@@ -17,6 +17,7 @@ from ibpbench.errors import InputError, require_known
 from ibpbench.suite.certification.problems.verdicts import ARITHMETICS, Arithmetic
 from ibpbench.suite.certification.prover.disturbances import Disturbances
 from ibpbench.suite.certification.prover.dual_steps import DualSteps
+from ibpbench.suite.certification.prover.outward import is_finite, unbounded_unless
 from ibpbench.suite.certification.prover.region import Region
 from ibpbench.suite.certification.prover.rounding import Box, slack, sum_bound
 from ibpbench.suite.certification.search.relaxation import Relaxation
@@ -40,8 +41,9 @@ def output_bounds(
 
     The corners are (n, d) or (n, *input_shape). Each bound is float64 and (n, outputs), or (n,) for
     a network with one output. They hold in real arithmetic, and unless `arithmetic` is "real", for
-    any run in the stored precision. After an overflow they are infinite. Each `bound` is at least
-    as tight as the one before it. The `backend`, by default torch, only proposes multipliers.
+    any run in the stored precision. They are infinite if any value may overflow or be undefined.
+    Each `bound` is at least as tight as the one before it. The `backend`, by default torch, only
+    proposes multipliers.
 
     A final sigmoid that was dropped on reading is put back, and a dropped softmax is refused.
     """
@@ -63,7 +65,9 @@ def output_bounds(
             region = Region(steps, {0: (lower[rows], upper[rows])})
             if relaxation:
                 _narrow(relaxation, region, bound)
-            least[rows], most[rows] = region.box(steps.graph.last)
+            boxes = list(map(region.box, range(len(steps.sizes))))
+            finite = np.all(list(map(is_finite, boxes)), axis=0)  # a later tanh would hide a NaN
+            least[rows], most[rows] = unbounded_unless(finite, boxes[-1])
         if steps.disturbances:
             least, most = _widened((least, most), steps.disturbances.at_outputs((least, most)))
         if isinstance(net, TwoLayerNet):  # its factor 1/√m is rounded

@@ -59,6 +59,15 @@ def test_an_overflow_gives_an_infinite_range(bound):
 
 
 @pytest.mark.parametrize("bound", ["ibp", "crown"])
+def test_a_value_that_may_be_undefined_gives_no_range_and_no_certificate(bound):
+    net = ib.Network(1, [ib.Sqrt(), ib.Tanh(), ib.Dense([[1.0], [0.0]], [2.0, 0.0])])
+    lower, upper = output_bounds(net, [[-0.5], [1.0]], [[1.5], [3.0]], bound=bound)
+    assert np.isfinite([lower, upper]).tolist() == [[[False] * 2, [True] * 2]] * 2
+    data = ib.Dataset.from_labels([[0.5], [2.0]], [0, 0], classes=range(2))
+    assert ib.certify(net, data, eps=1, clip=None, bound=bound).certified_error == 0.5
+
+
+@pytest.mark.parametrize("bound", ["ibp", "crown"])
 def test_a_files_range_is_of_its_own_outputs_and_not_their_logits(bound, tmp_path):
     net, x = ib.Network((2,), [ib.Dense(np.eye(2)), ib.Sigmoid()]), np.array([[-3.0, 5.0]])
     ib.save_model(net, file := tmp_path / "net.onnx")
