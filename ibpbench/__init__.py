@@ -27,6 +27,7 @@ __all__ = [
     "Dense",
     "Diagnostics",
     "Dropout",
+    "Erf",
     "Exp",
     "Flatten",
     "InputError",
