@@ -17,12 +17,29 @@ from ibpbench.backends.network.graph import Graph, Node
 from ibpbench.backends.network.layers import LAYERS, Add, Conv, Identity
 from ibpbench.backends.network.windows import Borders, Shape, Window
 
+
+def _register(kind: Any, traced: tuple[str, ...]) -> None:
+    """Let a dataclass be the argument of a compiled function.
+
+    Under JAX's own `register_dataclass`, two classes with the same fields have equal structures, so
+    a network could be run by the code that was compiled for another activation.
+    """
+    static = [field.name for field in fields(kind) if field.name not in traced]
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in traced], tuple(getattr(node, n) for n in static)
+
+    def unflatten(settings: tuple[Any, ...], arrays: Any) -> Any:
+        return kind(**dict(zip((*static, *traced), (*settings, *arrays), strict=True)))
+
+    jax.tree_util.register_pytree_node(kind, flatten, unflatten)
+
+
 _KINDS: tuple[Any, ...] = (*LAYERS, *ACTIVATIONS, Add, Identity)
-_TRACED = {kind: kind.array_names for kind in _KINDS}
-# So that graphs can be the arguments of compiled functions.
-for _kind, _traced in [*_TRACED.items(), (Node, ("layer",)), (Graph, ("nodes",))]:
-    _static = [field.name for field in fields(_kind) if field.name not in _traced]
-    jax.tree_util.register_dataclass(_kind, _traced, _static)
+for _kind in _KINDS:
+    _register(_kind, _kind.array_names)
+_register(Node, ("layer",))
+_register(Graph, ("nodes",))
 
 relu: Elementwise = jax.nn.relu
 sigmoid: Elementwise = jax.nn.sigmoid

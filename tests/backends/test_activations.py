@@ -1,5 +1,6 @@
 """Every activation, from its class alone: it trains, is certified, and is exchanged."""
 
+import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -51,6 +52,12 @@ def test_it_trains_on_the_device_and_is_certified_by_every_bound(kind, rehearsed
     complete = ib.certify(run.net, few, bound="complete", timeout=0.2, **options)
     assert errors[0] >= errors[1] >= errors[2]
     assert complete.attack_error <= errors[2] < 1
+
+
+def test_jax_tells_it_from_every_other_when_it_looks_for_compiled_code(kind):
+    ib.get_backend("jax")
+    own = jax.tree.structure(kind())
+    assert [other for other in ACTIVATIONS if jax.tree.structure(other()) == own] == [kind]
 
 
 def test_it_passes_through_torch_and_onnx(kind, tmp_path):
