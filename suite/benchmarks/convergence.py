@@ -1,12 +1,14 @@
 """How standard (ε = 0) and IBP training converge on MNIST 2 v 5, across widths."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from .common import PLACES, Trainings, backend_at, final, tracked, widths
 
 EPOCHS, LEARNING_RATE = 8, 40
 TARGET_ERROR = 0.03
+_BRIEF = 0.25  # seconds
 
 
 class Convergence(Trainings):
@@ -27,6 +29,12 @@ class Convergence(Trainings):
         figures = {name: final(run, name) for name in ("certified_error", "loss")}
         for name in "epoch", "seconds":
             figures[name] = float(min(run.history[name][is_reached], default=math.inf))
+        if 0 < figures["seconds"] < _BRIEF:  # one sample of it would raise false alarms
+            again = replace(recipe, epochs=int(figures["epoch"]))
+            repeats = (
+                final(ib.train(net, data, again, backend=backend), "seconds") for _ in range(3)
+            )
+            figures["seconds"] = min(figures["seconds"], *repeats)
         return figures
 
     @tracked("share of examples")

@@ -121,8 +121,9 @@ class Table:
         return self._tabulate(self._cells(escaping.html), headers, "unsafehtml")
 
     def _latex(self, size: str) -> str:
-        headers = list(map(_stacked, self.headers))
-        grid = self._tabulate(self._cells(escaping.latex), headers, "latex_raw")
+        headers = [_stacked(header.split("\n")) for header in self.headers]
+        cells = self._cells(lambda cell: _stacked(_latex_lines(cell), "t", "r"))
+        grid = self._tabulate(cells, headers, "latex_raw")
         begin, head, body, end = re.sub(" +", " ", grid).split(r"\hline")
         above = _multicolumns(self.spans) if any(self.spans) else ""
         grid = rf"{begin}\toprule{above}{head}\midrule{body}\bottomrule{end}"
@@ -159,20 +160,28 @@ def _alignment(column: Sequence[str]) -> str:
 
 def _digits(text: str) -> float:
     """About how many digits LaTeX would set as wide as `text`."""
-    return len(text) + 0.55 * sum(c.isupper() or c in "%±#=×+<>m" for c in text)
+    lines = _latex_lines(text)
+    return max(
+        len(line) + 0.55 * sum(c.isupper() or c in "%±#=×+<>m" for c in line) for line in lines
+    )
+
+
+def _latex_lines(cell: str) -> list[str]:
+    """A remark on a figure, such as "(2 of 3 runs)", goes below it, lest it widen the column."""
+    return re.split(r" (?=\()", cell, maxsplit=1) if _FIGURE.match(cell) else [cell]
 
 
 def _multicolumns(spans: Sequence[str]) -> str:
     cells, rules = [], ""
     for span, same in groupby(range(len(spans)), spans.__getitem__):
         columns = [index + 1 for index in same]
-        cells.append(rf"\multicolumn{{{len(columns)}}}{{c}}{{{_stacked(span)}}}")
+        heading = _stacked(span.split("\n"))
+        cells.append(rf"\multicolumn{{{len(columns)}}}{{c}}{{{heading}}}")
         rules += rf"\cmidrule(lr){{{columns[0]}-{columns[-1]}}}" if span else ""
     return "\n" + " & ".join(cells) + rf" \\ {rules}"
 
 
-def _stacked(heading: str) -> str:
-    lines = r"\\".join(map(escaping.latex, heading.split("\n")))
-    return (
-        rf"\begin{{tabular}}[b]{{@{{}}c@{{}}}}{lines}\end{{tabular}}" if "\n" in heading else lines
-    )
+def _stacked(lines: Sequence[str], baseline: str = "b", side: str = "c") -> str:
+    text = r"\\".join(map(escaping.latex, lines))
+    begin = rf"\begin{{tabular}}[{baseline}]{{@{{}}{side}@{{}}}}"
+    return rf"{begin}{text}\end{{tabular}}" if len(lines) > 1 else text

@@ -85,6 +85,11 @@ def test_a_web_page_splits_a_wide_table_and_hides_no_column():
     assert (page.count("<table"), page.count("label"), page.count("1234567890")) == (2, 2, 20)
 
 
+def test_a_remark_on_a_figure_does_not_split_a_latex_table():
+    table = Table(["name", *"h" * 6], [["label", *["0.0568±0.0068 (2 of 3 runs)"] * 6]])
+    assert table.render("latex").count("\\midrule\n") == 1
+
+
 def test_latex_typesets_the_title_and_the_notes():
     table = Table(["n", "a", "b"], [["x", "-1.5%", 2]], "Title", ["Note."], ["", "50%", "50%"])
     text = table.render("latex")
