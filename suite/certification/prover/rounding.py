@@ -100,7 +100,11 @@ def quotient_bound(divisor: NDArray[Any], x: Floats, outwards: int) -> Floats:
 
 
 def _moved_outwards(value: Floats, outwards: int, may_underflow: Any) -> Floats:
-    return value + outwards * (slack(0) * np.abs(value) + FLOOR * may_underflow)
+    moved = np.abs(value)  # then in place, since this is a quarter of the prover's IBP
+    moved *= outwards * slack(0)
+    moved += outwards * FLOOR * may_underflow
+    moved += value
+    return moved
 
 
 def require_ieee_arithmetic() -> None:
