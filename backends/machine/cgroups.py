@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -17,19 +19,20 @@ _MEMORY = [
         ("total_active_file", "total_inactive_file"),
     ),
 ]
+_MemoryFiles = tuple[str, str, tuple[str, str]]
+_NO_LIMIT = 2**62  # version 1 writes a number above this
 _CPU = [("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")]  # a quota, and then its period
 
 
 def free_bytes() -> float:
     """The memory that is left under the tightest limit, which is infinite if there is none."""
     free = math.inf
-    for group in _groups("memory"):
-        for limit_file, use_file, cached in _MEMORY:
-            with suppress(OSError, ValueError):  # another version's files, or the limit "max"
-                limit, used = map(int, _words(group, limit_file, use_file))
-                words = _words(group, "memory.stat")
-                statistics = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                free = min(free, limit - used + sum(statistics.get(name, 0) for name in cached))
+    for group, (limit_file, use_file, cached) in _memory_limits():
+        with suppress(OSError, ValueError):  # the limit was lifted
+            limit, used = map(int, _words(group, limit_file, use_file))
+            words = _words(group, "memory.stat")
+            statistics = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            free = min(free, limit - used + sum(statistics.get(name, 0) for name in cached))
     return max(0, free)
 
 
@@ -42,6 +45,17 @@ def cores() -> float:
                 quota, period = map(int, _words(group, *files))
                 allowed = min(allowed, quota / period if quota > 0 else math.inf)
     return allowed
+
+
+@cache
+def _memory_limits() -> list[tuple[Path, _MemoryFiles]]:
+    """The groups that limit memory. Looking at all of them would slow every small call."""
+    found = []
+    for group, files in product(_groups("memory"), _MEMORY):
+        with suppress(OSError, ValueError):  # another version's files, or the limit "max"
+            if int((group / files[0]).read_text()) < _NO_LIMIT:
+                found.append((group, files))
+    return found
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -39,11 +39,13 @@ def confine(tmp_path, monkeypatch):
         for name, contents in (files | {"cgroup": membership}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(contents))
+        cgroups._memory_limits.cache_clear()
 
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(cgroups, "_MOUNTS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    return write
+    yield write
+    cgroups._memory_limits.cache_clear()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

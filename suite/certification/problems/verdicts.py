@@ -263,12 +263,17 @@ def certify_at(
     searches = Searches(problem, effort, limits, journal or Journal(), progress=progress)
     wrong = None
     for perturbation in problem.perturbations:
-        margins, real = _ibp_margins(problem, perturbation)
-        certified, holds_over_reals = is_certified(margins), is_certified(real)
+        margins = problem.margins(slice(None), perturbation, as_run=problem.as_run)
+        certified = is_certified(margins)
         if wrong is None:
-            wrong = problem.misclassified(~holds_over_reals)
+            wrong = problem.misclassified(~certified)
             if warn and (warning := near_chance_warning(float(wrong.mean()), problem.data)):
                 warnings.warn(warning, stacklevel=4)
+        real = margins.copy()  # real arithmetic is a run with no disturbance
+        if problem.as_run:
+            rows = ~certified & ~wrong
+            real[rows] = np.maximum(real[rows], problem.margins(rows, perturbation, as_run=False))
+        holds_over_reals = is_certified(real)
         unproved, over_reals = (
             ~(np.isfinite(m) & (m > 0)) & ~wrong[:, None] for m in (margins, real)
         )
@@ -289,13 +294,3 @@ def certify_at(
             _problem=problem,
             _outcomes=ordered,
         )
-
-
-def _ibp_margins(problem: RobustnessProblem, perturbation: Perturbation) -> tuple[Floats, Floats]:
-    """(n, rivals): lower bounds on the margins in the problem's arithmetic, and over the reals."""
-    margins = problem.margins(slice(None), perturbation, as_run=problem.as_run)
-    real = margins.copy()  # real arithmetic is a run with no disturbance
-    if problem.as_run:
-        rows = ~is_certified(margins)
-        real[rows] = problem.margins(rows, perturbation, as_run=False)
-    return margins, np.maximum(margins, real)
