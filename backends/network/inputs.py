@@ -76,8 +76,9 @@ def check_examples_and_labels(
         check_network(net)
         check_example_shape(net, x.stored.shape, "x")
     else:
-        x, shape = Inputs(check_examples(net, x)), np.shape(x)
-        perturbation.require_fit(shape[1:])  # a flat network takes images in any order
+        flat = check_examples(net, x)
+        perturbation.require_fit(np.shape(x)[1:])  # a flat network takes images in any order
+        x = Inputs(flat)
     labels = check_labels(net, y, len(x.stored))
     perturbation.require_fit(net.input_shape)
     if perturbation.clip:
