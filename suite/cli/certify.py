@@ -33,7 +33,6 @@ from ibpbench.suite.files import OutputFolder
 from ibpbench.suite.formats.instance_list import read_instances
 from ibpbench.suite.formats.logits import Logits
 from ibpbench.suite.formats.models import load_model, read_model
-from ibpbench.suite.formats.packed import read_unpacked
 from ibpbench.suite.progress import say
 from ibpbench.suite.render.table import FORMATS
 
@@ -98,7 +97,7 @@ def _certify_examples(args: argparse.Namespace) -> None:
     folder = None if args.out is None else OutputFolder(args.out, "certify")
     if folder is not None:
         folder.require_replaceable(*report.FILES)
-    net = read_unpacked(args.model, load_model)
+    net = load_model(args.model)
     problem, title = problem_from_options(args, net, as_run=args.arithmetic != "real")
     if folder is not None:
         folder.path.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
@@ -120,7 +119,7 @@ def _certify_examples(args: argparse.Namespace) -> None:
 
 
 def _answer_property(args: argparse.Namespace) -> None:
-    net, solver = read_unpacked(args.model, read_model), _solver(args)
+    net, solver = read_model(args.model), _solver(args)
     spec, answer = solver.answer(net, args.property)
     print(answer)
     if spec is not None and isinstance(net, Logits) and is_about_order(spec):

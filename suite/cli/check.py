@@ -24,7 +24,6 @@ from ibpbench.suite.cli.example_options import (
 )
 from ibpbench.suite.cli.flags import refuse_flags
 from ibpbench.suite.formats.models import load_model
-from ibpbench.suite.formats.packed import read_unpacked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.eps is None:
         raise InputError("say what to check the model on: --eps E with --data")
     else:
-        net = read_unpacked(args.model, load_model)
+        net = load_model(args.model)
         problem, title = problem_from_options(args, net, get_backend(REFERENCE))
         chosen = _matching(args.only, model_operations(problem))
         print(title)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, log_softmax, softmax
 
+from ibpbench.backends.network.activations import Sigmoid
 from ibpbench.backends.network.graph import Graph
 from ibpbench.backends.network.networks import Network
 from ibpbench.suite.evaluation import SIGMOID_CLASSES
@@ -37,3 +38,10 @@ class Logits(Network):
     def squashed(self, logits: NDArray[np.float64]) -> NDArray[np.float64]:
         """The file's outputs for one example, from its `logits` (outputs,)."""
         return _SQUASHINGS[self.squashing](logits)
+
+
+def with_final_sigmoid(net: Network) -> Network:
+    """`net` with the Sigmoid that was dropped on reading, and still in its stated precision."""
+    whole = Network(net.input_shape, [net.graph, Sigmoid()])
+    whole.stated_precision = net.stated_precision
+    return whole

@@ -62,8 +62,7 @@ def population_batches(recipe: Recipe, examples: int, net: Net) -> list[NDArray[
             "statistics needs a batch norm that is not frozen, and a batch_size above 1: "
             "add that, or leave statistics out"
         )
-    order = np.random.default_rng([recipe.seed, 0, 3]).permutation(examples)
-    return np.array_split(order, examples // size)
+    return np.array_split(_fixed_order(recipe, examples), examples // size)
 
 
 def trial_batch(recipe: Recipe, examples: int, net: Net) -> NDArray[np.int64] | None:
@@ -71,7 +70,7 @@ def trial_batch(recipe: Recipe, examples: int, net: Net) -> NDArray[np.int64] | 
     size = step_shape(recipe, examples).batch_size
     if recipe.statistics != "running" or not _has_batch_norm(net) or size == 1:
         return None
-    return np.random.default_rng([recipe.seed, 0, 3]).permutation(examples)[:size]
+    return _fixed_order(recipe, examples)[:size]
 
 
 def step_shape(recipe: Recipe, examples: int) -> StepShape:
@@ -93,6 +92,10 @@ def ramp_progress(recipe: Recipe, elapsed: NDArray[np.float64]) -> NDArray[np.fl
     if recipe.ramp_shape == "quartic":
         return np.where(t < 1 / 4, 256 / 13 * t**4, (16 * t - 3) / 13)
     return t * t * (3 - 2 * t) if recipe.ramp_shape == "smooth" else t
+
+
+def _fixed_order(recipe: Recipe, examples: int) -> NDArray[np.int64]:
+    return np.random.default_rng([recipe.seed, 0, 3]).permutation(examples)
 
 
 def _has_batch_norm(net: Net) -> bool:

@@ -118,7 +118,7 @@ def run_instances(
 
 def _model(path: Path) -> tuple[Net, str]:
     """The network, and a digest of its weights and layers that identifies it in the journal."""
-    net = read_unpacked(path, read_model)
+    net = read_model(path)
     return net, network_digest(net) + (net.squashing if isinstance(net, Logits) else "")
 
 

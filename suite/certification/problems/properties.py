@@ -12,7 +12,6 @@ import numpy as np
 
 from ibpbench.backends.backend import REFERENCE, Backend
 from ibpbench.backends.machine.memory import blocks
-from ibpbench.backends.network.activations import Sigmoid
 from ibpbench.backends.network.networks import Net, Network
 from ibpbench.backends.registry import get_backend
 from ibpbench.errors import InputError
@@ -28,7 +27,7 @@ from ibpbench.suite.certification.search.driver import (
 from ibpbench.suite.certification.search.limits import SearchLimits
 from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.certification.search.verifier import Outcome, VerifierBound, share_of
-from ibpbench.suite.formats.logits import Logits
+from ibpbench.suite.formats.logits import Logits, with_final_sigmoid
 from ibpbench.suite.formats.vnnlib import Comparison, Property
 from ibpbench.suite.formats.vnnlib.writer import number_text
 
@@ -164,6 +163,4 @@ def _network_for(spec: Property, net: Net) -> Network:
             f"the property compares an output with a number or a sum, but the model ends in a "
             f"{net.squashing}, after which only outputs can be compared with one another"
         )
-    squashed = Network(net.input_shape, [net.graph, Sigmoid()])
-    squashed.stated_precision = net.stated_precision
-    return squashed
+    return with_final_sigmoid(net)

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from ibpbench.backends.backend import Backend, check_backend
 from ibpbench.backends.machine.memory import blocks
-from ibpbench.backends.network.activations import Sigmoid
 from ibpbench.backends.network.inputs import check_box
 from ibpbench.backends.network.layers import Identity
 from ibpbench.backends.network.networks import Net, Network, TwoLayerNet
@@ -21,10 +20,11 @@ from ibpbench.suite.certification.prover.outward import is_finite, unbounded_unl
 from ibpbench.suite.certification.prover.region import Region
 from ibpbench.suite.certification.prover.rounding import Box, slack, sum_bound
 from ibpbench.suite.certification.search.relaxation import Relaxation
+from ibpbench.suite.certification.search.verifier import ALPHA_RATES
+from ibpbench.suite.formats.logits import with_final_sigmoid
 
 RangeBound: TypeAlias = Literal["ibp", "crown", "alpha-crown"]
 
-_RATES: tuple[float, ...] = tuple(np.geomspace(0.5, 0.05, 20).tolist())
 _VALUES_AT_A_TIME = 2**19
 
 
@@ -84,15 +84,14 @@ def _whole(net: Network) -> Network:
             f"the model's final {net.squashing} was dropped, so its outputs have no range: for "
             "that of the logits, read the model without it"
         )
-    whole = Network(net.input_shape, [net.graph, Sigmoid()])
-    whole.stated_precision = net.stated_precision
-    return whole
+    return with_final_sigmoid(net)
 
 
 def _narrow(relaxation: Relaxation, region: Region, bound: RangeBound) -> None:
     graph = relaxation.steps.graph
     reader_of_outputs = graph.then(Identity(), graph.shapes[-1]).nodes[-1]
-    for rates in [()] if bound == "crown" else [(), _RATES]:
+    passes: list[list[float]] = [[]] if bound == "crown" else [[], ALPHA_RATES]
+    for rates in passes:
         relaxation.narrow_all(region, rates, math.inf)
         relaxation.narrow(region, reader_of_outputs, rates, math.inf)
 

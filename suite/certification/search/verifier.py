@@ -27,7 +27,7 @@ VERIFIER_BOUNDS: tuple[VerifierBound, ...] = get_args(VerifierBound)
 Result: TypeAlias = Literal["proved", "real only", "refuted", "unknown", "timeout"]
 STAGES = ("ibp", "attack", "crown", "alpha-crown", "branching")
 
-_RATES = np.geomspace(0.5, 0.05, 20).tolist()
+ALPHA_RATES = np.geomspace(0.5, 0.05, 20).tolist()
 _NARROWING_RATES = np.geomspace(0.5, 0.1, 10).tolist()
 _NARROWING_SHARE = 1 / 3  # the most of the remaining time for α-CROWN's intermediate bounds
 
@@ -74,7 +74,7 @@ class Verifier:
                 proof.has_crown_bounds = True
             if proof.clauses.size and bound != "crown":
                 stage = "alpha-crown"
-                self._bound(proof, _RATES, deadline)
+                self._bound(proof, ALPHA_RATES, deadline)
             if proof.real_clauses.size and (point := attack(proof.real_clauses)) is not None:
                 return Outcome("refuted", "attack", point)
             if proof.clauses.size and bound != "crown":
@@ -82,7 +82,7 @@ class Verifier:
                     self._relaxation.narrow_all(
                         proof.root, _NARROWING_RATES, share_of(deadline, _NARROWING_SHARE)
                     )
-                self._bound(proof, _RATES, deadline)
+                self._bound(proof, ALPHA_RATES, deadline)
             if proof.clauses.size and bound == "complete":
                 stage = "branching"
                 point = Branching(self._relaxation, proof).search(confirm, deadline)
