@@ -31,6 +31,7 @@ from ibpbench.backends.network.networks import Net, TwoLayerNet, rebuilder
 from ibpbench.backends.network.perturbation import UNCLIPPED, Perturbation
 from ibpbench.backends.objectives.batch import boxes_used_by
 from ibpbench.backends.objectives.loss import PLAIN_IBP, Loss
+from ibpbench.backends.objectives.methods import Method
 from ibpbench.errors import InputError
 
 # The multiply-adds of the forward passes in one part of an epoch. That is about ten seconds of IBP
@@ -104,6 +105,11 @@ class Trainer:
             if frozen := loss.frozen_graph(net):
                 on_device = frozen.map_arrays(self._runtime.put)
                 self._model.fixed = self._model.fixed._replace(frozen=on_device)
+            if isinstance(loss.objective, Method) and loss.objective.ranges:
+                objective, values = loss.objective.without_tuned()
+                self._loss = replace(loss, objective=objective)
+                tuned = tuple(self._runtime.put(np.array(value)) for value in values)
+                self._model.fixed = self._model.fixed._replace(tuned=tuned)
             params, statistics = self._model.params, self._model.statistics
             moments = optimizer.initial_moments(params, statistics)
             steps_taken = self._runtime.put(np.zeros(()))

@@ -35,6 +35,7 @@ class Fixed(NamedTuple):
     graph: Graph  # with placeholders for the trained arrays and the tracked statistics
     levels: Array = None  # (256,): what each byte stands for, if the examples are stored as bytes
     frozen: Graph | None = None  # the objective's second network
+    tuned: tuple[Array, ...] = ()  # see `Method.without_tuned`
 
     def filled(self, params: Sequence[Array], statistics: Sequence[Array]) -> Graph:
         """The graph with these trained arrays and tracked statistics."""
@@ -109,6 +110,7 @@ class LayeredStep:
         ops = with_bfloat16_products(ops) if kind.loss.bf16 else ops
         eps, _, kappa, progress, noise_key = (ops.cast(value, x) for value in settings)
         kappa = kappa if kind.mixed else None
+        whole_loss = kind.loss.with_tuned(fixed.tuned)
         if kind.loss.augmentation:
             x = kind.loss.augmentation(ops, x, noise_key)
 
@@ -125,7 +127,7 @@ class LayeredStep:
                 noise_key=noise_key,
                 frozen=fixed.frozen,
             )
-            return kind.loss(batch, graph, kind.robust, kappa), batch.statistics
+            return whole_loss(batch, graph, kind.robust, kappa), batch.statistics
 
         (_, statistics), grads = ops.value_and_grad(loss, state.params)
         return statistics, grads

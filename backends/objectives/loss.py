@@ -1,8 +1,9 @@
 """The whole loss of a training step: an objective, the clean loss beside it, and penalties."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -85,6 +86,12 @@ class Loss:
         if ours != theirs:
             raise InputError(f"the frozen_network has {theirs}, but the trained one has {ours}")
         return with_head(frozen.as_network().graph)
+
+    def with_tuned(self, values: Sequence[Array]) -> Self:
+        """The loss with these arrays in its objective. See `Method.without_tuned`."""
+        if isinstance(self.objective, Method):
+            return replace(self, objective=self.objective.with_tuned(values))
+        return self
 
     def radius(self, eps: Array, ramping: bool) -> Array:
         """The ε of a step. Shi's penalty sets a floor, as its ratios are rounding noise near 0."""

@@ -4,10 +4,11 @@ The cross-entropy of the margins m is log(1 + Σ_k exp(-m_k)). The settings `ste
 `restarts` and `decay` are those of `Batch.attack`.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self
 
 from ibpbench.backends.compute.ops import Box
 from ibpbench.backends.network.graph import Graph
@@ -51,6 +52,23 @@ class Method(ABC):
     def added_defaults(cls) -> dict[str, Any]:
         """The settings that a stored run may leave out, with the values that they then have."""
         return {spec.name: spec.default for spec in fields(cls) if spec.metadata.get("added")}
+
+    def without_tuned(self) -> tuple[Self, list[float]]:
+        """A copy with 1 for each setting in `ranges` that is not 0, and their real values.
+
+        A step takes those as arrays, so that the trials of a method share one compilation.
+        """
+        tuned = self._tuned()
+        return replace(self, **dict.fromkeys(tuned, 1.0)), [getattr(self, name) for name in tuned]
+
+    def with_tuned(self, values: Sequence[Array]) -> Self:
+        """Undo `without_tuned`, given the values as arrays without axes."""
+        filled = copy.copy(self)
+        vars(filled).update(zip(self._tuned(), values, strict=True))
+        return filled
+
+    def _tuned(self) -> list[str]:
+        return [name for name in self.ranges if getattr(self, name)]
 
     @property
     def needs_boxes(self) -> bool:
@@ -112,7 +130,8 @@ class CrownIBP(Method):
     loss_fusion: bool = _setting(False, switch, added=True)
 
     def __call__(self, batch: Batch) -> Array:
-        if not (batch.ramping or self.beta_end):
+        ends_at_zero = isinstance(self.beta_end, float) and not self.beta_end  # no array is 0
+        if ends_at_zero and not batch.ramping:
             return IBP()(batch)
         beta = 1 - batch.progress * (1 - self.beta_end)
         if self.loss_fusion:

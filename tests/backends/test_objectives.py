@@ -124,6 +124,20 @@ def test_a_run_on_jax(name):
     assert_runs_as_torchs_cpu_does_and_resumes(ib.get_backend("jax", dtype="float64"), recipe)
 
 
+def test_the_trials_of_a_method_share_one_trace_on_jax_but_not_their_settings(monkeypatch):
+    traces, call = [], MtlIBP.__call__
+    monkeypatch.setattr(MtlIBP, "__call__", lambda *given: traces.append(1) or call(*given))
+
+    def trained(objective, backend):
+        recipe = replace(STEADY, objective=objective, momentum=0.4)  # a step of no other test
+        return state_of(ib.train(small_cnn(), DATA, recipe, backend=backend).net)
+
+    alphas, jax = (0.2, 0.7), ib.get_backend("jax", dtype="float64")
+    for alpha in alphas:
+        assert_close(trained(MtlIBP(alpha=alpha), jax), trained(OwnMtlIBP(alpha), TORCH), 1e-10)
+    assert len(traces) == 1
+
+
 def test_shis_penalty_in_the_warm_up_is_not_rounding_noise():
     recipe, net = replace(STEADY, epochs=1, batch_size=None, warmup=1, shi=0.5), small_cnn()
     p = problem(net, eps=1e-6)
