@@ -7,7 +7,7 @@ has only z: the margins of some comparisons.
 A backward pass replaces each f by a line, and so finds a linear function of x that lies below a
 mix of the margins. A forward pass along the same lines, from the x at which that is least, gives
 the bound and its supergradient. All values of the variables give a valid bound, so the ascent need
-not converge.
+not converge. A ReLU's upper line may be mixed with a *plane*, which is linear in earlier outputs.
 """
 
 import math
@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from ibpbench.backends.bounds.dual_lines import (
+    Kinked,
     Line,
     Units,
     crown_theta,
@@ -25,8 +26,18 @@ from ibpbench.backends.bounds.dual_lines import (
 from ibpbench.backends.compute.ops import Box, Ops, Sparse
 from ibpbench.backends.network.layers import Array, Layer, Product
 
-_MOMENTUM = 0.5
+MOMENTUM = 0.5
+_SPARED = 0.5  # about this share of what a chord may lose is spared by a plane
 _BRIEF = 6  # steps. A longer ascent pays for keeping its best variables.
+
+
+class Planes(NamedTuple):
+    """Upper bounds on the outputs of a network of ReLUs, laid out as the inputs of a `System`."""
+
+    blocks: list[dict[int, Array | Sparse]]
+    transposes: list[dict[int, Array | Sparse]]
+    offsets: list[Array]
+    has_plane: list[Array]  # (units, 1)
 
 
 class System(NamedTuple):
@@ -40,6 +51,7 @@ class System(NamedTuple):
     transposes: list[dict[int, Array | Sparse]]
     offsets: list[Array]  # (units, 1)
     ball: Array | None  # its radius, if x lies in a ball around 0 as well as in its box
+    planes: Planes | None = None
 
     def levels(self, table: Array) -> list[Array]:
         """An array (columns, ...), level by level."""
@@ -80,6 +92,15 @@ class _Pass(NamedTuple):
     lines: list[Line]
     on_outputs: list[Array]
     on_input: Array
+
+
+class _Point(NamedTuple):
+    """Where the `bounds` (n,) are attained: each level's z, and its lines less its planes."""
+
+    bounds: Array
+    inputs: list[Array]
+    gaps: list[Array]
+    margins: Array
 
 
 def ascend(
@@ -130,7 +151,9 @@ def times(ops: Ops, matrix: Array | Sparse, x: Array) -> Array:
     return product.reshape(-1, *x.shape[1:])
 
 
-def pull_back(ops: Ops, system: System, level: int, on_z: Array, pending: dict[int, Array]) -> None:
+def pull_back(
+    ops: Ops, system: System | Planes, level: int, on_z: Array, pending: dict[int, Array]
+) -> None:
     """Add to `pending` the coefficients that `on_z`, on the level after `level`, puts on others."""
     for earlier, block in system.transposes[level].items():
         part = times(ops, block, on_z)
@@ -155,32 +178,38 @@ def _backward(ops: Ops, system: System, units: list[Units], state: _State, picks
     for level in reversed(range(len(units))):
         on_y = pending.pop(level + 1)
         on_y = paired_mean(ops, on_y) if isinstance(system.layers[level], Product) else on_y
-        line = units[level].line(ops, on_y, state.thetas[level])
+        each, theta = units[level], state.thetas[level]
+        line, on_line = each.line(ops, on_y, theta), on_y
+        if system.planes and isinstance(each, Kinked):
+            line = each.with_planes(line, theta, system.planes.has_plane[level])
+            pull_back(ops, system.planes, level, on_plane := on_y * line.share, pending)
+            on_line = on_y - on_plane
         if picks is not None:  # they enter as a β does
             own = by_level[level]
             line = line._replace(beta=-own if line.beta is None else line.beta - own)
-        on_z = on_y * line.slope
+        on_z = on_line * line.slope
         pull_back(ops, system, level, on_z if line.beta is None else on_z - line.beta, pending)
         lines, on_outputs = [line, *lines], [on_y, *on_outputs]
     return _Pass(lines, on_outputs, pending[0])
 
 
-def _forward(
-    ops: Ops, system: System, batch: Batch, mix: Array, back: _Pass
-) -> tuple[Array, list[Array]]:
-    """The bounds (n,), and the z of each level where they are attained."""
+def _forward(ops: Ops, system: System, batch: Batch, mix: Array, back: _Pass) -> _Point:
     outputs = [least_point(ops, system, (batch.lowest, batch.highest), back.on_input)]
-    inputs, bounds = [], 0
+    inputs, gaps, bounds = [], [], 0
     for level, line in enumerate(back.lines):
         inputs.append(z := _inputs_of(ops, system, level, outputs))
-        y = z * line.slope + line.intercept
+        y, gap = z * line.slope + line.intercept, None
+        if system.planes:
+            gap = y - _inputs_of(ops, system.planes, level, outputs)
+            y = y - line.share * gap
+        gaps.append(gap)
         outputs.append(paired_mean(ops, y) if isinstance(system.layers[level], Product) else y)
         bounds = bounds if line.beta is None else bounds - (line.beta * z).sum(0)
     margins = _inputs_of(ops, system, len(inputs), outputs)
-    return bounds + (mix * margins).sum(0), [*inputs, margins]
+    return _Point(bounds + (mix * margins).sum(0), inputs, gaps, margins)
 
 
-def _inputs_of(ops: Ops, system: System, level: int, outputs: list[Array]) -> Array:
+def _inputs_of(ops: Ops, system: System | Planes, level: int, outputs: list[Array]) -> Array:
     parts = (times(ops, block, outputs[k]) for k, block in system.blocks[level].items())
     return sum(parts, system.offsets[level])
 
@@ -197,10 +226,14 @@ def _step(
 ) -> tuple[_State, Array]:
     """The next state, and the bounds of this one."""
     back = _backward(ops, system, units, state, picks)
-    bounds, (*inputs, margins) = _forward(ops, system, batch, state.mix, back)
+    bounds, inputs, gaps, margins = _forward(ops, system, batch, state.mix, back)
     rates, thetas, velocities = rate * ops.cast(bounds <= goal, bounds), [], []
-    for each, line, z, theta, velocity in zip(units, back.lines, inputs, *state[:2], strict=True):
-        velocities.append(_MOMENTUM * velocity + each.ascent(line, z))
+    levels = zip(units, back.lines, inputs, gaps, *state[:2], strict=True)
+    for each, line, z, gap, theta, velocity in levels:
+        ascent = each.ascent(line, z)
+        if system.planes and isinstance(each, Kinked):
+            ascent = ascent + each.ascent_by_planes(line, gap)
+        velocities.append(MOMENTUM * velocity + ascent)
         thetas.append(each.projected(theta + rates * velocities[-1]))
     # The mix takes a step of mirror ascent, which keeps it positive and needs no scale.
     gains = margins - (state.mix * margins).sum(0) if picks is None else margins
@@ -223,9 +256,14 @@ def _finish(
     ops: Ops, system: System, batch: Batch, units: list[Units], state: _State, picks: Array
 ) -> tuple[Batch, Found]:
     back = _backward(ops, system, units, state, picks)
-    bounds, inputs = _forward(ops, system, batch, state.mix, back)
-    levels = zip(units, back.on_outputs, back.lines, inputs, strict=False)
-    parts = [(on_y, line.slope, *each.losses(ops, on_y, z)) for each, on_y, line, z in levels]
+    bounds, inputs, gaps, _ = _forward(ops, system, batch, state.mix, back)
+    parts, levels = [], zip(units, back.on_outputs, back.lines, inputs, gaps, strict=True)
+    for each, on_y, line, z, gap in levels:
+        most, loss = each.losses(ops, on_y, z)
+        if system.planes:
+            most = most - _SPARED * line.share * most
+            loss = ops.relu(loss + on_y * line.share * gap)
+        parts.append((on_y, line.slope, most, loss))
     none = batch.theta[:0]
     tables = (ops.concatenate([none, *(part[k] for part in parts)]) for k in range(4))
     theta = ops.concatenate([none, *state.thetas])

@@ -17,22 +17,30 @@ from ibpbench.backends.network.layers import Array, Layer, Product
 
 LEAST_WEIGHT = 1e-15  # so that any unit that is not linear has a loss, and can be split
 
-_GAIN = 15  # a rectifier whose input is 1 / 15 of its width past 0 takes a full step
+GAIN = 15  # a rectifier whose input is 1 / 15 of its width past 0 takes a full step
 _LOWER_SHARE = 0.02  # a lower line loses far less than an upper one, since α is optimised
 
 
 class Line(NamedTuple):
-    """`is_lower` is 1 where μ > 0, and `pivot` is the z at which the line touches the unit."""
+    """`is_lower` is 1 where μ > 0, and `pivot` is the z at which the line touches the unit.
+
+    `may_cut` is 1 where a cutting plane takes the `share` of the line's place.
+    """
 
     slope: Array
     intercept: Array
     is_lower: Array
     beta: Array = None
     pivot: Array = None
+    may_cut: Array = None
+    share: Array = None
 
 
 class Kinked(NamedTuple):
-    """Rectifiers. θ in [0, 1] is α-CROWN's slope, or in a split unit β / `scale` ≥ 0."""
+    """Rectifiers. θ in [0, 1] is α-CROWN's slope, or in a split unit β / `scale` ≥ 0.
+
+    Where μ < 0 there is no α to choose, so there θ is the share of any cutting plane.
+    """
 
     chord: Array
     top: Array
@@ -50,6 +58,14 @@ class Kinked(NamedTuple):
 
     def ascent(self, line: Line, z: Array) -> Array:
         return (z * (line.is_lower * self.alpha_gain - self.beta_gain)).clip(-1, 1)
+
+    def with_planes(self, line: Line, theta: Array, has_plane: Array) -> Line:
+        may_cut = (has_plane - has_plane * line.is_lower) * self.span
+        return line._replace(may_cut=may_cut, share=may_cut * theta)
+
+    def ascent_by_planes(self, line: Line, gaps: Array) -> Array:
+        """`gaps` is how far each chord lies above its plane, at the bound's point."""
+        return (gaps * line.may_cut * self.alpha_gain).clip(-1, 1)
 
     def projected(self, theta: Array) -> Array:
         return theta.clip(0, math.inf).clip(max=self.most)
@@ -113,7 +129,7 @@ def units_of(ops: Ops, layer: Layer, box: Box, scale: Array) -> Units:
         is_whole = 1 - side * side
         span = rise * is_whole
         chord, top = layer.slope + rise * share, span * share * below
-        gains = _GAIN * is_whole / width, _GAIN * side / width
+        gains = GAIN * is_whole / width, GAIN * side / width
         return Kinked(chord, top, -span * share, span, scale, *gains, 1 + 1e9 * side * side)
     last = (*range(1, lower.ndim), 0)
     slope, _, low_slope, _, gap, *_ = (

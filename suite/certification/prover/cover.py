@@ -15,6 +15,7 @@ from ibpbench.errors import InputError
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.crown import narrow_all
 from ibpbench.suite.certification.prover.multipliers import Multipliers, by_node
+from ibpbench.suite.certification.prover.planes import Slopes
 from ibpbench.suite.certification.prover.record import Kind, Record
 from ibpbench.suite.certification.prover.region import Margins, Mix, Region
 from ibpbench.suite.certification.prover.rounding import Box, Floats
@@ -101,20 +102,22 @@ class Cover:
     def narrow(
         self, number: int, value: int, units: Indices, is_upper: Mask, multipliers: Multipliers
     ) -> None:
-        """Tighten one end of some `units` of `value`, on the points at which the clause fails.
-
-        That takes a region of its own, so nothing is done while too many of those are held.
-        """
+        """Tighten one end of some `units` of `value`, on the points at which the clause fails."""
         multipliers.require_rows_for(units, is_upper)
-        (subproblem,) = self._subproblems(np.array([number]))
-        if len(self._regions) >= 2 * self._steps.most_rows or not len(units):
-            return
-        _restrict(region := subproblem.region.copy(), *_cuts_of([subproblem]))
-        failing = self._mix(multipliers.mix[None])
-        region.narrow(value, units, is_upper, multipliers.choices(self._steps), failing)
-        self.record.add(Kind.NARROW_PART, [number, value], units, is_upper, given=multipliers)
-        self._regions.add(region)
-        self._open[number] = _Subproblem(region, subproblem.holds_over_reals)
+        if len(units) and (region := self._new_region(number)):
+            failing = self._mix(multipliers.mix[None])
+            region.narrow(value, units, is_upper, multipliers.choices(self._steps), failing)
+            self.record.add(Kind.NARROW_PART, [number, value], units, is_upper, given=multipliers)
+            self._move(number, region)
+
+    def add_planes(self, number: int, index: int, slopes: Slopes) -> Floats:
+        """Give a ReLU node new planes on one subproblem, and return their offsets."""
+        if not (region := self._new_region(number)):
+            return np.full(len(slopes.units), np.inf)
+        offsets, gaps = region.add_planes(index, slopes), np.diff(slopes.places, prepend=0)
+        self.record.add(Kind.PLANES, [number, index], *slopes[:2], gaps, slopes.values)
+        self._move(number, region)
+        return offsets
 
     def trim(
         self, index: int, numbers: Indices, units: Indices, is_upper: Mask, given: Multipliers
@@ -163,6 +166,18 @@ class Cover:
             else:
                 self._open[numbers[row]] = subproblems[row]._replace(holds_over_reals=True)
         return np.asarray(proved)
+
+    def _new_region(self, number: int) -> Region | None:
+        """A subproblem's region with its cuts applied, unless too many regions are held."""
+        (subproblem,) = self._subproblems(np.array([number]))
+        if len(self._regions) >= 2 * self._steps.most_rows:
+            return None
+        _restrict(region := subproblem.region.copy(), *_cuts_of([subproblem]))
+        return region
+
+    def _move(self, number: int, region: Region) -> None:
+        self._regions.add(region)
+        self._open[number] = _Subproblem(region, self._open[number].holds_over_reals)
 
     def _mix(self, shares: NDArray[np.float32]) -> Mix:
         return Mix(shares, *self._comparisons)

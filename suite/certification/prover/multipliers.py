@@ -21,13 +21,14 @@ class Multipliers(NamedTuple):
     Attributes:
         columns: the ascending places of some units of nonlinear nodes. Others take CROWN's lines.
         mix: (k, width), the share of each comparison of a clause.
-        slopes, betas: (k, columns), as in a `Choice`.
+        slopes, betas: (k, columns), as in a `Choice`. So are any `shares`.
     """
 
     columns: Indices
     mix: NDArray[np.float32]
     slopes: NDArray[np.float16]
     betas: NDArray[np.float32]
+    shares: NDArray[np.float16] | None = None
 
     @staticmethod
     def of_crown(count: int, width: int) -> "Multipliers":
@@ -36,12 +37,16 @@ class Multipliers(NamedTuple):
         return Multipliers(np.zeros(0, np.int64), mix, none.astype(np.float16), none)
 
     def take(self, rows: NDArray[Any] | slice) -> "Multipliers":
-        return Multipliers(self.columns, self.mix[rows], self.slopes[rows], self.betas[rows])
+        shares = None if self.shares is None else self.shares[rows]
+        return Multipliers(
+            self.columns, self.mix[rows], self.slopes[rows], self.betas[rows], shares
+        )
 
     def require_rows_for(self, *arrays: NDArray[Any]) -> None:
         """Refuse `arrays` that are not all (k,). Broadcasting would let one bound stand for two."""
         table = len(self.mix), len(self.columns)
         is_whole = self.mix.ndim == 2 and self.slopes.shape == self.betas.shape == table
+        is_whole &= self.shares is None or self.shares.shape == table
         if not is_whole or any(array.shape != table[:1] for array in arrays):
             raise InputError("a step does not have one row of multipliers for each bound")
 
@@ -58,7 +63,8 @@ class Multipliers(NamedTuple):
                 )
 
             own = box and (part(box[0]), part(box[1]))
-            choices[index] = Choice(units, part(self.slopes.T), part(self.betas.T), own)
+            shares = None if self.shares is None else part(self.shares.T)
+            choices[index] = Choice(units, part(self.slopes.T), part(self.betas.T), own, shares)
         return choices
 
 

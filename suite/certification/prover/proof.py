@@ -18,6 +18,7 @@ from ibpbench.suite.certification.prover.claims import Claim, Indices
 from ibpbench.suite.certification.prover.cover import MOST_SUBPROBLEMS, Cover, Mask
 from ibpbench.suite.certification.prover.dual_steps import DualSteps
 from ibpbench.suite.certification.prover.multipliers import Multipliers
+from ibpbench.suite.certification.prover.planes import Slopes
 from ibpbench.suite.certification.prover.record import Kind, Record, Step, Transcript, steps_of
 from ibpbench.suite.certification.prover.region import Margins, Mix, Region
 from ibpbench.suite.certification.prover.rounding import Box
@@ -147,6 +148,9 @@ class Proof:
                 case Kind.NARROW_PART, [head, units, is_upper]:
                     number, value = head.tolist()
                     cover.narrow(number, value, units, is_upper > 0, given)
+                case Kind.PLANES, [head, units, counts, gaps, values]:
+                    number, index = head.tolist()
+                    cover.add_planes(number, index, Slopes(units, counts, gaps.cumsum(), values))
                 case Kind.TRIM, [head, numbers, units, is_upper]:
                     cover.trim(head.item(), numbers, units, is_upper > 0, given)
                 case Kind.CLOSE_PARTS, [numbers]:

@@ -27,6 +27,8 @@ class Kind(IntEnum):
     COLUMNS = 8
     MULTIPLIERS = 9
     TRIM = 10
+    PLANES = 11
+    SHARES = 12
 
 
 Step: TypeAlias = tuple[Kind, list[Any], Multipliers]
@@ -41,10 +43,13 @@ _ARRAYS = {
     Kind.SPLIT: ("integers", "integers", "points"),  # subproblems; places; points
     Kind.NARROW_PART: ("integers",) * 3,  # a subproblem and a value; units; which ends are upper
     Kind.TRIM: ("integers",) * 4,  # a node; subproblems; units; which ends are upper
+    # a subproblem and a node; units; each row's count; the places' gaps; the values
+    Kind.PLANES: (*("integers",) * 4, "slopes"),
     Kind.CLOSE_PARTS: ("integers",),  # subproblems
     Kind.END_COVER: (),
     Kind.COLUMNS: ("integers",),  # the gaps between them
     Kind.MULTIPLIERS: ("betas", "slopes", "integers", "betas"),  # mix; slopes; β's gaps; β
+    Kind.SHARES: ("slopes",),  # of the multipliers just before
 }
 
 
@@ -66,6 +71,8 @@ class Record:
             places = np.flatnonzero(given.betas)
             betas = np.diff(places, prepend=0), given.betas.ravel()[places]
             self.add(Kind.MULTIPLIERS, given.mix, given.slopes, *betas)
+            if given.shares is not None:
+                self.add(Kind.SHARES, given.shares)
         pairs = zip(arrays, _ARRAYS[kind], strict=True)
         self._steps.append((kind, [np.array(x, _STREAMS[name]).ravel() for x, name in pairs]))
 
@@ -115,6 +122,8 @@ def steps_of(transcript: Transcript, width: int) -> Iterator[Step]:
             betas = np.zeros(slopes.shape, np.float32)
             betas.ravel()[np.cumsum(gaps)] = values
             given = Multipliers(columns, mix.reshape(-1, width), slopes, betas)
+        elif kind == Kind.SHARES:
+            given = given._replace(shares=arrays[0].reshape(given.slopes.shape))
         else:
             yield kind, arrays, given
             given = none

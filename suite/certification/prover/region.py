@@ -12,6 +12,7 @@ from ibpbench.suite.certification.prover.ball import Balls, length_above
 from ibpbench.suite.certification.prover.claims import Indices
 from ibpbench.suite.certification.prover.dual_steps import DualSteps, Join, Sums
 from ibpbench.suite.certification.prover.outward import magnitude
+from ibpbench.suite.certification.prover.planes import Planes, Slopes
 from ibpbench.suite.certification.prover.rounding import (
     FLOOR,
     Box,
@@ -70,6 +71,7 @@ class Region:
         self.steps, self.known, self.balls, self.widest = steps, dict(known), balls, 1
         self._values: list[_Value] = []
         self._terms: dict[int, Term | None] = {}
+        self._planes: dict[int, Planes] = {}
         self.empty = np.zeros(len(known[0][0]), bool)
 
     def copy(self) -> Self:
@@ -156,6 +158,17 @@ class Region:
         self.restrict(value, (0, units), *ends)
 
     @np.errstate(all="ignore")
+    def add_planes(self, index: int, slopes: Slopes) -> Floats:
+        """Replace the planes of a ReLU node, in a region of one box. Return their offsets."""
+
+        def least(pending: dict[int, Rows], choices: Mapping[int, Choice]) -> Floats:
+            return self._dual_bound(pending, 0, choices, 0).as_run
+
+        planes = Planes(self.steps, index, slopes, self.box, least)
+        self._planes = self._planes | {index: planes}  # a copy of the region shares the old ones
+        return planes.offsets
+
+    @np.errstate(all="ignore")
     def least(
         self, value: int, rows: Rows, choices: Mapping[int, Choice], failing: Mix | None = None
     ) -> Floats:
@@ -205,8 +218,13 @@ class Region:
             rows, term = pending.pop(index), self.term(index)
             self.widest = max(self.widest, len(rows.units))
             if isinstance(term, Lines):
-                rows, added = term.backward(rows, choices.get(index))
-                parts = [(self.steps.source(index), rows)]
+                choice = choices.get(index)
+                parts = list[tuple[int, Rows]]()
+                if index in self._planes and choice and choice.shares is not None:
+                    rows, parts, added = self._planes[index].backward(rows, choice)
+                    tally = tally + added
+                rows, added = term.backward(rows, choice)
+                parts.append((self.steps.source(index), rows))
             else:
                 added, parts = term.tally(rows) if term else 0, self.transposed(index, rows)
             tally = tally + added

@@ -25,16 +25,19 @@ class Choice(NamedTuple):
 
     `slopes` and `betas` are (len(units), n, k), and a slope of NaN stands for CROWN's. So are the
     corners of `box`, if each row has intervals of its own. They lie within the node's input's box.
+    So are any `shares`: the part of a negative μ that takes the unit's cutting plane.
     """
 
     units: Indices
     slopes: Floats
     betas: Floats
     box: Box | None = None
+    shares: Floats | None = None
 
     def take(self, rows: slice) -> "Choice":
         """That of some of the k rows, which have no `box`."""
-        return Choice(self.units, self.slopes[..., rows], self.betas[..., rows])
+        shares = None if self.shares is None else self.shares[..., rows]
+        return Choice(self.units, self.slopes[..., rows], self.betas[..., rows], None, shares)
 
 
 class Term:

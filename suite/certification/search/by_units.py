@@ -1,8 +1,9 @@
 """Branching on unstable units: a ReLU is split at 0, and a multiplier β enforces each half.
 
-A subproblem is *hard* if its best cuts together would not prove it. It is then taken alone, and
-narrowed on every level. Any other is solved in batches, which only trim the last level. Both kinds
-of tightening are dear, so they are rationed by how many levels of the tree they have spared.
+A subproblem is *hard* if its best cuts together would not prove it. It is then taken alone, given
+new cutting planes, and narrowed on every level. Any other is solved in batches, which inherit the
+planes and only trim the last level. Narrowing and trimming are dear, so they are rationed by how
+many levels of the tree they have spared.
 """
 
 import math
@@ -12,11 +13,11 @@ import numpy as np
 
 from ibpbench.backends.bounds.ascent import Batch, Found
 from ibpbench.suite.certification.prover.claims import Indices
-from ibpbench.suite.certification.prover.cover import Mask
+from ibpbench.suite.certification.prover.cover import Cover, Mask
 from ibpbench.suite.certification.prover.multipliers import Multipliers
 from ibpbench.suite.certification.prover.region import Region
 from ibpbench.suite.certification.prover.rounding import Floats
-from ibpbench.suite.certification.search import linear_program
+from ibpbench.suite.certification.search import linear_program, planes
 from ibpbench.suite.certification.search.branching import Branching, ConfirmAny, Open, Split
 from ibpbench.suite.certification.search.cuts import Cuts, halves
 from ibpbench.suite.certification.search.narrowing import Narrower
@@ -32,6 +33,8 @@ _CANDIDATES = 16
 _NARROWING_DEPTH, _TRIMMING_DEPTH = 10, 6  # of a tree that costs as much as one of these does
 _FRUITLESS = 0.05  # levels
 _SHALLOW = 3  # levels, with which trimming takes over as soon as a narrowing gains little
+_WORTH_PLANES = 0.1  # the share of what a bound lacks that they must gain, as they slow each pass
+_CUTS_BEFORE_PLANES = 2  # the root gets planes unless so many cuts would prove it
 _FEW_UNSTABLE = 32  # for HiGHS
 
 
@@ -65,31 +68,57 @@ class ByUnits(Branching):
         self._is_program = linear_program.is_linear_program(relaxation.condensed)
         relaxation.trimmed_level = len(relaxation.condensed.nodes) - 1
 
+    def search(self, clause: int, allowance: float, cover: Cover) -> None:
+        try:
+            super().search(clause, allowance, cover)
+        finally:
+            self._relaxation.use(None)  # they were proved only in that cover
+
     def _solve(self, subproblems: Open) -> None:
-        relaxation, waiting = self._relaxation, [(subproblems, 0)]
+        relaxation = self._relaxation
         root = relaxation.root(self._cover.region(0), self._clause)
         by_crown = self.goal - relaxation.get(relaxation.ascend(root, [], 0)[1].bounds)[0]
         is_slow = self._lack(subproblems) < (1 - _NEEDS_ASCENT) * by_crown
         self._rates = _SLOW_RATES if is_slow else _QUICK_RATES
+        if self._best_if_hard(subproblems, _CUTS_BEFORE_PLANES):
+            subproblems = self._with_planes(subproblems)
+        waiting = [(subproblems, 0, relaxation.system.planes)]
         while waiting and not self._is_hopeless:
             require_time(self._deadline)
-            one, depth = waiting.pop()
-            if hard := self._best_if_hard(one, depth):
-                lack, one = self._lack(one), self._narrowed(one)
-                is_shallow = len(relaxation.condensed.nodes) <= _SHALLOW
-                if is_shallow and self._lack(one) > (1 - _WORTH_A_SWEEP / 2) * lack:
-                    hard = None
-                elif self._narrowings.note(lack - self._lack(one), hard[1]) > 1:
-                    hard = self._best_if_hard(one, depth)
-            if not hard:
+            one, depth, inherited = waiting.pop()
+            relaxation.use(inherited)
+            one, cut = self._tightened(one, depth)
+            if not cut:
                 super()._solve(one)
                 continue
             rows = self._left_open(one)
-            for split in self._split(one, rows, hard[0] if self._can_make(one, hard[0]) else None):
+            for split in self._split(one, rows, cut if self._can_make(one, cut) else None):
                 both = self._halves(split)
                 for side, number in enumerate(split.numbers.reshape(2, 1)):
-                    half = self._bounded(relaxation.one_of(both, side), [])
-                    waiting.append((Open(number, split.spent, *half), depth + 1))
+                    half = Open(
+                        number, split.spent, *self._bounded(relaxation.one_of(both, side), [])
+                    )
+                    waiting.append((half, depth + 1, relaxation.system.planes))
+
+    def _tightened(self, one: Open, depth: int) -> tuple[Open, Cuts | None]:
+        """Tighten a hard subproblem, and give its best cut if it still is hard.
+
+        The few near the root are so sooner.
+        """
+        count = round(min(_NARROWING_DEPTH // 2 + 2 * depth, self._narrowings.least_depth))
+        hard = self._best_if_hard(one, count)
+        if hard and depth and self._relaxation.system.planes:
+            one = self._with_planes(one)
+            hard = self._best_if_hard(one, count)
+        if not hard:
+            return one, None
+        lack, one = self._lack(one), self._narrowed(one)
+        is_shallow = len(self._relaxation.condensed.nodes) <= _SHALLOW
+        if is_shallow and self._lack(one) > (1 - _WORTH_A_SWEEP / 2) * lack:
+            return one, None
+        if self._narrowings.note(lack - self._lack(one), hard[1]) > 1:
+            hard = self._best_if_hard(one, count)
+        return one, hard[0] if hard else None
 
     def _can_make(self, one: Open, cut: Cuts) -> bool:
         """Whether the `cut`'s interval is still that of its unit."""
@@ -99,16 +128,28 @@ class ByUnits(Branching):
     def _lack(self, one: Open) -> float:
         return float(self.goal - self._relaxation.get(one.found.bounds)[0])
 
-    def _best_if_hard(self, one: Open, depth: int) -> tuple[Cuts, float] | None:
-        """The best cut of a hard subproblem, with its gain. The few near the root are so sooner."""
+    def _best_if_hard(self, one: Open, count: int) -> tuple[Cuts, float] | None:
+        """A subproblem's best cut with its gain, unless `count` cuts together would prove it."""
         if not (lack := self._lack(one)) > 0:
             return None
         cuts = self._cutter.candidates(*one[2:], np.zeros(1, np.int64), _CANDIDATES, self.goal)
         gains = self._cutter.tried(*one[2:], cuts, self.goal)
-        count = round(min(_NARROWING_DEPTH // 2 + 2 * depth, self._narrowings.least_depth))
         if len(gains) < min(count, _CANDIDATES) or np.sort(gains)[-count:].sum() >= lack:
             return None
         return cuts.take(gains.argmax(0, keepdims=True)), gains.max()
+
+    def _with_planes(self, one: Open) -> Open:
+        """Fit new cutting planes, and use them from now on if they gain enough."""
+        relaxation, net = self._relaxation, self._relaxation.condensed
+        if not planes.takes_planes(net):
+            return one
+        mix = relaxation.get(one.batch.mix)[: len(net.offsets) - len(net.columns), 0]
+        fit = planes.fitted(net, relaxation.columns_of(one.batch, 0), mix, self._deadline)
+        if not self.goal - fit.bound < (1 - _WORTH_PLANES) * self._lack(one):
+            return one
+        accepted = planes.proved(fit, net, self._cover, int(one.numbers[0]))
+        relaxation.use(relaxation.planes(*accepted))
+        return Open(*one[:2], *self._bounded(relaxation.with_theta(one.batch, fit.theta), []))
 
     def _narrowed(self, one: Open) -> Open:
         number, clause = int(one.numbers[0]), self._clause.item()
@@ -167,7 +208,7 @@ class ByUnits(Branching):
         reach = relaxation.get(found.bounds.clip(max=0) + found.most_losses.sum(0))[rows]
         for place in np.flatnonzero(reach <= self.goal)[::-1].tolist():
             require_time(self._deadline)
-            lower, upper = relaxation.columns_of(batch, rows[place])
+            lower, upper, *_ = relaxation.columns_of(batch, rows[place])
             if ((lower < 0) & (upper > 0)).sum() > _FEW_UNSTABLE:
                 break
             net, members = relaxation.condensed, relaxation.members(self._clause)[0]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ibpbench.backends.bounds.ascent import Batch, Found, System, ascend, crown_thetas
+from ibpbench.backends.bounds.ascent import Batch, Found, Planes, System, ascend, crown_thetas
 from ibpbench.backends.compute.ops import Ops, Sparse
 from ibpbench.backends.loader import Loader
 from ibpbench.backends.machine.memory import free_host_bytes
@@ -83,7 +83,9 @@ class Relaxation:
         rows = [*levels, self._padded(len(net.columns) + np.arange(gaps.size), SMALL_BATCH)]
         columns = [self._input_slots, *(np.where(k < 0, -1, k + inputs) for k in levels)]
         self._tiling = tiling = self.runtime.tiling(max(1, inputs))
-        self.system, self.trimmed_level = self._system(rows, columns), -1
+        self._layout, self.trimmed_level = (rows, columns), -1
+        ball = self.runtime.put(np.ones(1)) if net.is_ball else None
+        self.system = System(net.layers, *self._laid_out(net.matrix, net.offsets, rows), ball)
         units = 1 + int(np.where(self.is_rectifier, 1, 4).sum()) + inputs // 8  # by their cost
         fitting = tiling.workspace // (self.runtime.dtype.itemsize * _VALUES_PER_UNIT * units)
         size = max(SMALL_BATCH, min(fitting, 8 * tiling.linear_examples))
@@ -92,6 +94,16 @@ class Relaxation:
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(ops, *arguments)`, compiled if the backend compiles."""
         return self.ops.compile(function, 1, False)(self.ops, *arguments)
+
+    def planes(self, matrix: sparse.csr_array, offsets: NDArray[Any]) -> Planes:
+        """For `use`: a row and an offset for each column, which is infinite if it has no plane."""
+        levels, has_plane = self._layout[0][:-1], np.isfinite(offsets)
+        marks = [self._column(has_plane.astype(float), own, 0) for own in levels]
+        return Planes(*self._laid_out(matrix, np.where(has_plane, offsets, 0), levels), marks)
+
+    def use(self, planes: Planes | None) -> None:
+        """Bound with these `planes` from now on. The prover must have them too."""
+        self.system = self.system._replace(planes=planes)
 
     def filled(self, values: NDArray[Any]) -> Array:
         """`values` (..., n) on the device, repeated to fill a batch if the backend compiles."""
@@ -129,9 +141,13 @@ class Relaxation:
         return Batch(*batch[:2], *taken[2:])
 
     def columns_of(self, batch: Batch, row: int) -> NDArray[np.float64]:
-        """(2, columns): one subproblem's lower and upper ends, without the padding."""
-        ends = [self.get(table)[:, 0] for table in self.one_of(batch, row)[2:4]]
-        return np.array(ends, np.float64)[:, self.slots >= 0]
+        """(4, columns): one subproblem's lower and upper ends, scale and θ, without the padding."""
+        tables = [self.get(table)[:, 0] for table in self.one_of(batch, row)[2:6]]
+        return np.array(tables, np.float64)[:, self.slots >= 0]
+
+    def with_theta(self, batch: Batch, theta: NDArray[Any]) -> Batch:
+        """A `batch` of one subproblem, with another `theta` (columns,)."""
+        return batch._replace(theta=self._column(theta, self.slots, 0) + 0 * batch.theta)
 
     def unstable(self, batch: Batch, level: int) -> Indices:
         """The columns of a `level` that may not be linear in the first subproblem of `batch`."""
@@ -157,22 +173,25 @@ class Relaxation:
 
         They leave out what CROWN would choose anyway, which keeps a saved proof small.
         """
-        tables = self.run(_for_the_prover, batch, found, self.rectifiers, self.filled(rows))
+        planes, chosen = self.system.planes, self.filled(rows)
+        marks = planes and planes.has_plane
+        tables = self.run(_for_the_prover, batch, found, self.rectifiers, marks, chosen)
         is_own = self.get(tables[0], len(rows))
         is_own[self.level_of == self.trimmed_level] = True  # the prover's own lines ignore cuts
-        kept = is_own.any(axis=1) & (self.slots >= 0)
+        slopes, betas, *shares = (self.runtime.get(x)[:, : len(rows)] for x in tables[2:])
+        kept = np.any([x.any(axis=1) for x in (is_own, *shares)], axis=0) & (self.slots >= 0)
         for level, layer in enumerate(self.condensed.layers):
             if isinstance(layer, Product):  # the prover takes both factors or neither
                 own = self.level_of == level
                 kept[own] = np.tile(kept[own].reshape(2, -1).any(axis=0), 2)
-        slopes, betas = (self.runtime.get(table)[kept, : len(rows)] for table in tables[2:])
-        slopes, betas = np.where(is_own[kept], slopes, np.nan), betas * is_own[kept]
+        slopes, betas = np.where(is_own[kept], slopes[kept], np.nan), betas[kept] * is_own[kept]
         mix = self.get(tables[1])[self.members(clauses), np.arange(len(rows))[:, None]]
         return Multipliers(
             self.condensed.columns[self.slots[kept]],
             mix.astype(np.float32),
             slopes.astype(np.float16).T,
             betas.astype(np.float32).T,
+            shares[0][kept].astype(np.float16).T if shares else None,
         )
 
     def points(self, x: NDArray[Any]) -> NDArray[np.float64]:
@@ -194,20 +213,20 @@ class Relaxation:
     def _column(self, values: NDArray[Any], slots: Indices, padding: float) -> Array:
         return self.runtime.put(np.append(values, padding)[slots, None])
 
-    def _system(self, rows: list[Indices], columns: list[Indices]) -> System:
-        net, blocks = self.condensed, []
-        matrix = net.matrix.copy()
+    def _laid_out(
+        self, matrix: sparse.csr_array, offsets: NDArray[Any], rows: list[Indices]
+    ) -> tuple[list[dict[int, Any]], list[dict[int, Any]], list[Array]]:
+        """The blocks, their transposes and the offsets of each level's `rows`."""
+        matrix, columns, blocks = matrix.copy(), self._layout[1], []
         matrix.resize(np.add(matrix.shape, 1))  # zeros, for the padding to pick
         for level, own in enumerate(rows):
             band = matrix[own]
             parts = {k: band[:, earlier] for k, earlier in enumerate(columns[: level + 1])}
             blocks.append({k: part for k, part in parts.items() if part.nnz} or {0: parts[0]})
-        return System(
-            net.layers,
+        return (
             [{k: self._matrix(part) for k, part in parts.items()} for parts in blocks],
             [{k: self._matrix(part.T.tocsr()) for k, part in parts.items()} for parts in blocks],
-            [self._column(net.offsets, own, 1) for own in rows],
-            self.runtime.put(np.ones(1)) if net.is_ball else None,
+            [self._column(offsets, own, 1) for own in rows],
         )
 
     def _matrix(self, block: sparse.csr_array) -> Array | Sparse:
@@ -218,13 +237,18 @@ class Relaxation:
 
 
 def _for_the_prover(
-    ops: Ops, batch: Batch, found: Found, is_rectifier: Array, rows: Array
+    ops: Ops, batch: Batch, found: Found, is_rectifier: Array, has_plane: Any, rows: Array
 ) -> tuple[Array, ...]:
-    """Of some `rows`: which columns differ from CROWN's, the mix, the slopes and β."""
+    """Of some `rows`: which columns differ from CROWN's, the mix, the slopes, β and any shares."""
     tables = *batch[2:], found.on_outputs, found.slopes
     lower, upper, scale, theta, mix, on_outputs, slopes = (rows_of(ops, x, rows) for x in tables)
     by_crown = is_rectifier * ops.relu(ops.sign(upper + lower))
     is_moved = (theta != by_crown) & ((on_outputs > 0) | (is_rectifier == 0))
+    shares = []
+    if has_plane:
+        may_cut = ops.concatenate(has_plane) * ((scale == 0) & (on_outputs < 0))
+        shares = [may_cut * (theta * _SLOPE_STEPS).round() / _SLOPE_STEPS]
+        on_outputs = on_outputs * (1 - shares[0])
     # Rounding α, which lies in [0, 1], keeps a saved proof small.
     change = (slopes * _SLOPE_STEPS).round() / _SLOPE_STEPS - slopes
     slopes = slopes + change * is_rectifier * ((scale == 0) & (on_outputs > 0))
@@ -233,7 +257,7 @@ def _for_the_prover(
     fits = (sizes < 2**15) & (sizes > 2**-14) & ((upper > 0) | (is_rectifier == 0))
     kept = slopes * ops.cast(fits, slopes)
     betas = theta * scale * is_rectifier + on_outputs * (kept - slopes)
-    return is_moved | (scale != 0), mix, kept, betas
+    return is_moved | (scale != 0), mix, kept, betas, *shares
 
 
 def _taken(ops: Ops, batch: Batch, rows: Array) -> Batch:

@@ -9,6 +9,7 @@ import ibpbench as ib
 from ibpbench.backends.numpy.rules import forward, values
 from ibpbench.suite.certification.prover import crown, dual_steps
 from ibpbench.suite.certification.prover.dual_steps import DualSteps
+from ibpbench.suite.certification.prover.planes import Slopes
 from ibpbench.suite.certification.prover.region import Mix, Region
 from ibpbench.suite.certification.prover.rows import Rows
 from ibpbench.suite.certification.prover.terms import Choice
@@ -73,6 +74,29 @@ def test_rounding_never_lifts_a_bound_past_the_value_at_a_point(scale):
         assert all(bound <= exact for bound in bounds)
         finite += np.isfinite(bounds[0])
     assert finite >= 10
+
+
+@pytest.mark.parametrize("scale", [0, 3, 30])
+@pytest.mark.parametrize("eps", [0, 0.3])
+def test_no_plane_lifts_a_bound_past_the_value_at_a_corner(scale, eps):
+    rng, changed = np.random.default_rng(scale), 0
+    for _ in range(20):
+        dense = [ib.Dense(awkward(rng, (3, 3), scale), awkward(rng, 3, scale)) for _ in range(3)]
+        net = ib.Network(3, [dense[0], ib.ReLU(), dense[1], ib.ReLU(), dense[2]])
+        steps, (x, weights) = DualSteps.of(net), awkward(rng, (2, 3), scale)
+        region, choices = Region(steps, {0: (x[None] - eps, x[None] + eps)}), {}
+        for index in steps.nonlinear:
+            places = np.tile(np.arange(steps.starts[index]), 3)
+            counts, values = np.full(3, len(places) // 3), rng.normal(size=len(places))
+            region.add_planes(index, Slopes(np.arange(3), counts, places, values.astype("f2")))
+            none, shares = np.zeros((3, 1, 1)), rng.uniform(-1, 2, (3, 1, 1))
+            choices[index] = Choice(np.arange(3), none + np.nan, none, None, shares)
+        corners = x + eps * np.mgrid[-1:2:2, -1:2:2, -1:2:2].reshape(3, -1).T
+        exact = min(fractions(weights) @ exact_values(net.layers, each, 3) for each in corners)
+        bound = dual_bound(region, weights, choices).real
+        assert -np.inf < bound <= exact
+        changed += bound != dual_bound(region, weights, {}).real
+    assert changed >= 10
 
 
 def test_rounding_is_allowed_for_where_the_boxes_are_exact():

@@ -16,6 +16,7 @@ from ibpbench.suite.certification.prover.ball import Balls
 from ibpbench.suite.certification.prover.claims import Claim
 from ibpbench.suite.certification.prover.dual_steps import DualSteps
 from ibpbench.suite.certification.prover.multipliers import Multipliers
+from ibpbench.suite.certification.prover.planes import Slopes
 from ibpbench.suite.certification.prover.proof import Proof
 from ibpbench.suite.certification.prover.record import Kind, Record
 from ibpbench.suite.formats.vnnlib import Comparison
@@ -52,12 +53,12 @@ class Junk:
     """A search that guesses. It mostly keeps to the rules, so that much of it is accepted."""
 
     def __init__(self, steps, rng):
-        self.steps, self.rng = steps, rng
+        self.steps, self.rng, (self.for_planes,) = steps, rng, rng.spawn(1)
         spans = (np.arange(*steps.starts[index : index + 2]) for index in steps.nonlinear)
         self.columns = np.concatenate(list(spans))
 
-    def spoilt(self, array):
-        rng, array = self.rng, np.array(array)
+    def spoilt(self, array, rng=None):
+        rng, array = rng or self.rng, np.array(array)
         if rng.random() < 0.03:
             return array[:1]
         if array.size and rng.random() < 0.05:
@@ -70,9 +71,17 @@ class Junk:
         slopes, betas = rng.normal(size=(2, count, len(columns)))
         slopes[rng.random(slopes.shape) < 0.9], betas[rng.random(betas.shape) < 0.9] = np.nan, 0
         mix = rng.exponential(size=(count, 1)).astype("f4")
-        return Multipliers(
-            *map(self.spoilt, (columns, mix, slopes.astype("f2"), betas.astype("f4")))
-        )
+        shares = self.for_planes.uniform(-0.2, 1.2, slopes.shape).astype("f2")
+        tables = map(self.spoilt, (columns, mix, slopes.astype("f2"), betas.astype("f4")))
+        return Multipliers(*tables, self.spoilt(shares, self.for_planes))
+
+    def planes(self):
+        rng = self.for_planes
+        index = int(rng.choice(list(self.steps.nonlinear)))
+        units, counts = rng.permutation(self.steps.sizes[index])[:2], np.array([3, 3])
+        places, values = rng.integers(self.steps.starts[index], size=6), rng.normal(size=6)
+        arrays = units, counts, places, values.astype("f2")
+        return index, Slopes(*(self.spoilt(array, rng) for array in arrays))
 
     def narrowing(self):
         value = int(self.rng.integers(len(self.steps.sizes)))
@@ -81,6 +90,8 @@ class Junk:
 
     def search(self, cover):
         rng, left = self.rng, ROOT
+        with suppress(ib.InputError):
+            cover.add_planes(0, *self.planes())
         for _ in range(5):
             places = rng.choice([0, 1, 0, 1, *rng.choice(self.columns, 3)], len(left))
             points = rng.normal(size=len(left)) * rng.choice([0, 0.4, 0.4, 3], len(left))
@@ -178,6 +189,37 @@ def test_a_damaged_transcript_is_refused_or_proves_only_what_is_true():
             refused += 1
         assert 0 in again.real_clauses
     assert 10 < refused < 70
+
+
+@pytest.mark.parametrize(
+    ("index", "fault"),
+    [
+        (3, {}),  # linear
+        (4, {}),  # a tanh can exceed both 0 and its input
+        (2, {"places": np.array([2])}),  # the unit itself
+        (2, {"places": np.array([-1])}),
+        (2, {"units": np.array([0, 0]), "counts": np.array([1, 0])}),
+        (2, {"counts": np.array([0])}),
+    ],
+)
+def test_only_a_relu_takes_planes_and_only_on_earlier_values(index, fault):
+    one = ib.Dense([[1.0]])
+    proof = above(ib.Network(1, [one, ib.ReLU(), one, ib.Tanh()]), 0)
+    slopes = Slopes(ROOT, ROOT + 1, ROOT, np.full(1, 0.5, "f2"))
+    assert proof.cover(0, lambda cover: cover.add_planes(0, 2, slopes)) == pytest.approx([0.5])
+    with pytest.raises(ib.InputError):
+        proof.cover(0, lambda cover: cover.add_planes(0, index, slopes._replace(**fault)))
+
+
+def test_the_planes_of_one_half_do_not_serve_the_other():
+    def search(cover):
+        low, high = cover.split(ROOT, ROOT, np.zeros(1))[0]
+        cover.add_planes(low, 1, Slopes(ROOT, ROOT + 1, ROOT, np.zeros(1, "f2")))  # y ≤ 0
+        given = with_tables([1], [[np.nan]] * 2, [[0]] * 2)._replace(shares=np.ones((2, 1), "f2"))
+        return cover.close(np.array([low, high]), given)
+
+    proof = above(ib.Network(1, [ib.ReLU(), ib.Dense([[-1.0]])]), -0.5)
+    assert proof.cover(0, search).tolist() == [True, False]
 
 
 def test_one_bound_does_not_close_two_subproblems():

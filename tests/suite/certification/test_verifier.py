@@ -170,6 +170,42 @@ def test_trims_lose_no_counterexample_and_replay(seed, monkeypatch):
     assert decide(*with_margin(MANY, seed, -0.002)).result == "unknown"
 
 
+@pytest.fixture
+def planes_given(monkeypatch):
+    """Have every subproblem that could take planes get them, and list their offsets."""
+    add_planes, offsets = Cover.add_planes, []
+    monkeypatch.setattr(
+        Cover, "add_planes", lambda *x: offsets.append(add_planes(*x)) or offsets[-1]
+    )
+    monkeypatch.setattr(by_units, "_WORTH_PLANES", -9)
+    monkeypatch.setattr(by_units, "_CUTS_BEFORE_PLANES", 1)
+    monkeypatch.setattr(by_units, "_NARROWING_DEPTH", 2)
+    return offsets
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_planes_lose_no_counterexample_and_replay(seed, planes_given, monkeypatch):
+    assert decide(*with_margin(MANY, seed, 0.002)).result == "proved"
+    assert decide(*with_margin(MANY, seed, -0.002)).result == "refuted"
+    assert np.isfinite(np.concatenate(planes_given)).sum() >= 2
+    monkeypatch.setattr(branching.Branching, "_confirm_at", lambda *_: None)
+    assert decide(*with_margin(MANY, seed, -0.002)).result == "unknown"
+
+
+def test_planes_prove_at_once_what_would_take_a_tree_of_every_unit(rehearsed, monkeypatch):
+    # Each of 40 pairs adds a - relu(a + b) ≥ -1, for which its chord gives only -2.
+    pairs = np.eye(40)
+    first = ib.Dense(
+        np.vstack([np.kron(pairs, [1.0, 1]), np.eye(80)]), np.repeat([0.0, 9], [40, 80])
+    )
+    last = ib.Dense([[-1.0] * 40 + [1, 0] * 40], [-9.0 * 40])
+    net, box = ib.Network(80, [first, ib.ReLU(), last]), (-np.ones(80), np.ones(80))
+    monkeypatch.setattr(Cover, "split", lambda *_: pytest.fail("it branched"))
+    backend = retiled(rehearsed, monkeypatch, linear_examples=1)
+    assert decide(net, box, at_least(net, -45), backend).result == "proved"
+    assert decide(net, box, at_least(net, -75), backend, "alpha-crown").result == "unknown"
+
+
 def test_jax_gets_two_sizes_of_batch_whatever_the_number_of_subproblems():
     net, box = with_margin(MANY, 1, 0.01)
     backend, claim, clauses = ib.get_backend("jax"), Claim.of_classifier(3), np.arange(2)
