@@ -15,12 +15,13 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from ibpbench.backends.bounds.dual_lines import (
-    Kinked,
+    GAIN,
     Line,
     Units,
     crown_theta,
     paired_mean,
     units_of,
+    usable_planes,
     value_of,
 )
 from ibpbench.backends.compute.ops import Box, Ops, Sparse
@@ -69,6 +70,7 @@ class Batch(NamedTuple):
     scale: Array  # (columns, n), as in `dual_lines`
     theta: Array
     mix: Array  # (comparisons, n)
+    shares: Array  # (columns, n): of each upper line, for its plane. It has no rows without planes.
 
 
 class Found(NamedTuple):
@@ -82,8 +84,16 @@ class Found(NamedTuple):
     losses: Array
 
 
+class _Fixed(NamedTuple):
+    """For each level: its units, and with planes, which may use one and the gain of its share."""
+
+    units: list[Units]
+    has_plane: list[Array]
+    gains: list[Array]
+
+
 class _State(NamedTuple):
-    thetas: list[Array]
+    thetas: list[Array]  # those of each level, and then any shares
     velocities: list[Array]
     mix: Array
 
@@ -92,6 +102,7 @@ class _Pass(NamedTuple):
     lines: list[Line]
     on_outputs: list[Array]
     on_input: Array
+    shares: dict[int, Array]  # by level, and 0 where the line is a lower one
 
 
 class _Point(NamedTuple):
@@ -99,7 +110,7 @@ class _Point(NamedTuple):
 
     bounds: Array
     inputs: list[Array]
-    gaps: list[Array]
+    gaps: dict[int, Array]
     margins: Array
 
 
@@ -110,14 +121,14 @@ def ascend(
 
     With `picks` (columns, n), the bound is on picks · z plus the mix, which need not sum to 1.
     """
-    units, state = ops.compile(_start, 1, False)(ops, system, batch)
+    fixed, state = ops.compile(_start, 1, False)(ops, system, batch)
     best, step = (state, -math.inf), ops.compile(_step, 1, False)
     for rate in rates:
-        before, (state, bounds) = state, step(ops, system, batch, units, state, picks, rate, goal)
+        before, (state, bounds) = state, step(ops, system, batch, fixed, state, picks, rate, goal)
         if len(rates) > _BRIEF:
             best = ops.compile(_better, 1, False)(ops, *best, before, bounds)
     state = best[0] if len(rates) > _BRIEF else state
-    return ops.compile(_finish, 1, False)(ops, system, batch, units, state, picks)
+    return ops.compile(_finish, 1, False)(ops, system, batch, fixed, state, picks)
 
 
 def crown_thetas(ops: Ops, system: System, lower: Array, upper: Array) -> Array:
@@ -160,29 +171,32 @@ def pull_back(
         pending[earlier] = pending[earlier] + part if earlier in pending else part
 
 
-def _start(ops: Ops, system: System, batch: Batch) -> tuple[list[Units], _State]:
-    tables = map(system.levels, (batch.lower, batch.upper, batch.scale))
-    units = [
-        units_of(ops, layer, (lower, upper), scale)
-        for layer, lower, upper, scale in zip(system.layers, *tables, strict=True)
-    ]
-    return units, _State(system.levels(batch.theta), system.levels(0 * batch.theta), batch.mix)
+def _start(ops: Ops, system: System, batch: Batch) -> tuple[_Fixed, _State]:
+    lowers, uppers, scales, thetas = map(system.levels, batch[2:6])
+    levels = zip(system.layers, zip(lowers, uppers, strict=True), scales, strict=True)
+    fixed = _Fixed([units_of(ops, *level) for level in levels], [], [])
+    for level, has_plane in enumerate(system.planes.has_plane if system.planes else ()):
+        fixed.has_plane.append(usable_planes(ops, has_plane, uppers[level], scales[level]))
+        fixed.gains.append(GAIN * fixed.has_plane[-1] / (uppers[level] - lowers[level] + 1e-30))
+        thetas.append(system.levels(batch.shares)[level])
+    return fixed, _State(thetas, [0 * theta for theta in thetas], batch.mix)
 
 
-def _backward(ops: Ops, system: System, units: list[Units], state: _State, picks: Array) -> _Pass:
+def _backward(ops: Ops, system: System, fixed: _Fixed, state: _State, picks: Array) -> _Pass:
     lines: list[Line] = []
     on_outputs: list[Array] = []
     pending: dict[int, Array] = {}
-    by_level = [] if picks is None else system.levels(picks)
-    pull_back(ops, system, len(units), state.mix, pending)
-    for level in reversed(range(len(units))):
+    by_level, count, shares = [] if picks is None else system.levels(picks), len(fixed.units), {}
+    pull_back(ops, system, count, state.mix, pending)
+    for level in reversed(range(count)):
         on_y = pending.pop(level + 1)
         on_y = paired_mean(ops, on_y) if isinstance(system.layers[level], Product) else on_y
-        each, theta = units[level], state.thetas[level]
-        line, on_line = each.line(ops, on_y, theta), on_y
-        if system.planes and isinstance(each, Kinked):
-            line = each.with_planes(line, theta, system.planes.has_plane[level])
-            pull_back(ops, system.planes, level, on_plane := on_y * line.share, pending)
+        line, on_line = fixed.units[level].line(ops, on_y, state.thetas[level]), on_y
+        if system.planes:
+            shares[level] = (
+                state.thetas[count + level] * fixed.has_plane[level] * (1 - line.is_lower)
+            )
+            pull_back(ops, system.planes, level, on_plane := on_y * shares[level], pending)
             on_line = on_y - on_plane
         if picks is not None:  # they enter as a β does
             own = by_level[level]
@@ -190,19 +204,18 @@ def _backward(ops: Ops, system: System, units: list[Units], state: _State, picks
         on_z = on_line * line.slope
         pull_back(ops, system, level, on_z if line.beta is None else on_z - line.beta, pending)
         lines, on_outputs = [line, *lines], [on_y, *on_outputs]
-    return _Pass(lines, on_outputs, pending[0])
+    return _Pass(lines, on_outputs, pending[0], shares)
 
 
 def _forward(ops: Ops, system: System, batch: Batch, mix: Array, back: _Pass) -> _Point:
     outputs = [least_point(ops, system, (batch.lowest, batch.highest), back.on_input)]
-    inputs, gaps, bounds = [], [], 0
+    inputs, gaps, bounds = [], {}, 0
     for level, line in enumerate(back.lines):
         inputs.append(z := _inputs_of(ops, system, level, outputs))
-        y, gap = z * line.slope + line.intercept, None
+        y = z * line.slope + line.intercept
         if system.planes:
-            gap = y - _inputs_of(ops, system.planes, level, outputs)
-            y = y - line.share * gap
-        gaps.append(gap)
+            gaps[level] = y - _inputs_of(ops, system.planes, level, outputs)
+            y = y - back.shares[level] * gaps[level]
         outputs.append(paired_mean(ops, y) if isinstance(system.layers[level], Product) else y)
         bounds = bounds if line.beta is None else bounds - (line.beta * z).sum(0)
     margins = _inputs_of(ops, system, len(inputs), outputs)
@@ -218,23 +231,26 @@ def _step(
     ops: Ops,
     system: System,
     batch: Batch,
-    units: list[Units],
+    fixed: _Fixed,
     state: _State,
     picks: Array,
     rate: Any,
     goal: Any,
 ) -> tuple[_State, Array]:
     """The next state, and the bounds of this one."""
-    back = _backward(ops, system, units, state, picks)
+    back = _backward(ops, system, fixed, state, picks)
     bounds, inputs, gaps, margins = _forward(ops, system, batch, state.mix, back)
-    rates, thetas, velocities = rate * ops.cast(bounds <= goal, bounds), [], []
-    levels = zip(units, back.lines, inputs, gaps, *state[:2], strict=True)
-    for each, line, z, gap, theta, velocity in levels:
-        ascent = each.ascent(line, z)
-        if system.planes and isinstance(each, Kinked):
-            ascent = ascent + each.ascent_by_planes(line, gap)
-        velocities.append(MOMENTUM * velocity + ascent)
-        thetas.append(each.projected(theta + rates * velocities[-1]))
+    levels = zip(fixed.units, back.lines, inputs, strict=True)
+    ascents = [each.ascent(line, z) for each, line, z in levels]
+    for level, gap in gaps.items():
+        ascents.append((gap * fixed.gains[level] * (1 - back.lines[level].is_lower)).clip(-1, 1))
+    rates, thetas = rate * ops.cast(bounds <= goal, bounds), []
+    velocities = [MOMENTUM * old + new for old, new in zip(state.velocities, ascents, strict=True)]
+    for level, (theta, velocity) in enumerate(zip(state.thetas, velocities, strict=True)):
+        moved = theta + rates * velocity
+        thetas.append(
+            fixed.units[level].projected(moved) if level < len(inputs) else moved.clip(0, 1)
+        )
     # The mix takes a step of mirror ascent, which keeps it positive and needs no scale.
     gains = margins - (state.mix * margins).sum(0) if picks is None else margins
     typical = (state.mix * ops.abs(gains)).sum(0) / (state.mix.sum(0) + 1e-30) + 1e-30
@@ -253,18 +269,21 @@ def _better(
 
 
 def _finish(
-    ops: Ops, system: System, batch: Batch, units: list[Units], state: _State, picks: Array
+    ops: Ops, system: System, batch: Batch, fixed: _Fixed, state: _State, picks: Array
 ) -> tuple[Batch, Found]:
-    back = _backward(ops, system, units, state, picks)
+    back = _backward(ops, system, fixed, state, picks)
     bounds, inputs, gaps, _ = _forward(ops, system, batch, state.mix, back)
-    parts, levels = [], zip(units, back.on_outputs, back.lines, inputs, gaps, strict=True)
-    for each, on_y, line, z, gap in levels:
+    parts, levels = [], zip(fixed.units, back.on_outputs, back.lines, inputs, strict=True)
+    for level, (each, on_y, line, z) in enumerate(levels):
         most, loss = each.losses(ops, on_y, z)
-        if system.planes:
-            most = most - _SPARED * line.share * most
-            loss = ops.relu(loss + on_y * line.share * gap)
+        if (share := back.shares.get(level)) is not None:
+            most = most - _SPARED * share * most
+            loss = ops.relu(loss + on_y * share * ops.relu(gaps[level]))  # a stable unit has none
         parts.append((on_y, line.slope, most, loss))
-    none = batch.theta[:0]
+    none, count = batch.theta[:0], len(inputs)
     tables = (ops.concatenate([none, *(part[k] for part in parts)]) for k in range(4))
-    theta = ops.concatenate([none, *state.thetas])
-    return batch._replace(theta=theta, mix=state.mix), Found(bounds, back.on_input, *tables)
+    theta, shares = (
+        ops.concatenate([none, *x]) for x in (state.thetas[:count], state.thetas[count:])
+    )
+    batch = batch._replace(theta=theta, mix=state.mix, shares=shares)
+    return batch, Found(bounds, back.on_input, *tables)

@@ -22,25 +22,17 @@ _LOWER_SHARE = 0.02  # a lower line loses far less than an upper one, since α i
 
 
 class Line(NamedTuple):
-    """`is_lower` is 1 where μ > 0, and `pivot` is the z at which the line touches the unit.
-
-    `may_cut` is 1 where a cutting plane takes the `share` of the line's place.
-    """
+    """`is_lower` is 1 where μ > 0, and `pivot` is the z at which the line touches the unit."""
 
     slope: Array
     intercept: Array
     is_lower: Array
     beta: Array = None
     pivot: Array = None
-    may_cut: Array = None
-    share: Array = None
 
 
 class Kinked(NamedTuple):
-    """Rectifiers. θ in [0, 1] is α-CROWN's slope, or in a split unit β / `scale` ≥ 0.
-
-    Where μ < 0 there is no α to choose, so there θ is the share of any cutting plane.
-    """
+    """Rectifiers. θ in [0, 1] is α-CROWN's slope, or in a split unit β / `scale` ≥ 0."""
 
     chord: Array
     top: Array
@@ -58,14 +50,6 @@ class Kinked(NamedTuple):
 
     def ascent(self, line: Line, z: Array) -> Array:
         return (z * (line.is_lower * self.alpha_gain - self.beta_gain)).clip(-1, 1)
-
-    def with_planes(self, line: Line, theta: Array, has_plane: Array) -> Line:
-        may_cut = (has_plane - has_plane * line.is_lower) * self.span
-        return line._replace(may_cut=may_cut, share=may_cut * theta)
-
-    def ascent_by_planes(self, line: Line, gaps: Array) -> Array:
-        """`gaps` is how far each chord lies above its plane, at the bound's point."""
-        return (gaps * line.may_cut * self.alpha_gain).clip(-1, 1)
 
     def projected(self, theta: Array) -> Array:
         return theta.clip(0, math.inf).clip(max=self.most)
@@ -146,6 +130,11 @@ def units_of(ops: Ops, layer: Layer, box: Box, scale: Array) -> Units:
         z, y = _units_first(ops, z), _units_first(ops, y)
         span = 8 * ops.abs(gap) / width
     return Curved(z, y, bulge, low_slope, slope, gap, span + ops.abs(scale), width)
+
+
+def usable_planes(ops: Ops, has_plane: Array, upper: Array, scale: Array) -> Array:
+    """`has_plane`, but not for a split unit, nor for a dead one, whose μ the prover drops."""
+    return has_plane * ops.cast((scale == 0) & (upper > 0), upper)
 
 
 def crown_theta(ops: Ops, layer: Layer, box: Box) -> Array:

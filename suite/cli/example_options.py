@@ -49,7 +49,11 @@ def add_example_options(parser: argparse.ArgumentParser) -> None:
     add("--eps", type=radius, nargs="+", metavar="E", help="the radii, in the data's units")
     each = "gives each feature its own radius, in these proportions; --eps is the largest"
     add("--eps-ratios", type=number, nargs="+", metavar="R", help=each)
-    add("--norm", choices=("inf", "2"), help="of the radii (default: inf)")
+    add(
+        "--norm",
+        choices=("inf", "2"),
+        help="of the radii (default: inf); export and check take only inf",
+    )
     each = "cut each box to the range LOW HIGH; or give each feature's LOW, and then each HIGH"
     add("--clip", type=float, nargs="+", metavar="END", help=each)
     add("--split", choices=("train", "test"), help="(default: test, if the data has one)")

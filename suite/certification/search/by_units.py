@@ -147,9 +147,12 @@ class ByUnits(Branching):
         fit = planes.fitted(net, relaxation.columns_of(one.batch, 0), mix, self._deadline)
         if not self.goal - fit.bound < (1 - _WORTH_PLANES) * self._lack(one):
             return one
-        accepted = planes.proved(fit, net, self._cover, int(one.numbers[0]))
-        relaxation.use(relaxation.planes(*accepted))
-        return Open(*one[:2], *self._bounded(relaxation.with_theta(one.batch, fit.theta), []))
+        number = int(one.numbers[0])
+        relaxation.use(relaxation.planes(*planes.proved(fit, net, self._cover, number)))
+        batch = relaxation.within(one.batch, self._cover.region(number))  # which is a new one
+        return Open(
+            *one[:2], *self._bounded(relaxation.with_variables(batch, fit.theta, fit.shares), [])
+        )
 
     def _narrowed(self, one: Open) -> Open:
         number, clause = int(one.numbers[0]), self._clause.item()

@@ -42,7 +42,7 @@ def _of_columns(ops: Ops, parents: Batch, rows: Array, columns: Array, values: A
     entries, news = (columns, ops.arange(len(rows), values)), (*values, 0 * values[0])
     pairs = zip(parents[2:6], news, strict=True)
     tables = [ops.updated(rows_of(ops, table, rows), entries, new) for table, new in pairs]
-    return Batch._make([*parents[:2], *tables, rows_of(ops, parents.mix, rows)])
+    return Batch._make([*parents[:2], *tables, *(rows_of(ops, x, rows) for x in parents[6:])])
 
 
 def _of_inputs(ops: Ops, parents: Batch, rows: Array, inputs: Array, values: Array) -> Batch:

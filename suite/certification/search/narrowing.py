@@ -62,7 +62,7 @@ class Narrower:
             while left.size and time.monotonic() < self._deadline:
                 block, left = np.split(left, [size])
                 region, gain = self._narrow(batch, block, weight, clause, region, accept)
-                batch = relaxation.run(_within, batch, *relaxation.box(region))
+                batch = relaxation.within(batch, region)
                 size = relaxation.batch_size // 2
                 gains.append(gain)
                 if not gain > _WORTHWHILE[clause is not None]:
@@ -101,11 +101,6 @@ class Narrower:
         return region, 2 * float(np.nan_to_num(gains).clip(0, 1).mean())
 
 
-def _within(_: Ops, batch: Batch, lower: Array, upper: Array) -> Batch:
-    lower = batch.lower.clip(min=lower)
-    return batch._replace(lower=lower, upper=batch.upper.clip(max=upper).clip(min=lower))
-
-
 def first_weights(relaxation: Relaxation, found: Found) -> NDArray[Any]:
     """(n,): a margin's multiplier starts near the unit's width over the margin's own range."""
     return 0.6 / relaxation.get(relaxation.run(_ranges, found))
@@ -120,8 +115,7 @@ def picking(
 ) -> tuple[Batch, Array]:
     """For each of `rows`, a bound on a signed column, with its constraints at these `weights`."""
     lower, upper = (x if x.shape[1] == 1 else ops.take(x, rows) for x in batch[2:4])
-    scale, theta, mix = (rows_of(ops, table, rows) for table in batch[4:])
+    scale, theta, mix, shares = (rows_of(ops, table, rows) for table in batch[4:])
     picks = ops.updated(0 * scale, (columns, ops.arange(len(columns), signs)), signs)
-    return Batch(
-        batch.lowest, batch.highest, lower, upper, scale * weights, theta, mix * weights
-    ), picks
+    variables = scale * weights, theta, mix * weights, shares
+    return Batch(batch.lowest, batch.highest, lower, upper, *variables), picks

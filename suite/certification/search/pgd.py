@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ibpbench.backends.layered.model import LayeredBounder
-from ibpbench.backends.machine.memory import blocks
 from ibpbench.checks import whole_number
 from ibpbench.suite.certification.counterexamples.goals import Goals
 from ibpbench.suite.certification.counterexamples.judge import Evidence
@@ -75,9 +74,9 @@ class _Region:
     def __init__(self, box: Box, balls: Balls | None) -> None:
         self._box, self._is_ball, (lower, upper) = box, bool(balls), box
         self.centre, self.half_width = balls or (lower / 2 + upper / 2, upper / 2 - lower / 2)
-        self._limits = tuple(map(self.place_of, box)) if balls else (-1, 1)
+        self._limits = tuple(map(self._place_of, box)) if balls else (-1, 1)
 
-    def place_of(self, x: Floats) -> Singles:
+    def _place_of(self, x: Floats) -> Singles:
         return np.nan_to_num(((x - self.centre) / self.half_width).astype(np.float32))
 
     def point_at(self, place: Singles) -> Floats:
@@ -171,17 +170,6 @@ class Pgd:
                 return
             steps = min(effort.steps, steps + _BRIEF_STEPS)
 
-    @np.errstate(over="ignore", invalid="ignore", divide="ignore")
-    def descend_from(
-        self, row: int, points: Floats, clauses: Indices, *, deadline: float = math.inf
-    ) -> None:
-        """Descend in one box from each of `points` (n, d), aiming at its one of `clauses` (n,)."""
-        aims = _Aims(np.full(len(points), row), clauses, np.full(len(points), np.inf))
-        for block in blocks(len(points), self._batch_size(1)):
-            batch = np.arange(block.start, block.stop)
-            if self._attack(aims, batch, self._effort.brief.steps, deadline, points):
-                return
-
     def _batch_size(self, wanted: int) -> int:
         return _power_of_two(min(max(_BRIEF_BATCH, wanted), _BATCH, self._claim.block_size))
 
@@ -221,22 +209,14 @@ class Pgd:
                 return
             yield from (start + restart % (end - start) for start, end in spans)
 
-    def _attack(
-        self, aims: _Aims, batch: Indices, steps: int, end: float, starts: Floats | None = None
-    ) -> bool:
-        """Descend for each pair in `batch`, and say whether that found a clear counterexample.
-
-        `starts` (p, d) has a point for each pair, in place of random ones.
-        """
+    def _attack(self, aims: _Aims, batch: Indices, steps: int, end: float) -> bool:
+        """Descend for each pair in `batch`, and say whether that found a clear counterexample."""
         # A power of two limits JAX's compilations. Repeated entries fill up the batch.
         goals, pairs = self._goals, np.resize(batch, _power_of_two(2 * len(batch) - 1))
         rows = aims.rows[pairs]
         box = goals.outer[0][rows], goals.outer[1][rows]
         region = _Region(box, goals.balls and goals.balls.take(rows))
-        if starts is None:
-            place, widening = self._starts(aims, pairs)
-        else:
-            place, widening = region.place_of(starts[pairs]), np.ones(len(rows), np.float32)
+        place, widening = self._starts(aims, pairs)
         schedule = _schedule(steps, widening)
         points, least, aimed = self._descend(
             region, goals.cases[rows], aims.clauses[pairs], region.inside(place), schedule, end

@@ -41,6 +41,7 @@ class Fit(NamedTuple):
     units: Indices
     slopes: sparse.csr_array
     theta: Vector
+    shares: Vector
     bound: float
 
 
@@ -105,7 +106,11 @@ def fitted(net: Condensed, tables: Vector, mix: Vector, deadline: float) -> Fit:
         units = span.start + np.flatnonzero(is_cut[span])
         levels.append((span, net.matrix[span], _Edges(net, units, low, high)))
     margin = (mix @ net.matrix[count:]).astype(np.float32)
-    velocity, offsets = np.zeros(count), np.zeros(len(low), np.float32)
+    shares, velocity, offsets = (
+        np.full(count, 0.5),
+        np.zeros((2, count)),
+        np.zeros(len(low), np.float32),
+    )
     slope, share, z, gaps, is_lower = np.zeros((5, count), np.float32)
     for rate in _RATES:
         require_time(deadline)
@@ -114,7 +119,7 @@ def fitted(net: Condensed, tables: Vector, mix: Vector, deadline: float) -> Fit:
         for span, weights, edges in reversed(levels):
             is_lower[span] = (on_y[span] > 0) & is_whole[span]
             slope[span] = np.where(is_lower[span], theta[span], chord[span])
-            share[span] = theta[span] * (1 - is_lower[span]) * is_cut[span]
+            share[span] = shares[span] * (1 - is_lower[span]) * is_cut[span]
             on_z = on_y[span] * (1 - share[span]) * slope[span] - betas[span]
             on_v += on_z.astype(np.float32) @ weights + (on_y * share)[edges.units] @ edges.slopes
         point = np.where(on_v > 0, low, high)
@@ -125,9 +130,12 @@ def fitted(net: Condensed, tables: Vector, mix: Vector, deadline: float) -> Fit:
             gaps[edges.units] = y[edges.units] - (edges.slopes @ point + edges.offsets)
             y[span] -= share[span] * gaps[span]
         bound = float(margin @ point + mix @ net.offsets[count:] - betas @ z)
-        ascent = np.where(is_whole, np.where(is_lower, z, gaps), -np.sign(scale) * z)
+        ascent = np.array(
+            [z * np.where(is_whole, is_lower, -np.sign(scale)), gaps * (1 - is_lower)]
+        )
         velocity = MOMENTUM * velocity + (gain * ascent).clip(-1, 1)
-        theta = (theta + rate * velocity).clip(0, np.where(is_whole, 1, np.inf))
+        theta = (theta + rate * velocity[0]).clip(0, np.where(is_whole, 1, np.inf))
+        shares = (shares + rate * velocity[1]).clip(0, 1)
         offsets += (1 - MOMENTUM) * ((point - low) / (high - low + 1e-30) - 0.5 - offsets)
         for *_, edges in levels:
             edges.descend(_EDGE_RATE * rate * offsets)
@@ -135,7 +143,7 @@ def fitted(net: Condensed, tables: Vector, mix: Vector, deadline: float) -> Fit:
     order = np.argsort(worth)
     kept = np.sort(order[worth[order].cumsum() > _LEFT_OUT * worth.sum()])
     slopes = sparse.vstack([edges.slopes for *_, edges in levels], "csr")
-    return Fit(np.flatnonzero(is_cut)[kept], slopes[kept], theta, bound)
+    return Fit(np.flatnonzero(is_cut)[kept], slopes[kept], theta, shares, bound)
 
 
 def proved(fit: Fit, net: Condensed, cover: Cover, number: int) -> tuple[sparse.csr_array, Vector]:

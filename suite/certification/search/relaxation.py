@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from ibpbench.backends.bounds.ascent import Batch, Found, Planes, System, ascend, crown_thetas
+from ibpbench.backends.bounds.dual_lines import usable_planes
 from ibpbench.backends.compute.ops import Ops, Sparse
 from ibpbench.backends.loader import Loader
 from ibpbench.backends.machine.memory import free_host_bytes
@@ -124,12 +125,16 @@ class Relaxation:
         mix[self.members(clauses), np.arange(len(clauses))[:, None]] = 1 / self._width
         lowest, highest = (self._column(x, self._input_slots, 0) for x in self.condensed.box)
         theta, mix = self.run(crown_thetas, self.system, lower, upper), self.filled(mix)
-        return Batch(lowest, highest, lower, upper, 0 * lower, theta + 0 * mix[:1], mix)
+        return Batch(lowest, highest, lower, upper, 0 * lower, theta + 0 * mix[:1], mix, mix[:0])
 
     def box(self, region: Region) -> tuple[Array, Array]:
         """The columns' intervals (columns, 1) in `region`."""
         lower, upper = box_of(region, self.condensed.columns)
         return self._column(lower, self.slots, 1), self._column(upper, self.slots, 1)
+
+    def within(self, batch: Batch, region: Region) -> Batch:
+        """A `batch` with its intervals cut to those of `region`."""
+        return self.run(_within, batch, *self.box(region))
 
     def spread(self, batch: Batch) -> Batch:
         """A `batch` in which no array is shared between its subproblems."""
@@ -145,9 +150,10 @@ class Relaxation:
         tables = [self.get(table)[:, 0] for table in self.one_of(batch, row)[2:6]]
         return np.array(tables, np.float64)[:, self.slots >= 0]
 
-    def with_theta(self, batch: Batch, theta: NDArray[Any]) -> Batch:
-        """A `batch` of one subproblem, with another `theta` (columns,)."""
-        return batch._replace(theta=self._column(theta, self.slots, 0) + 0 * batch.theta)
+    def with_variables(self, batch: Batch, theta: NDArray[Any], shares: NDArray[Any]) -> Batch:
+        """A `batch` of one subproblem, with another `theta` and `shares` (columns,)."""
+        tables = [self._column(x, self.slots, 0) + 0 * batch.theta for x in (theta, shares)]
+        return batch._replace(theta=tables[0], shares=tables[1])
 
     def unstable(self, batch: Batch, level: int) -> Indices:
         """The columns of a `level` that may not be linear in the first subproblem of `batch`."""
@@ -178,8 +184,8 @@ class Relaxation:
         tables = self.run(_for_the_prover, batch, found, self.rectifiers, marks, chosen)
         is_own = self.get(tables[0], len(rows))
         is_own[self.level_of == self.trimmed_level] = True  # the prover's own lines ignore cuts
-        slopes, betas, *shares = (self.runtime.get(x)[:, : len(rows)] for x in tables[2:])
-        kept = np.any([x.any(axis=1) for x in (is_own, *shares)], axis=0) & (self.slots >= 0)
+        slopes, betas, shares = (self.runtime.get(x)[:, : len(rows)] for x in tables[2:])
+        kept = (is_own.any(axis=1) | (shares.any(axis=1) if planes else False)) & (self.slots >= 0)
         for level, layer in enumerate(self.condensed.layers):
             if isinstance(layer, Product):  # the prover takes both factors or neither
                 own = self.level_of == level
@@ -191,7 +197,7 @@ class Relaxation:
             mix.astype(np.float32),
             slopes.astype(np.float16).T,
             betas.astype(np.float32).T,
-            shares[0][kept].astype(np.float16).T if shares else None,
+            shares[kept].astype(np.float16).T if planes else None,
         )
 
     def points(self, x: NDArray[Any]) -> NDArray[np.float64]:
@@ -239,16 +245,17 @@ class Relaxation:
 def _for_the_prover(
     ops: Ops, batch: Batch, found: Found, is_rectifier: Array, has_plane: Any, rows: Array
 ) -> tuple[Array, ...]:
-    """Of some `rows`: which columns differ from CROWN's, the mix, the slopes, β and any shares."""
+    """Of some `rows`: which columns differ from CROWN's, the mix, the slopes, β and the shares."""
     tables = *batch[2:], found.on_outputs, found.slopes
-    lower, upper, scale, theta, mix, on_outputs, slopes = (rows_of(ops, x, rows) for x in tables)
+    lower, upper, scale, theta, mix, shares, on_outputs, slopes = (
+        rows_of(ops, table, rows) for table in tables
+    )
     by_crown = is_rectifier * ops.relu(ops.sign(upper + lower))
     is_moved = (theta != by_crown) & ((on_outputs > 0) | (is_rectifier == 0))
-    shares = []
     if has_plane:
-        may_cut = ops.concatenate(has_plane) * ((scale == 0) & (on_outputs < 0))
-        shares = [may_cut * (theta * _SLOPE_STEPS).round() / _SLOPE_STEPS]
-        on_outputs = on_outputs * (1 - shares[0])
+        may_cut = usable_planes(ops, ops.concatenate(has_plane), upper, scale) * (on_outputs < 0)
+        shares = may_cut * (shares * _SLOPE_STEPS).round() / _SLOPE_STEPS
+        on_outputs = on_outputs * (1 - shares)
     # Rounding α, which lies in [0, 1], keeps a saved proof small.
     change = (slopes * _SLOPE_STEPS).round() / _SLOPE_STEPS - slopes
     slopes = slopes + change * is_rectifier * ((scale == 0) & (on_outputs > 0))
@@ -257,7 +264,12 @@ def _for_the_prover(
     fits = (sizes < 2**15) & (sizes > 2**-14) & ((upper > 0) | (is_rectifier == 0))
     kept = slopes * ops.cast(fits, slopes)
     betas = theta * scale * is_rectifier + on_outputs * (kept - slopes)
-    return is_moved | (scale != 0), mix, kept, betas, *shares
+    return is_moved | (scale != 0), mix, kept, betas, shares
+
+
+def _within(_: Ops, batch: Batch, lower: Array, upper: Array) -> Batch:
+    lower = batch.lower.clip(min=lower)
+    return batch._replace(lower=lower, upper=batch.upper.clip(max=upper).clip(min=lower))
 
 
 def _taken(ops: Ops, batch: Batch, rows: Array) -> Batch:

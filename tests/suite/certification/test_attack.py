@@ -21,10 +21,10 @@ NET = ib.Network(1, [KINKS, ib.ReLU(), ib.Dense(HEAD, [1, 0, *[-1] * 8])])
 CLAUSES = np.arange(9)
 
 
-def attack(eps=1.0, norm="inf", backend=None, **effort):
-    judge, around = Judge(NET, Claim.of_classifier(10)), Perturbation.checked(eps, None, norm)
+def attack(eps=1.0, **effort):
+    judge, around = Judge(NET, Claim.of_classifier(10)), Perturbation.checked(eps, None, "inf")
     goals = Goals.around(judge, np.zeros((1, 1)), np.array([0]), around, np.ones((1, 9), bool))
-    model = (backend or ib.get_backend("numpy")).loader.layered(NET)
+    model = ib.get_backend("numpy").loader.layered(NET)
     return Pgd(model, goals, Effort(**effort)), goals.found
 
 
@@ -58,12 +58,3 @@ def test_a_margin_that_stays_far_from_0_gets_only_the_restarts(descents):
     pgd, found = attack(eps=0.1, restarts=64)
     pgd.pursue(0, CLAUSES, deadline=time.monotonic() + 1e6)
     assert (len(descents), found) == (64, {})
-
-
-@pytest.mark.parametrize("norm", ["inf", 2])
-def test_a_descent_starts_where_it_is_told_to(norm, rehearsed):
-    pgd, found = attack(norm=norm, backend=rehearsed, steps=1)
-    pgd.descend_from(0, np.array([[0.6], [-7.0], [np.nan]]), CLAUSES[:3])
-    assert not found
-    pgd.descend_from(0, np.array([[0.6], [0.97], [-0.6]]), CLAUSES[:3])
-    assert found[0].point == pytest.approx([0.97])

@@ -146,7 +146,7 @@ def test_guesses_prove_only_what_is_true_and_replay_under_other_rounding(kind, m
     def other_dot(vectors, values):
         return dot(vectors[..., ::-1], values[::-1]) * (1 + rng.choice([-1, 1]) * 2.0**-52)
 
-    for seed in range(6):
+    for seed in range(9):
         empty, proof = guessed(kind, seed)
         assert 0 in proof.real_clauses
         with monkeypatch.context() as patch:
