@@ -96,6 +96,8 @@ class Planes:
         own, values = np.searchsorted(rows.units, units), rows.values.copy()
         gammas = np.zeros((len(self._units), values.shape[2]))
         gammas[planes] = np.fmax(-values[own, 0] * choice.shares[chosen, 0], 0)
+        if not gammas.any():
+            return rows, [], np.zeros((3, *values.shape[1:]))
         values[own, 0] += gammas[planes]
         parts = [(v, Rows(read, -(part @ gammas)[:, None])) for v, read, part in self._parts]
         constant, size = -self._offsets @ gammas, self._sizes @ gammas

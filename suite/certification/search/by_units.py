@@ -82,7 +82,7 @@ class ByUnits(Branching):
         self._rates = _SLOW_RATES if is_slow else _QUICK_RATES
         if self._best_if_hard(subproblems, _CUTS_BEFORE_PLANES):
             subproblems = self._with_planes(subproblems)
-        waiting = [(subproblems, 0, relaxation.system.planes)]
+        waiting = [(subproblems, 0, relaxation.planes)]
         while waiting and not self._is_hopeless:
             require_time(self._deadline)
             one, depth, inherited = waiting.pop()
@@ -98,7 +98,7 @@ class ByUnits(Branching):
                     half = Open(
                         number, split.spent, *self._bounded(relaxation.one_of(both, side), [])
                     )
-                    waiting.append((half, depth + 1, relaxation.system.planes))
+                    waiting.append((half, depth + 1, relaxation.planes))
 
     def _tightened(self, one: Open, depth: int) -> tuple[Open, Cuts | None]:
         """Tighten a hard subproblem, and give its best cut if it still is hard.
@@ -107,7 +107,7 @@ class ByUnits(Branching):
         """
         count = round(min(_NARROWING_DEPTH // 2 + 2 * depth, self._narrowings.least_depth))
         hard = self._best_if_hard(one, count)
-        if hard and depth and self._relaxation.system.planes:
+        if hard and depth and self._relaxation.planes:
             one = self._with_planes(one)
             hard = self._best_if_hard(one, count)
         if not hard:
@@ -148,11 +148,14 @@ class ByUnits(Branching):
         if not self.goal - fit.bound < (1 - _WORTH_PLANES) * self._lack(one):
             return one
         number = int(one.numbers[0])
-        relaxation.use(relaxation.planes(*planes.proved(fit, net, self._cover, number)))
+        relaxation.use(planes.proved(fit, net, self._cover, number))
         batch = relaxation.within(one.batch, self._cover.region(number))  # which is a new one
-        return Open(
-            *one[:2], *self._bounded(relaxation.with_variables(batch, fit.theta, fit.shares), [])
-        )
+        fitted = relaxation.with_variables(batch, fit.theta, fit.shares)
+        stronger = Open(*one[:2], *self._bounded(fitted, []))
+        if self._lack(stronger) < self._lack(one):
+            return stronger
+        relaxation.use(None)  # as where float16 cannot hold their slopes
+        return Open(*one[:2], *self._bounded(batch, []))
 
     def _narrowed(self, one: Open) -> Open:
         number, clause = int(one.numbers[0]), self._clause.item()

@@ -25,7 +25,7 @@ from ibpbench.suite.certification.prover.cover import Cover
 from ibpbench.suite.certification.prover.crown import nearby_order
 from ibpbench.suite.certification.prover.planes import MOST_ENTRIES, Slopes
 from ibpbench.suite.certification.search.condense import Condensed
-from ibpbench.suite.certification.search.relaxation import require_time
+from ibpbench.suite.certification.search.relaxation import HostPlanes, require_time
 
 Vector: TypeAlias = NDArray[Any]
 
@@ -146,11 +146,8 @@ def fitted(net: Condensed, tables: Vector, mix: Vector, deadline: float) -> Fit:
     return Fit(np.flatnonzero(is_cut)[kept], slopes[kept], theta, shares, bound)
 
 
-def proved(fit: Fit, net: Condensed, cover: Cover, number: int) -> tuple[sparse.csr_array, Vector]:
-    """Give the planes to a subproblem of `cover`, which finds their offsets.
-
-    It returns them as the prover holds them, in the form that `Relaxation.planes` takes.
-    """
+def proved(fit: Fit, net: Condensed, cover: Cover, number: int) -> HostPlanes:
+    """Give the planes to a subproblem of `cover`, and return them with the prover's offsets."""
     steps, reads, none = cover.region(number).steps, fit.slopes.indices, 0 * net.columns
     radii = np.append(net.radius[net.inputs], none + 1)[reads]
     centres, places = np.append(net.centre[net.inputs], none), np.append(net.inputs, net.columns)
@@ -167,4 +164,4 @@ def proved(fit: Fit, net: Condensed, cover: Cover, number: int) -> tuple[sparse.
         offsets[fit.units[rows]] = cover.add_planes(number, index, given) + own @ centres
     slopes.data *= radii
     by_column = sparse.eye_array(len(net.columns), format="csr")[:, fit.units] @ slopes
-    return by_column.astype(np.float32).sorted_indices(), offsets
+    return HostPlanes(by_column.astype(np.float32).sorted_indices(), offsets)

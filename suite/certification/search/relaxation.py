@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,13 +45,20 @@ def require_time(deadline: float) -> None:
         raise OutOfTimeError
 
 
+class HostPlanes(NamedTuple):
+    """A row and an offset for each column, as in `Condensed`. Without a plane, that is infinite."""
+
+    matrix: sparse.csr_array
+    offsets: NDArray[Any]
+
+
 class Relaxation:
     """A `region` of one box, condensed for some ascending `clauses`. Use it in the runtime's scope.
 
     `linear` holds their weights and gaps, as from `Claim.linear`.
 
-    A backend that compiles gets only a few shapes: each level is padded to a power of two, and
-    each batch to `batch_size`.
+    A backend that compiles gets only a few shapes: each level and sparse block is padded to a power
+    of two, and each batch to `batch_size`.
 
     Attributes:
         slots: for each column on the device, its index in `condensed.columns`, or -1 for padding.
@@ -85,6 +92,7 @@ class Relaxation:
         columns = [self._input_slots, *(np.where(k < 0, -1, k + inputs) for k in levels)]
         self._tiling = tiling = self.runtime.tiling(max(1, inputs))
         self._layout, self.trimmed_level = (rows, columns), -1
+        self.planes: HostPlanes | None = None
         ball = self.runtime.put(np.ones(1)) if net.is_ball else None
         self.system = System(net.layers, *self._laid_out(net.matrix, net.offsets, rows), ball)
         units = 1 + int(np.where(self.is_rectifier, 1, 4).sum()) + inputs // 8  # by their cost
@@ -96,15 +104,16 @@ class Relaxation:
         """`function(ops, *arguments)`, compiled if the backend compiles."""
         return self.ops.compile(function, 1, False)(self.ops, *arguments)
 
-    def planes(self, matrix: sparse.csr_array, offsets: NDArray[Any]) -> Planes:
-        """For `use`: a row and an offset for each column, which is infinite if it has no plane."""
-        levels, has_plane = self._layout[0][:-1], np.isfinite(offsets)
-        marks = [self._column(has_plane.astype(float), own, 0) for own in levels]
-        return Planes(*self._laid_out(matrix, np.where(has_plane, offsets, 0), levels), marks)
-
-    def use(self, planes: Planes | None) -> None:
+    def use(self, planes: HostPlanes | None) -> None:
         """Bound with these `planes` from now on. The prover must have them too."""
-        self.system = self.system._replace(planes=planes)
+        if planes is self.planes:
+            return
+        self.planes, self.system = planes, self.system._replace(planes=None)
+        if planes:
+            levels, has_plane = self._layout[0][:-1], np.isfinite(planes.offsets)
+            parts = self._laid_out(planes.matrix, np.where(has_plane, planes.offsets, 0), levels)
+            marks = [self._column(has_plane.astype(float), own, 0) for own in levels]
+            self.system = self.system._replace(planes=Planes(*parts, marks))
 
     def filled(self, values: NDArray[Any]) -> Array:
         """`values` (..., n) on the device, repeated to fill a batch if the backend compiles."""
@@ -239,7 +248,9 @@ class Relaxation:
         size = block.shape[0] * block.shape[1]
         if (block.nnz >= self._tiling.sparse_below * size and size <= _MOST_DENSE) or not block.nnz:
             return self.runtime.put(block.toarray())
-        return Sparse(*map(self.runtime.put, (block.indptr[:-1], block.indices, block.data)))
+        spare = 0, len(self._padded(block.indices)) - block.nnz
+        entries = np.pad(block.indices, spare), np.pad(block.data, spare)
+        return Sparse(*map(self.runtime.put, (block.indptr[:-1], *entries)))
 
 
 def _for_the_prover(

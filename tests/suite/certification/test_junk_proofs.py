@@ -211,6 +211,19 @@ def test_only_a_relu_takes_planes_and_only_on_earlier_values(index, fault):
         proof.cover(0, lambda cover: cover.add_planes(0, index, slopes._replace(**fault)))
 
 
+def test_a_plane_allows_for_the_rounding_of_a_run():
+    rng, above_real = np.random.default_rng(0), 0
+    for weight, x in rng.uniform(1, 2, (8, 2, 1)).astype("f4"):
+        net = ib.Network(1, [ib.Dense([weight]), ib.ReLU()])
+        proof = above(net, 0, box=(x.astype("f8"),) * 2, as_run=True)
+        slopes = Slopes(ROOT, ROOT + 1, ROOT, np.zeros(1, "f2"))
+        (offset,) = proof.cover(0, lambda cover, slopes=slopes: cover.add_planes(0, 2, slopes))
+        run = forward(net.graph, x[None]).item()
+        assert offset >= run
+        above_real += run > weight.item() * x.item() + 1e-9
+    assert above_real
+
+
 def test_the_planes_of_one_half_do_not_serve_the_other():
     def search(cover):
         low, high = cover.split(ROOT, ROOT, np.zeros(1))[0]

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import ibpbench as ib
 from ibpbench.suite.certification.prover.claims import Claim
@@ -204,6 +205,20 @@ def test_planes_prove_at_once_what_would_take_a_tree_of_every_unit(rehearsed, mo
     backend = retiled(rehearsed, monkeypatch, linear_examples=1)
     assert decide(net, box, at_least(net, -45), backend).result == "proved"
     assert decide(net, box, at_least(net, -75), backend, "alpha-crown").result == "unknown"
+
+
+def test_jax_gets_few_sizes_of_sparse_block():
+    net, box = with_margin(MANY, 1, 0.01)
+    backend, claim, clauses = ib.get_backend("jax"), Claim.of_classifier(3), np.arange(2)
+    root = Proof(Verifier(net, backend).steps, box, claim, 0, clauses).root
+    with backend.runtime.scope():
+        relaxation = Relaxation(backend.loader, root, clauses, claim.linear(0, clauses), math.inf)
+        blocks = [sparse.eye_array(size, 999, format="csr") for size in (70, 100)]
+        held = [relaxation._matrix(block) for block in blocks]
+        assert len(held[0].values) == len(held[1].values)
+        x = np.random.default_rng(0).normal(size=(999, 2))
+        product = relaxation.ops.sparse_product(held[0], backend.runtime.put(x))
+    np.testing.assert_allclose(product, x[:70], rtol=1e-6)
 
 
 def test_jax_gets_two_sizes_of_batch_whatever_the_number_of_subproblems():
