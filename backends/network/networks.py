@@ -95,10 +95,10 @@ class Network:
         net.stated_precision = None
         return net
 
-    def with_layers(self, layers: Stack) -> Self:
-        """A network with the same input and classes, but other layers."""
+    def with_layers(self, layers: Stack, input_shape: Shape | None = None) -> Self:
+        """A network with the same classes, and by default the same input, but other layers."""
         net = copy.copy(self)
-        Network.__init__(net, self.input_shape, layers, classes=self.classes)
+        Network.__init__(net, input_shape or self.input_shape, layers, classes=self.classes)
         return net
 
     def with_classes(self, classes: Classes) -> Self:

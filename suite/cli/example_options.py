@@ -58,10 +58,11 @@ def add_example_options(parser: argparse.ArgumentParser) -> None:
     add("--clip", type=float, nargs="+", metavar="END", help=each)
     add("--split", choices=("train", "test"), help="(default: test, if the data has one)")
     add_data_options(parser)
-    _add_expectation_options(parser)
+    add_expectation_options(parser)
 
 
-def _add_expectation_options(parser: argparse.ArgumentParser) -> None:
+def add_expectation_options(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each field of `Expectations`."""
     add = parser.add_argument_group(
         "what the model expects",
         "An ORDER lists the axes channel, height and width, the slowest first: chw is PyTorch's, "
@@ -112,8 +113,12 @@ def specification_from_options(args: argparse.Namespace, *, as_run: bool) -> Spe
     """The sets of inputs that the flags describe, and what they say that the model expects."""
     kind = Perturbation.checked(0, clip_from_flag(args.clip), args.norm or "inf", args.eps_ratios)
     radii = sorted({non_negative("--eps", eps) + 0.0 for eps in args.eps})
-    stated = Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
-    return Specification(kind, tuple(radii), stated, as_run)
+    return Specification(kind, tuple(radii), expectations_from_options(args), as_run)
+
+
+def expectations_from_options(args: argparse.Namespace) -> Expectations:
+    """What the flags say that the model expects."""
+    return Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
 
 
 def data_from_options(args: argparse.Namespace) -> Dataset:

@@ -3,13 +3,12 @@
 import argparse
 from pathlib import Path
 
-from ibpbench.suite.certification.problems.expectations import Expectations
 from ibpbench.suite.cli.backend_options import (
     add_backend_options,
     add_place_options,
     backend_from_options,
 )
-from ibpbench.suite.cli.objective_flag import number
+from ibpbench.suite.cli.example_options import add_expectation_options, expectations_from_options
 from ibpbench.suite.executor.pool import Place
 from ibpbench.suite.leaderboard.elsewhere import score_model
 from ibpbench.suite.render.table import percent
@@ -24,10 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a .safetensors or .onnx file")
     add("--name", help="of its row (default: the file's)")
     add("--out", type=Path, metavar="DIR", help="default: runs/TRACK")
-    each = "one value, or one for each channel or input"
-    add("--mean", type=number, nargs="+", metavar="M", help=f"it takes (x - M) / S: {each}")
-    add("--std", type=number, nargs="+", metavar="S", help="likewise")
-    add("--output-labels", nargs="+", metavar="LABEL", help="the label of each output")
+    add_expectation_options(parser)
     add_backend_options(parser)
     add_place_options(parser)
 
@@ -36,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     """Verify the model as the track does, and save its row."""
     experiment, name = load_experiment(args.track), args.name or args.model.stem
     out = args.out or Path("runs", experiment.name)
-    stated = Expectations(mean=args.mean, std=args.std, output_labels=args.output_labels)
+    stated = expectations_from_options(args)
     place = Place(args.workers, args.scheduler, any_gpu=args.device in ("cuda", "auto"))
     backend = backend_from_options(args)
     (score,) = score_model(experiment, args.model, stated, name, out, backend, place).scores

@@ -36,12 +36,12 @@ def score_model(
     backend: Backend,
     place: Place,
 ) -> RunRecord:
-    """Save `model` under `out`, with any normalisation as its first layer, its score and proofs."""
+    """Save `model` under `out`, with what it expects built in, and its score and proofs."""
     if (track := track_of(experiment)) is None:
         raise InputError(f"{experiment.name} is not a track: name one, such as track-mnist-small")
     data, protocol = load_data(experiment), track.protocol
     examples = data.splits[data.judged_split]
-    net = as_classifier(expectations.applied(load_model(model), examples)[0], examples)
+    net = as_classifier(expectations.built_in(load_model(model), examples), examples)
     saved = SavedModel.of(net, model.name)
     asked = {n: protocol[n] for n in ("eps", *SHAPE_OF_SET) if n in protocol}
     spec = RunSpec.from_settings(asked | {"model": saved, "seed": protocol["seed"][0]})
@@ -63,7 +63,6 @@ def score_model(
         folder.save(run)
     finally:
         lock.release()
-    if near_chance_warning(result.clean_error, examples):
-        remedy = "if the model expects other data, give --mean, --std or --output-labels"
-        warnings.warn(f"the clean error is near chance: {remedy}", stacklevel=2)
+    if warning := near_chance_warning(result.clean_error, examples):
+        warnings.warn(warning, stacklevel=2)
     return run

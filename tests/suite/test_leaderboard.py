@@ -232,6 +232,19 @@ def test_a_model_trained_elsewhere_is_marked_and_its_name_stays_text(command, mo
     assert ("<script" in text, "&lt;script" in text, "<img" in text) == (False, True, True)
 
 
+def test_a_model_that_takes_its_pixels_in_another_order_gets_the_same_row(command):
+    net = ib.load_model(my_file("final.safetensors"))
+    by_columns = [ib.Reshape((28, 28)), ib.Permute((1, 0)), ib.Reshape(net.input_shape), net.graph]
+    ib.save_model(ib.Network((784,), by_columns, classes=net.classes), "columns.safetensors")
+    for out, order in ("far", "cwh"), ("mistaken", "chw"):
+        stated = "--model-order", order, "--mean", "0", "--out", out
+        assert command("score", "track-toy", "columns.safetensors", *stated)[0] == 0
+    status, rows, _ = board(command, "mine", "far", "mistaken", "--recheck")
+    assert (status, rows["far/elsewhere"]["proofs"]) == (0, "holds")
+    assert rows["far/elsewhere"]["certified"] == rows["mine"]["proofs certified"]
+    assert rows["mistaken/elsewhere"]["certified"] != rows["mine"]["proofs certified"]
+
+
 def test_an_entry_does_not_choose_the_file_that_it_is_checked_on(command):
     x, y = EXAMPLES.x, EXAMPLES.labels
     for name, tested in ("own.npz", x), ("other.npz", x / 2):

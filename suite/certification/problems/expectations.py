@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ibpbench.backends.network.inputs import check_example_shape
-from ibpbench.backends.network.layers import Normalize, Shape
+from ibpbench.backends.network.layers import Normalize, Permute, Reshape, Shape
 from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.checks import finite_array
@@ -54,6 +54,15 @@ class Expectations:
             network = net.as_network()
             net = network.with_layers([layer, network.graph])
         return net, arranged
+
+    def built_in(self, net: Net, data: Dataset) -> Net:
+        """The network of `applied`, behind layers that put the pixels of `data` in its order."""
+        (given, taken), (prepared, _) = self._orders(net, data), self.applied(net, data)
+        if given == taken:
+            return prepared
+        network, sides = prepared.as_network(), self._sides_as_given(net, data)
+        moves = Reshape(sides), Permute(tuple(map(given.index, taken))), Reshape(net.input_shape)
+        return network.with_layers([*moves, network.graph], data.shape)
 
     def arranged(self, net: Net, data: Dataset) -> Dataset:
         """`data` with its pixels in the order of the inputs, and its classes in the outputs'."""
