@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from ibpbench.backends.objectives.methods import METHODS
+from ibpbench.suite.leaderboard.boards import gather
+from ibpbench.suite.leaderboard.tables import title_of
 from ibpbench.suite.reports.query.groups import differing, flattened, runs_of, split_by
 from ibpbench.suite.reports.tables.tuning import best
 from ibpbench.suite.runs.store import read_records
@@ -66,9 +69,22 @@ def test_every_method_had_four_trials_and_only_its_best_met_the_test_set():
         assert final.seed_count() == 3
 
 
-def test_only_the_experiments_that_need_a_gpu_and_tracks_with_no_rows_are_unmeasured():
+def test_the_shipped_rows_are_whole_and_keep_to_their_tracks():
+    boards, left_out = gather([])
+    assert left_out == []
+    assert {title_of(board): len(board.rows) for board in boards} == {
+        "track-mnist-small": len(METHODS),
+        "track-fashion-small": 3,
+    }
+    for row in (row for board in boards for row in board.rows):
+        assert row.is_ranked
+        assert row.proved
+        assert {(run.tuning.trials, *run.tuning.edges) for run in row.group.runs} == {(12,)}
+    assert sum(path.stat().st_size for path in (ROOT / "results/tracks").rglob("*")) < 16e6
+
+
+def test_only_the_experiments_that_need_a_gpu_are_unmeasured():
     for name in shipped_names():
         devices = {spec.device for spec in expand(load_experiment(name))}
-        is_empty_track = name in TRACKS and not (ROOT / "results/tracks" / name).exists()
-        assert (name in UNMEASURED) == (devices == {"cuda"} or is_empty_track), name
+        assert (name in UNMEASURED) == (devices == {"cuda"}), name
     assert not any((ROOT / "results" / name).exists() for name in UNMEASURED)
