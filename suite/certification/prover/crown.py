@@ -18,6 +18,7 @@ from ibpbench.suite.certification.prover.rows import Rows
 _FIRST_BLOCK = 8
 _FEWEST_ROWS, _COEFFICIENTS = 48, 2**18  # in a block: enough for BLAS, and few for the cache
 _MOST_COEFFICIENTS = 2**22
+_BAND = 4  # rows of an image
 
 
 def worth_narrowing(steps: DualSteps) -> list[int]:
@@ -85,8 +86,15 @@ def narrow_units(
 
 
 def nearby_order(steps: DualSteps, value: int) -> Indices:
-    """The units of `value` position by position, so that a block's patches mostly coincide."""
-    return np.arange(steps.sizes[value]).reshape(steps.graph.shapes[value][0], -1).T.ravel()
+    """The units of `value` position by position, so that a block's patches mostly coincide.
+
+    The positions of an image go to and fro along bands of a few rows, which keeps a block compact.
+    """
+    channels, *sides = steps.graph.shapes[value]
+    rows, columns = np.indices((math.prod(sides[:-1]), math.prod(sides[-1:]))).reshape(2, -1)
+    bands = rows // _BAND
+    positions = np.lexsort((rows, np.where(bands % 2, -columns, columns), bands))
+    return np.arange(steps.sizes[value]).reshape(channels, -1).T[positions].ravel()
 
 
 def block_size(coefficients: int) -> int:

@@ -106,9 +106,9 @@ class Sums:
         grid[channels, ranks] = values
         by_group = grid.reshape(groups, self._weight.shape[1], len(touched) * width)
         products = (self._weight.swapaxes(1, 2) @ by_group).reshape(-1, width)
-        targets = places[:, :, touched].ravel()
-        is_kept = np.append(wanted, False)[targets]  # the last place is padding
-        support, ranks = _distinct(targets[is_kept], len(wanted))
+        targets = places.take(touched, 2).ravel()
+        is_kept = np.append(wanted, False).take(targets)  # the last place is padding
+        support, ranks = _distinct(targets.compress(is_kept), len(wanted))
         entries = np.ones(len(ranks)), ranks, np.cumsum(np.append(False, is_kept), dtype=np.int32)
         return support, csc_array(entries, (len(support), len(targets))) @ products
 
@@ -119,7 +119,7 @@ def _distinct(indices: Indices, size: int) -> tuple[Indices, NDArray[np.int32]]:
     is_present[indices] = True
     distinct, ranks = np.flatnonzero(is_present), np.empty(size, np.int32)
     ranks[distinct] = np.arange(len(distinct))
-    return distinct, ranks[indices]
+    return distinct, ranks.take(indices)
 
 
 Pointwise: TypeAlias = Elementwise | Bilinear

@@ -52,7 +52,7 @@ class Term:
 
     def tally(self, rows: Rows) -> Floats:
         """(3, n, k): the constant, the size and the allowance of some `rows`."""
-        return _tally(self.weights[:, :, rows.units], rows.values, np.abs(rows.values))
+        return _tally(self.weights.take(rows.units, 2), rows.values, np.abs(rows.values))
 
 
 class Lines(Term):
@@ -82,8 +82,9 @@ class Lines(Term):
             own_allowance = self.tally(rows)[2]  # but each is disturbed by itself
             rows = Rows(rows.units, paired_mean(rows.values))
         units, values, sizes = rows.units, rows.values, np.abs(rows.values)
-        weights, multipliers = self.weights[:, :, units], values * self.slope[units, :, None]
-        if (tilt := self.tilt[units, :, None]).any():
+        weights = self.weights.take(units, 2)
+        multipliers = values * self.slope.take(units, 0)[..., None]
+        if (tilt := self.tilt.take(units, 0)[..., None]).any():
             multipliers += sizes * tilt
         if choice:
             chosen = np.searchsorted(units, choice.units)
