@@ -42,7 +42,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
 
 def load_dataset(
     source: Source,
-    split: str = "train",
+    split: str | None = "train",
     *,
     classes: Iterable[object] | None = None,
     label_column: str | int | None = None,
@@ -58,7 +58,8 @@ def load_dataset(
         source: "mnist-2v5", "synthetic", "mnist", "fashion-mnist", "cifar10", or the path of a
             folder of IDX, CIFAR-10 or .npy files, an .npz file, X_name.npy beside y_name.npy, or a
             CSV file.
-        split: "train" or "test". A file with no splits is a training split.
+        split: "train", "test", or None for the test split if there is one. A file with no splits
+            is a training split.
         classes: the labels to keep, in order; of two, the first is +1. By default all, sorted.
         label_column: for a CSV file, the column's name, its number from 1, "first" or "last".
         limit: keep the first so many examples, after choosing the classes. Data that is sorted by
@@ -69,8 +70,9 @@ def load_dataset(
         drop_columns: columns of a CSV file to leave out, each given like `label_column`.
         keep_columns: columns of a CSV file to read as values, though they look like an index.
     """
-    require_known("split", split, ("train", "test"))
-    return _open(
+    if split is not None:
+        require_known("split", split, ("train", "test"))
+    opened = _open(
         source,
         classes=classes,
         label_column=label_column,
@@ -79,7 +81,8 @@ def load_dataset(
         header_row=header_row,
         drop_columns=drop_columns,
         keep_columns=keep_columns,
-    ).dataset(split)
+    )
+    return opened.dataset(split or ("test" if "test" in opened.splits else "train"))
 
 
 def load_splits(source: Source, **options: Any) -> tuple[Dataset, Dataset | None]:

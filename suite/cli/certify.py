@@ -31,10 +31,10 @@ from ibpbench.suite.certification.search.limits import DEFAULT_TIMEOUT
 from ibpbench.suite.certification.search.pgd import Effort
 from ibpbench.suite.certification.search.verifier import VERIFIER_BOUNDS, VerifierBound
 from ibpbench.suite.cli.backend_options import add_place_options, backend_from_options
+from ibpbench.suite.cli.data_options import load_from_options
 from ibpbench.suite.cli.example_options import (
     EXAMPLE_FLAGS,
     add_model_and_example_options,
-    data_from_options,
     effort_from_options,
     specification_from_options,
 )
@@ -122,7 +122,7 @@ def _certify_examples(args: argparse.Namespace) -> None:
         folder.require_replaceable(PROOFS_FILE, *report.FILES)
     net = load_model(args.model)
     specification = specification_from_options(args, as_run=args.arithmetic != "real")
-    data = data_from_options(args)
+    data = load_from_options(args, args.split)
     problem = specification.problem(net, data, backend_from_options(args))
     title = f"{args.model.name} on {specification.description(net, data)}"
     if folder is not None:

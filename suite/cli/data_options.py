@@ -3,7 +3,7 @@
 import argparse
 
 from ibpbench.datasets.dataset import Dataset
-from ibpbench.datasets.load import NAMED, load_splits
+from ibpbench.datasets.load import NAMED, load_dataset
 from ibpbench.datasets.options import OPTION_CHECKS
 
 DATA_FLAGS = ("data", *OPTION_CHECKS)
@@ -53,10 +53,10 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load_from_options(
-    args: argparse.Namespace, *, default: str = "mnist-2v5", default_limit: int | None = None
-) -> tuple[Dataset, Dataset | None]:
-    """The training split that the flags ask for, and the test split if there is one."""
+    args: argparse.Namespace, split: str | None = "train", *, default_limit: int | None = None
+) -> Dataset:
+    """The examples that the flags choose from a `split`, which is as `load_dataset` takes it."""
     options = {name: getattr(args, name) for name in OPTION_CHECKS}
     if args.limit is None:
         options["limit"] = default_limit
-    return load_splits(default if args.data is None else args.data, **options)
+    return load_dataset("mnist-2v5" if args.data is None else args.data, split, **options)

@@ -8,7 +8,6 @@ from ibpbench.backends.backend import Backend
 from ibpbench.backends.network.networks import Net
 from ibpbench.backends.network.perturbation import Perturbation
 from ibpbench.checks import non_negative
-from ibpbench.datasets.dataset import Dataset
 from ibpbench.errors import InputError
 from ibpbench.suite.certification.problems.classifier import RobustnessProblem
 from ibpbench.suite.certification.problems.expectations import ORDERS, Expectations
@@ -104,7 +103,8 @@ def problem_from_options(
 
     The problem's network is `net` behind any normalisation, and the data is in the model's order.
     """
-    specification, data = specification_from_options(args, as_run=False), data_from_options(args)
+    specification = specification_from_options(args, as_run=False)
+    data = load_from_options(args, args.split)
     problem = specification.problem(net, data, backend or backend_from_options(args))
     return problem, f"{args.model.name} on {specification.description(net, data)}"
 
@@ -119,11 +119,3 @@ def specification_from_options(args: argparse.Namespace, *, as_run: bool) -> Spe
 def expectations_from_options(args: argparse.Namespace) -> Expectations:
     """What the flags say that the model expects."""
     return Expectations(**{name: getattr(args, name) for name in _EXPECTATION_FLAGS})
-
-
-def data_from_options(args: argparse.Namespace) -> Dataset:
-    """The examples that the flags choose."""
-    train, test = load_from_options(args)
-    if args.split == "test" and test is None:
-        raise InputError(f"{train.name} has no test split: leave out --split")
-    return train if args.split == "train" or test is None else test

@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print the history, and under it the status, the steps and the estimated error."""
     recipe, diagnostics = _recipe(args), _diagnostics(args)
-    data, _ = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
+    data = load_from_options(args, default_limit=None if args.data else _EXAMPLES)
     start = _architecture(args)
     net = start.build(data.shape, len(data.classes), args.seed)
     backend = backend_from_options(args)

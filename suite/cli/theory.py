@@ -59,7 +59,7 @@ def _show_conditions(args: argparse.Namespace) -> None:
     if len(radii) > 1 or len(widths) > 1:
         raise InputError("several radii or widths belong to --proof: add that flag")
     refuse_flags(args, ("out", "time", "tol", "seed", "plain"), "belongs to --proof: add that flag")
-    data, _ = load_from_options(args)
+    data = load_from_options(args)
     data, title = _as_asked(data, radii[0], args.rescale)
     if len(data.classes) != 2:
         title += " The theorem is for two classes, which --classes A B chooses."
@@ -81,7 +81,7 @@ def _show_proof(args: argparse.Namespace) -> None:
     given = {"time": args.time, "tol": args.tol, "plain": args.plain}
     recipe = FlowRecipe(**{name: value for name, value in given.items() if value is not None})
     grid = ProofGrid(args.eps or _PROOF_RADII, args.width or _PROOF_WIDTHS, recipe, args.seed or 0)
-    data, _ = load_from_options(args, default_limit=_PROOF_EXAMPLES)
+    data = load_from_options(args, default_limit=_PROOF_EXAMPLES)
     data, title = _as_asked(data, grid.radii[-1], args.rescale)
     folder = OutputFolder(args.out or Path("runs/proof"), "theory")
     folder.require_replaceable("proof.csv", "proof.png", "proof.pdf")

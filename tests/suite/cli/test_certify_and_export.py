@@ -65,6 +65,14 @@ def test_json_and_the_choice_of_split(run):
     assert printed["results"][0]["certified"] == 2
 
 
+@pytest.mark.parametrize(("split", "other"), [("test", "train"), ("train", "test")])
+def test_one_split_is_enough(run, split, other):
+    np.savez("data.npz", **{f"x_{split}": [[0.9], [0.4]], f"y_{split}": ["=big", "small"]})
+    printed = json.loads(run(f"certify {DATA} --eps 0.01 --format json"))
+    assert printed["results"][0]["certified"] == 2
+    assert f"no {other} split" in run(f"certify {DATA} --eps 0.01 --split {other}", status=2)
+
+
 @pytest.mark.parametrize(
     ("images", "inputs", "fits"),
     [
