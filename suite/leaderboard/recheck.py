@@ -41,7 +41,8 @@ def recheck(board: Board, own_data: Path | None, place: Place) -> None:
             try:
                 row.faults += _faults(*row.proved, board.track, data, place)
             except InputError as error:
-                row.faults.append(str(error).replace(str(row.proved[1].folder), "weights"))
+                folder = row.proved[1].folder  # a published page names no path of this machine
+                row.faults.append(str(error).replace(str(folder), f"weights/{folder.name}"))
 
 
 def _perturbation(track: Track) -> Perturbation:

@@ -24,9 +24,9 @@ _ABOUT = (
     "the certified and the attack's, and the gap is undecided."
 )
 _PROOFS = (
-    "Only the first seed keeps its proofs. If they hold, the figure is its certified accuracy, "
-    "proved again from its weights. Saved proofs await --recheck. The other seeds, the training "
-    "and the times are as each entry states them."
+    "Only the first seed keeps its proofs, which --recheck replays. If they hold, the figure is "
+    "its certified accuracy, proved again from its weights. The other seeds, the training and the "
+    "times are as each entry states them."
 )
 _UNRANKED = "A row that fails, or lacks a seed, comes last and is never bold."
 _ELSEWHERE = f"A model {ELSEWHERE} had its own network and budget, and is never bold."

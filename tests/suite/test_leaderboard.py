@@ -180,6 +180,11 @@ def test_an_altered_row_fails_even_with_its_checksums_rewritten(command, alter, 
     assert not rows["mine"].get("certified bold")
 
 
+def test_a_damaged_file_is_named_by_its_path_within_the_entry(command):
+    (proofs := my_file("proofs.zip")).write_bytes(b"PK")
+    assert f"weights/{proofs.parent.name}/proofs.zip" in board(command, "mine", "--recheck")[2]
+
+
 def test_a_file_edited_by_hand_fails_and_its_row_is_not_ranked(command):
     path = Path("mine", f"{my_run(1).key}.run.json")
     path.write_text(path.read_text().replace('"certified_error":', '"certified_error":0,"was":'))
