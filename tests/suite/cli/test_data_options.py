@@ -1,5 +1,8 @@
 import argparse
 
+import pytest
+
+from ibpbench.errors import InputError
 from ibpbench.suite.cli.data_options import DATA_FLAGS, add_data_options, load_from_options
 
 
@@ -27,6 +30,8 @@ def test_every_flag_reaches_the_reader(tmp_path):
     train = load_from_options(parse("--data", str(path), *flags))
     assert (train.x * 8).tolist() == [[2, 4], [1, 3]]
     assert (train.classes, train.labels.tolist()) == (("-1", "1"), [0, 1])
+    with pytest.raises(InputError, match="no test split"):
+        load_from_options(parse("--data", str(path), *flags), "test")
 
 
 def test_the_flags_of_a_table_reach_the_reader(tmp_path):
